@@ -1,0 +1,1 @@
+"""Validation of what users pass, and its packing into the form that kernels read."""

@@ -1,0 +1,181 @@
+"""The rows of a fit: as the user holds them, and in at most one packed copy."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastem._kernels import packing
+from fastem._kernels.mixture import RawMoments, mixture_pass
+from fastem._kernels.moments import PRODUCTS
+from fastem._kernels.packing import Batch
+from fastem._kernels.processor import aligned, strip_rows
+from fastem._typing import Array, DType
+
+# Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
+_VIEW_SIZE, _COPY_SIZE = 2**24, 2**18
+
+# Spreads whose squares, and the reciprocals of those, are far from overflow.
+_SPREAD_RANGE = {np.dtype(np.float32): (1e-10, 1e10), np.dtype(np.float64): (1e-140, 1e140)}
+
+
+def float_type(*arrays: Array) -> DType:
+    """float32 if all of the arrays are, and otherwise float64."""
+    narrow = all(array.dtype.kind == "f" and array.itemsize == 4 for array in arrays)
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def batches(X: Array, dtype: DType) -> Iterator[tuple[slice, Batch]]:
+    """X in the form that kernels read: in place if possible, or else converted piece by piece."""
+    n_rows, n_features = X.shape
+    in_place = X.dtype == dtype and X.flags.aligned and X.flags.forc
+    step = max(256, (_VIEW_SIZE if in_place else _COPY_SIZE) // n_features)
+    for start in range(0, n_rows, step):
+        rows = slice(start, min(start + step, n_rows))
+        source, offset = (X, start) if in_place else (X[rows].astype(dtype, order="K"), 0)
+        steps = (n_features, 1) if source.flags.c_contiguous else (1, len(source))
+        values = source.ravel(order="K")[offset * steps[0] :]
+        values.flags.writeable = False
+        yield rows, Batch(values, rows.stop - start, n_features, *steps)
+
+
+class Summary(NamedTuple):
+    """Weighted statistics of each feature. The variance of a constant one is exactly 0."""
+
+    mean: Array
+    variance: Array
+    reach: Array  # the furthest that any row lies from the first
+
+
+@dataclass(frozen=True)
+class Block:
+    """Packed rows. Those of weight zero are left out, and weightless copies pad the last strip."""
+
+    strips: Array  # (strips, D, lanes)
+    weights: Array  # (strips, lanes), in units of `weight_unit`
+    places: Array  # (N,): where each of the user's rows went, or −1
+    weight_unit: float  # the mean weight, so that any scale of weights suits float32
+    total_weight: float
+    summary: Summary
+
+    def lay_out(self, values: Array) -> Array:
+        """One value for each of the user's rows, arranged like the weights."""
+        n_places = self.weights.size
+        flat = aligned((n_places + 1,), self.weights.dtype)
+        flat[n_places - self.weights.shape[1] :] = 0
+        flat[self.places] = values  # rows left out land in the spare last place
+        return flat[:n_places].reshape(self.weights.shape)
+
+    def in_user_order(self, values: Array) -> Array:
+        """The inverse of `lay_out`. Rows that were left out get an arbitrary row's value."""
+        return values.ravel().take(self.places)
+
+    def rows_at(self, places: Array) -> Array:
+        strip, lane = np.divmod(places, self.strips.shape[2])
+        return self.strips[strip, :, lane].astype(np.float64)
+
+    @functools.cached_property
+    def whole_moments(self) -> RawMoments:
+        """The moments of all rows as one component, about the mean rounded to their dtype."""
+        origin = self.summary.mean[None].astype(self.strips.dtype)
+        return mixture_pass(
+            self.strips, self.weights, np.zeros_like(self.weights), origin, PRODUCTS
+        )
+
+
+class Rows:
+    """A validated table, its weights, and the precision in which it is worked on."""
+
+    def __init__(self, X: Array, weights: Array | None = None, dtype: DTypeLike = None) -> None:
+        self.X, self.n_features = X, X.shape[1]
+        self.dtype = float_type(X) if dtype is None else np.dtype(dtype)
+        self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
+        self.total_weight = float(len(X) if weights is None else weights.sum())
+        self.weight_unit = self.total_weight / self.n_weighted
+        self.relative_weights = None if weights is None else weights / self.weight_unit
+        # Packing and `take` give (x − shift) · scale.
+        self._shift, self._scale = np.zeros(self.n_features), np.ones(self.n_features)
+        self._block: Block | None = None
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        weights = self.relative_weights
+        origin = self.X[0 if weights is None else weights.argmax()].astype(np.float64)
+        linear, square, reach = np.zeros((3, self.n_features))
+        for rows, batch in batches(self.X, self.dtype):
+            sums = packing.summarise(
+                batch, np.empty(0) if weights is None else weights[rows], origin
+            )
+            linear, square, reach = linear + sums[0], square + sums[1], np.maximum(reach, sums[2])
+        if (outside := _outside_range(reach, np.dtype(np.float64))).any():
+            column = outside.argmax()
+            raise ValueError(
+                f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "
+                "to be squared in float64. Rescale it."
+            )
+        offset = linear / self.n_weighted
+        return Summary(origin + offset, np.maximum(square / self.n_weighted - offset**2, 0), reach)
+
+    def in_safe_precision(self) -> Self:
+        """These rows, in float64 if their squares would overflow or vanish in float32."""
+        return self.widened() if _outside_range(self.summary.reach, self.dtype).any() else self
+
+    def widened(self) -> Self:
+        other = self._unpacked_twin()
+        other.dtype = np.dtype(np.float64)
+        return other
+
+    def rescaled(self, units: Array) -> Self:
+        """These rows centred, with each feature measured in its entry of `units`."""
+        mean, variance, reach = self.summary
+        other = self._unpacked_twin()
+        other._shift, other._scale = self._shift + mean / self._scale, self._scale / units
+        other.summary = Summary(mean * 0, variance / units**2, reach / units)
+        return other
+
+    def _unpacked_twin(self) -> Self:
+        self._block = None  # the twin will pack, and only one copy may exist
+        return copy.copy(self)
+
+    def take(self, indices: Array) -> Array:
+        return (self.X[indices].astype(np.float64) - self._shift) * self._scale
+
+    def blocks(self) -> Iterator[Block]:
+        yield self._block or self.pack()
+
+    def pack(self, labels: Array | None = None) -> Block:
+        """Pack the rows over any earlier copy, sorted by `labels` so that strips can be pruned."""
+        places = self._places(labels)
+        lanes = strip_rows(self.dtype)
+        n_strips, spare = -(-self.n_weighted // lanes), -self.n_weighted % lanes
+        shape = (n_strips, self.n_features, lanes)
+        strips = self._block.strips if self._block else aligned(shape, self.dtype)
+        for rows, batch in batches(self.X, self.dtype):
+            packing.pack(batch, places[rows], self._shift, self._scale, strips)
+        strips[-1, :, lanes - spare :] = strips[-1, :, :1]
+
+        weights = aligned((n_strips, lanes), self.dtype)
+        block = Block(strips, weights, places, self.weight_unit, self.total_weight, self.summary)
+        weights[:] = 1 if self.relative_weights is None else block.lay_out(self.relative_weights)
+        weights[-1, lanes - spare :] = 0
+        self._block = block
+        return block
+
+    def _places(self, labels: Array | None) -> Array:
+        weights = self.relative_weights
+        if labels is None:
+            if weights is None:
+                return np.arange(len(self.X))
+            return np.where(weights > 0, np.cumsum(weights > 0) - 1, -1)
+        places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
+        packing.sort_places(labels, np.zeros(labels.max() + 2, np.intp), places)
+        return places
+
+
+def _outside_range(reach: Array, dtype: DType) -> Array:
+    low, high = _SPREAD_RANGE[dtype]
+    return (reach > high) | ((reach > 0) & (reach < low))

@@ -1,0 +1,87 @@
+"""Checks on what users pass. Kernels check nothing, so everything comes through here first."""
+
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+
+from fastem._typing import Array
+
+_NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNORECASE)
+
+
+def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
+    """X as a finite, two-dimensional array of numbers, in its own dtype and layout."""
+    if np.ma.is_masked(X):
+        raise ValueError("Input X has masked cells. Fill or drop them first.")
+    if hasattr(X, "columns") and hasattr(X, "dtypes"):
+        for name, dtype in zip(X.columns, X.dtypes, strict=True):
+            if _NOT_NUMBERS.match(str(dtype)):
+                raise ValueError(f"Column {name!r} holds {dtype}, not numbers. Convert or drop it.")
+    table = check_array(X, ensure_min_samples=min_rows, estimator=estimator, input_name="X")
+    if table.dtype == object:  # a list that NumPy could not type, with None in it perhaps
+        table = check_array(table, dtype=np.float64, estimator=estimator, input_name="X")
+    if table.dtype.kind not in "biuf":
+        raise ValueError(f"Input X holds {table.dtype}, not numbers.")
+    return table
+
+
+def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    weights = np.asarray(sample_weight, dtype=np.float64)
+    if weights.ndim == 0:
+        weights = np.full(n_rows, weights)
+    if weights.shape != (n_rows,):
+        raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_rows,)}!")
+    if weights.min() < 0:
+        raise ValueError(f"sample_weight is negative in row {weights.argmin()}.")
+    with np.errstate(over="ignore"):
+        if not np.isfinite(weights.sum()):
+            raise ValueError("sample_weight contains NaN or infinity, or its sum overflows.")
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row: at least one must be non-zero.")
+    return weights
+
+
+def check_parameter(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Array:
+    """A finite float64 copy of `value`."""
+    array = np.array(value, dtype=np.float64, order="C")
+    if array.shape != shape:
+        raise ValueError(
+            f"The parameter '{name}' should have the shape of {shape}, but got {array.shape}"
+        )
+    if not np.isfinite(array).all():
+        raise ValueError(f"The parameter '{name}' contains NaN or infinity.")
+    return array
+
+
+def check_mixing_weights(value: ArrayLike, n_components: int) -> Array:
+    weights = check_parameter(value, "weights", (n_components,))
+    if weights.min() < 0 or weights.max() > 1:
+        raise ValueError(
+            "The parameter 'weights' should be in the range [0, 1], "
+            f"but got max value {weights.max():.5f}, min value {weights.min():.5f}"
+        )
+    if abs(weights.sum() - 1) > 1e-6:  # loose enough for weights that were once float32
+        raise ValueError(
+            "The parameter 'weights' should be normalized, "
+            f"but got sum(weights) = {weights.sum():.5f}"
+        )
+    return weights
+
+
+def check_labels(value: ArrayLike, n_components: int, n_rows: int, weights: Array | None) -> Array:
+    """Starting labels as integers, with some weight in every component."""
+    labels = np.asarray(value)
+    if labels.shape != (n_rows,):
+        raise ValueError(f"init_params needs {n_rows} labels, one a row; got {labels.shape}.")
+    if labels.dtype.kind not in "biuf" or not np.isin(labels, np.arange(n_components)).all():
+        raise ValueError(f"Labels in init_params must be integers from 0 to {n_components - 1}.")
+    labels = labels.astype(np.intp)
+    counts = np.bincount(labels, weights, n_components)
+    if not counts.all():
+        raise ValueError(f"init_params gives component {counts.argmin()} no rows to start from.")
+    return labels

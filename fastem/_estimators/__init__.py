@@ -1,0 +1,1 @@
+"""The scikit-learn shell: arguments in, fitted attributes out."""

@@ -1,0 +1,41 @@
+"""What every estimator does with its input."""
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fastem._data.rows import Rows
+from fastem._data.validation import check_sample_weight, check_table
+from fastem._typing import Array
+
+
+def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
+    """Check the estimator's arguments and the data, and change nothing: a fit may yet fail."""
+    estimator._validate_params()
+    table = check_table(X, estimator, min_rows)
+    remember_columns(BaseEstimator(), X, table)  # some column names are refused
+    return Rows(table, check_sample_weight(sample_weight, len(table)))
+
+
+def remember_columns(estimator: Any, X: Any, table: Array) -> None:
+    """Set `n_features_in_` and `feature_names_in_`."""
+    validate_data(estimator, X if hasattr(X, "columns") else table, skip_check_array=True)
+
+
+def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
+    """Check X against the columns seen in the fit, and the width of the attribute `locations`."""
+    check_is_fitted(estimator, locations)
+    if has_names := hasattr(X, "columns"):
+        validate_data(estimator, X, reset=False, skip_check_array=True)
+    table = check_table(X, estimator)
+    if not has_names and hasattr(estimator, "feature_names_in_"):
+        validate_data(estimator, table, reset=False, skip_check_array=True)
+    n_features = len(getattr(estimator, locations)[0])
+    if table.shape[1] != n_features:
+        raise ValueError(
+            f"X has {table.shape[1]} features, but {type(estimator).__name__} is expecting "
+            f"{n_features} features as input."
+        )
+    return table

@@ -1,0 +1,1 @@
+"""Everything compiled: the vector type, micro-kernels, passes and the thread policy."""

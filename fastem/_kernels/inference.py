@@ -1,0 +1,91 @@
+"""The scoring pass: reads rows where they lie, and writes only the outputs asked for."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastem._kernels.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.packing import MOVE_WORK, Batch, read_strip
+from fastem._kernels.processor import strip_rows
+from fastem._kernels.scores import Components, score
+from fastem._kernels.simd import any_lane, fill, load, maximum, store, where
+from fastem._kernels.softmax import softmax
+from fastem._kernels.threads import Schedule, Slab
+from fastem._typing import Array, Vector
+
+
+class Outputs(NamedTuple):
+    """What the pass writes. Those with no rows are skipped."""
+
+    labels: Array  # (N,): the best component
+    evidence: Array  # (N,): the log-sum-exp of the scores
+    scores: Array  # (N, K)
+    responsibilities: Array  # (N, K)
+
+
+@inlined
+def _write_column(vector: Vector, buffer: Array, out: Array) -> None:
+    store(buffer, 0, vector)
+    for lane in range(len(out)):
+        out[lane] = buffer[0, lane]
+
+
+@micro_kernel
+def _write_table(table: Array, out: Array) -> None:
+    """Transpose table (K, lanes) into out (rows, K)."""
+    for lane in range(len(out)):
+        for k in range(out.shape[1]):
+            out[lane, k] = table[k, lane]
+
+
+@kernel
+def _scoring_pass(
+    slab: Slab,
+    batch: Batch,
+    components: Components,
+    scratch: tuple[Array, ...],
+    outputs: Outputs,
+    overflowed: Array,
+) -> None:
+    strip, spare = scratch[0][slab.thread], scratch[1][slab.thread]
+    scores, live = scratch[2][slab.thread], scratch[3][slab.thread]
+    n_components, lanes = len(components.means), strip.shape[1]
+    favourite = 0
+    for start in range(slab.start * lanes, slab.stop * lanes, lanes):
+        stop = start + read_strip(batch, start, strip)
+        favourite = score(strip, components, favourite, spare, scores)
+        best, label = fill(strip, -np.inf), fill(strip, 0)
+        for k in range(n_components):
+            label = where(load(scores, k) > best, k, label)
+            best = maximum(load(scores, k), best)
+        if any_lane(best == -np.inf):
+            overflowed[0] = True
+        _write_column(label, spare, outputs.labels[start:stop])
+        _write_table(scores, outputs.scores[start:stop])
+        if len(outputs.evidence) + len(outputs.responsibilities) == 0:
+            continue
+        n_live, scale, evidence = softmax(scores, components.cutoffs, live)
+        _write_column(evidence, spare, outputs.evidence[start:stop])
+        if len(outputs.responsibilities):
+            for k in range(n_components - 1, -1, -1):
+                is_live = n_live > 0 and live[n_live - 1] == k
+                store(scores, k, load(scores, k) * scale if is_live else fill(scores, 0))
+                n_live -= is_live
+            _write_table(scores, outputs.responsibilities[start:stop])
+
+
+def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool:
+    """Fill `outputs`, and say whether some row is so remote that none of its scores is finite."""
+    dtype, n_components = components.means.dtype, len(components.means)
+    lanes = strip_rows(dtype)
+    row_work = n_components * (components.factors[0].size + 30) + batch.n_features * MOVE_WORK
+    schedule = Schedule(-(-batch.n_rows // lanes), batch.n_rows * row_work)
+    scratch = (
+        schedule.scratch((batch.n_features, lanes), dtype),
+        schedule.scratch((2 * batch.n_features, lanes), dtype),
+        schedule.scratch((n_components, lanes), dtype),
+        schedule.scratch((n_components,), np.uintp),
+    )
+    overflowed = np.zeros(1, bool)
+    schedule.run(_scoring_pass, batch, components, scratch, outputs, overflowed)
+    return bool(overflowed[0])

@@ -1,0 +1,121 @@
+"""The fused pass: scores, responsibilities and weighted moments, one tile of rows at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastem._kernels.compiler import kernel
+from fastem._kernels.moments import (
+    POOLED_PRODUCTS,
+    SQUARES,
+    Claims,
+    Sums,
+    add_moments,
+    block_layout,
+    claim,
+)
+from fastem._kernels.processor import BLOCK, PARTS
+from fastem._kernels.scores import DIAGONAL, Components, score
+from fastem._kernels.simd import fill, load, store, total, where
+from fastem._kernels.softmax import softmax
+from fastem._kernels.threads import Schedule, Slab
+from fastem._typing import Array
+
+# A longer tile spreads the cost of summing across lanes; a shorter one stays nearer the core.
+_TILE_STRIPS = 32 // PARTS
+
+
+class RawMoments(NamedTuple):
+    objective: float  # Σ w logsumexp(scores)
+    counts: Array  # (K,)
+    first: Array  # (K, D)
+    second: Array  # (K, D) squares, (K, D, D) products or (1, D, D) pooled products
+
+
+@kernel
+def _mixture_pass(
+    slab: Slab,
+    strips: Array,
+    weights: Array,
+    labels: Array,
+    components: Components,
+    origins: Array,
+    kind: int,
+    scratch: tuple[Array, ...],
+    objectives: Array,
+    sums: Sums,
+) -> None:
+    thread, n_features = slab.thread, strips.shape[1]
+    spare, scores, live = scratch[0][thread], scratch[1][thread], scratch[2][thread]
+    claims = Claims(scratch[3][thread], scratch[4][thread], scratch[5][thread])
+    panels = scratch[6][thread] if n_features > BLOCK else scratch[6][thread, :0]
+    favourite, objective = 0, 0.0
+    for k in range(len(origins)):
+        claims.lengths[k] = 0
+    for s in range(slab.start, slab.stop):
+        if len(labels):
+            for k in range(len(origins)):
+                store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
+        else:
+            favourite = score(strips[s], components, favourite, spare, scores)
+        n_live, scale, evidence = softmax(scores, components.cutoffs, live)
+        weight = load(weights, s)
+        objective += total(weight * evidence)
+        claim(scores, live[:n_live], weight * scale, s * n_features * PARTS, claims)
+        if (slab.stop - 1 - s) % _TILE_STRIPS == 0:
+            add_moments(strips, claims, origins, kind, panels, sums, slab.number)
+    objectives[slab.number] = objective
+
+
+def mixture_pass(
+    strips: Array, weights: Array, source: Components | Array, origins: Array, kind: int
+) -> RawMoments:
+    """Each component's moments of one `kind` about its row of `origins` (K, D).
+
+    `strips` is (strips, D, lanes) and `weights` (strips, lanes). Responsibilities come from
+    `source`: components to score, or labels laid out like the weights.
+    """
+    n_strips, n_features, lanes = strips.shape
+    n_components, dtype = len(origins), strips.dtype
+    if isinstance(source, Components):
+        components, labels = source, weights[:0]
+    else:
+        cutoffs = np.full(n_components, -1, dtype)
+        unread = Components(DIAGONAL, cutoffs, origins, strips[:0], origins[0], cutoffs)
+        components, labels = unread, source
+
+    n_blocks = -(-n_features // BLOCK)
+    n_panels = 0 if kind == SQUARES else n_blocks + 1
+    n_seconds = 1 if kind == POOLED_PRODUCTS else n_components
+    second_size = n_blocks * BLOCK if kind == SQUARES else n_blocks * n_panels // 2 * BLOCK**2
+    work = n_strips * lanes * n_components * (2 * second_size + 60)
+    sums_size = n_components * n_features + n_seconds * second_size
+    schedule = Schedule(n_strips, work, 8 * sums_size, strips.nbytes)
+
+    registers, register = _TILE_STRIPS * PARTS + 1, lanes // PARTS
+    scratch = (
+        schedule.scratch((2 * n_features, lanes), dtype),
+        schedule.scratch((n_components, lanes), dtype),
+        schedule.scratch((n_components,), np.uintp),
+        schedule.scratch((n_components,), np.uintp),
+        schedule.scratch((n_components, registers), np.intp),
+        schedule.scratch((n_components, registers * register), dtype),
+        schedule.scratch((n_panels, registers * BLOCK * register), dtype),
+    )
+    sums = Sums(
+        schedule.accumulators((n_components,)),
+        schedule.accumulators((n_components, n_blocks * BLOCK)),
+        schedule.accumulators((n_seconds, second_size)),
+    )
+    objectives = np.empty(schedule.n_slabs)
+    schedule.run(
+        _mixture_pass, strips, weights, labels, components, origins, kind, scratch, objectives, sums
+    )
+
+    second = sums.second[:, :n_seconds].sum(axis=0)
+    return RawMoments(
+        float(objectives.sum()),
+        sums.counts[:, :n_components].sum(axis=0),
+        sums.first[:, :n_components, :n_features].sum(axis=0),
+        second[:, :n_features] if kind == SQUARES else second.take(block_layout(n_features), 1),
+    )

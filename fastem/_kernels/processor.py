@@ -1,0 +1,49 @@
+"""Block sizes for the processor that Numba compiles for, and memory laid out to suit it."""
+
+import math
+import platform
+
+import numpy as np
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+from numpy.typing import DTypeLike
+
+from fastem._typing import Array
+
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
+    ","
+)
+_HAS_32_REGISTERS = "+avx512f" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+
+# A strip is as many rows as fill PARTS registers. Micro-kernels keep BLOCK strips of running
+# sums, which is half of the registers: enough to hide the latency of a multiply-add, with the
+# other half left for operands.
+PARTS = 4 if _HAS_32_REGISTERS else 2
+BLOCK = 4
+
+# Two cache lines, since processors fetch them in pairs.
+_LINE_BYTES = 128
+
+
+def strip_rows(dtype: DTypeLike) -> int:
+    return PARTS * REGISTER_BYTES // np.dtype(dtype).itemsize
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An uninitialised array that starts on a cache line, so that no load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _LINE_BYTES)
+
+
+def private(copies: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Room of `shape` for each of `copies` writers, with no cache line shared between them.
+
+    The first axis of `shape` may be lengthened to keep them apart: never read a size from it.
+    """
+    row_bytes = math.prod(shape[1:], start=np.dtype(dtype).itemsize)
+    if copies == 1 or shape[0] * row_bytes > 100 * _LINE_BYTES:  # too large for it to matter
+        return aligned((copies, *shape), dtype)
+    return aligned((copies, shape[0] - (-_LINE_BYTES // row_bytes), *shape[1:]), dtype)

@@ -1,0 +1,281 @@
+"""A vector type for Numba, so that one Python source serves AVX-512, AVX2, NEON and SSE2.
+
+Lanes are rows of the data. A vector is either a whole strip, which LLVM spreads over `PARTS`
+registers, or one part of a strip: a single register. Arithmetic and comparisons use Python's
+operators, and a scalar operand is broadcast in the vector's own precision.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from fastem._kernels.processor import PARTS, REGISTER_BYTES
+
+# What an intrinsic's typing function returns: its signature and its code generator.
+Typed = tuple[Any, Callable[..., Any]]
+
+
+class VectorType(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _registers(dtype: Any, count: int) -> VectorType:
+    return VectorType(dtype, count * REGISTER_BYTES * 8 // dtype.bitwidth)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    order = ir.Constant(ir.VectorType(cgutils.int32_t, len(lanes)), list(lanes))
+    return builder.shuffle_vector(first, second, order)
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: VectorType) -> Any:
+    """`value`, a scalar or a shorter vector, repeated to fill `vector`."""
+    if not isinstance(kind, VectorType):
+        scalar = context.cast(builder, value, kind, vector.dtype)
+        blank = ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined)
+        value = builder.insert_element(blank, scalar, cgutils.int32_t(0))
+    return _shuffle(builder, value, value, [i % value.type.count for i in range(vector.lanes)])
+
+
+def _widest(*kinds: Any) -> Any:
+    vectors = [kind for kind in kinds if isinstance(kind, VectorType)]
+    return max(vectors, key=lambda vector: vector.lanes, default=None)
+
+
+def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    vector = _widest(*kinds)
+    return [_broadcast(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
+
+
+def emit_fma(builder: Any, *operands: Any) -> Any:
+    """a·b + c, fused where the processor can."""
+    vector = operands[0].type
+    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
+    prototype = ir.FunctionType(vector, [vector] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
+
+
+# Memory
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, slot: Any, vector: Any) -> Any:
+    """The address of vector number `slot` in a contiguous array of any shape."""
+    assert kind.layout == "C" and kind.dtype == vector.dtype, f"no {vector} in {kind}"
+    array = context.make_array(kind)(context, builder, array)
+    lanes = cgutils.intp_t(vector.lanes)
+    if context.enable_boundscheck:
+        cgutils.do_boundscheck(context, builder, slot, builder.sdiv(array.nitems, lanes))
+    first = builder.gep(array.data, [builder.mul(slot, lanes)])
+    return builder.bitcast(first, context.get_value_type(vector).as_pointer())
+
+
+def _loader(registers: int) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, slot: Any) -> Typed:
+        vector = _registers(array.dtype, registers)
+
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return builder.load(_pointer(context, builder, array, *values, vector), align=4)
+
+        return vector(array, types.intp), emit
+
+    return load
+
+
+def _filler(registers: int) -> Any:
+    @intrinsic
+    def fill(_: Any, like: Any, value: Any) -> Typed:
+        vector = _registers(like.dtype, registers)
+
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return _broadcast(context, builder, values[1], value, vector)
+
+        return vector(like, value), emit
+
+    return fill
+
+
+# load(array, i) is the array's i-th strip, and load_part(array, i) its i-th register.
+load, load_part = _loader(PARTS), _loader(1)
+# fill(like, value) has `value` in every lane, in the precision of an array or a vector.
+fill, fill_part = _filler(PARTS), _filler(1)
+
+
+@intrinsic
+def store(_: Any, array: Any, slot: Any, vector: Any) -> Typed:
+    """The inverse of `load` or `load_part`, according to the vector's length."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        builder.store(values[2], _pointer(context, builder, array, *values[:2], vector), align=4)
+
+    return types.void(array, types.intp, vector), emit
+
+
+# Lane by lane
+
+
+def _define_operator(function: Any, instruction: Callable[..., Any], compares: bool) -> None:
+    @type_callable(function)
+    def infer(_: Any) -> Any:
+        def result(left: Any, right: Any) -> Any:
+            vector = _widest(left, right)
+            return VectorType(types.boolean, vector.lanes) if vector and compares else vector
+
+        return result
+
+    @lower_builtin(function, VectorType, VectorType)
+    @lower_builtin(function, VectorType, types.Number)
+    @lower_builtin(function, types.Number, VectorType)
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return instruction(builder, *_operands(context, builder, signature.args, values))
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    for _function in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        _define_operator(_function, getattr(ir.IRBuilder, _instruction), compares=False)
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "eq": "==", "ne": "!="}.items():
+    _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)
+
+
+def _lanewise(instruction: Callable[..., Any], *kinds: Any) -> Typed:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return instruction(builder, *_operands(context, builder, kinds, values))
+
+    return _widest(*kinds)(*kinds), emit
+
+
+def _chooser(symbol: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.select(builder.fcmp_ordered(symbol, a, b), a, b)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Typed:
+    return _lanewise(emit_fma, a, b, c)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Typed:
+    """The larger in each lane; `b` where either is NaN."""
+    return _lanewise(_chooser(">"), a, b)
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Typed:
+    """The smaller in each lane; `b` where either is NaN."""
+    return _lanewise(_chooser("<"), a, b)
+
+
+@intrinsic
+def where(_: Any, mask: Any, a: Any, b: Any) -> Typed:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.select(values[0], *_operands(context, builder, (a, b), values[1:]))
+
+    return _widest(a, b)(mask, a, b), emit
+
+
+# Across lanes
+
+
+@intrinsic
+def any_lane(_: Any, mask: Any) -> Typed:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        bits = builder.bitcast(values[0], ir.IntType(mask.lanes))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(mask), emit
+
+
+def _split(builder: Any, value: Any, lanes: int) -> list[Any]:
+    starts = range(0, value.type.count, lanes)
+    return [_shuffle(builder, value, value, range(start, start + lanes)) for start in starts]
+
+
+@intrinsic
+def split(_: Any, vector: Any) -> Typed:
+    """A strip as a tuple of its registers."""
+    parts = types.UniTuple(_registers(vector.dtype, 1), PARTS)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return context.make_tuple(builder, parts, _split(builder, values[0], parts.dtype.lanes))
+
+    return parts(vector), emit
+
+
+def _fold(builder: Any, value: Any, instruction: Callable[..., Any]) -> Any:
+    while (half := value.type.count // 2) > 0:
+        value = instruction(builder, *_split(builder, value, half))
+    return builder.extract_element(value, cgutils.int32_t(0))
+
+
+def _in_float64(builder: Any, value: Any) -> Any:
+    return builder.fpext(value, ir.VectorType(ir.DoubleType(), value.type.count))
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Typed:
+    """The sum of the lanes, taken in float64."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return _fold(builder, _in_float64(builder, values[0]), ir.IRBuilder.fadd)
+
+    return types.float64(vector), emit
+
+
+@intrinsic
+def smallest(_: Any, vector: Any) -> Typed:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return _fold(builder, values[0], _chooser("<"))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def add_totals(_: Any, sums: Any, start: Any, vectors: Any) -> Typed:
+    """Add the total of each register in the tuple `vectors` to the float64 `sums[start:]`.
+
+    Every vector's first register comes first, then every vector's second, and so on. Registers
+    are folded in pairs, which takes a third of the work of folding each alone. `start` counts
+    from the array's first element, and is a multiple of the number of registers.
+    """
+    lanes = _registers(vectors.dtype.dtype, 1).lanes
+    count = vectors.count * vectors.dtype.lanes // lanes
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        parts = [_split(builder, each, lanes) for each in cgutils.unpack_tuple(builder, values[2])]
+        registers = [register for group in zip(*parts, strict=True) for register in group]
+        for _ in range(lanes.bit_length() - 1):
+            pairs = zip(registers[::2], registers[1::2] or registers, strict=True)
+            registers = [
+                builder.fadd(*(_shuffle(builder, a, b, range(i, 2 * lanes, 2)) for i in (0, 1)))
+                for a, b in pairs
+            ]
+        width = min(count, lanes)
+        for index, register in enumerate(registers):
+            slot = builder.add(
+                builder.udiv(values[1], values[1].type(width)), values[1].type(index)
+            )
+            target = _pointer(
+                context, builder, sums, values[0], slot, VectorType(sums.dtype, width)
+            )
+            totals = _in_float64(builder, _shuffle(builder, register, register, range(width)))
+            builder.store(builder.fadd(builder.load(target, align=8), totals), target, align=8)
+
+    return types.void(sums, types.intp, vectors), emit

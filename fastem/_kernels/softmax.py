@@ -1,0 +1,36 @@
+"""The one softmax."""
+
+import numpy as np
+
+from fastem._kernels.compiler import micro_kernel
+from fastem._kernels.elementary import exp, log
+from fastem._kernels.simd import any_lane, fill, load, maximum, store, where
+from fastem._typing import Array, Vector
+
+
+@micro_kernel
+def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+    """Turn one strip's scores (K, lanes) into shares, in place.
+
+    A share is exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
+    must lie between `exp_limit` and 0. Components with a share in some row are listed in `live`;
+    the scores of the others are left as they were.
+
+    Returns how many are live, the factor that makes a row's shares total 1, and each row's
+    log-sum-exp. A row with no finite score gets the factor 0 and the log-sum-exp −∞.
+    """
+    best = fill(scores, -np.inf)
+    for k in range(len(cutoffs)):
+        best = maximum(load(scores, k), best)
+    n_live = 0
+    for k in range(len(cutoffs)):
+        live[n_live] = k
+        n_live += any_lane(load(scores, k) - best > cutoffs[k])
+    mass = fill(scores, 0)
+    for index in range(n_live):
+        k = live[index]
+        gap = load(scores, k) - best
+        share = where(gap > cutoffs[k], exp(gap), 0)
+        store(scores, k, share)
+        mass += share
+    return n_live, where(mass > 0, 1 / mass, 0), best + log(maximum(mass, 1))

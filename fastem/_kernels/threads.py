@@ -1,0 +1,154 @@
+"""The one place for threads: how work is cut into slabs, and who runs them.
+
+Slabs are fixed by the shapes alone, each has its own accumulators, and those are added in order.
+So the bits of a result do not depend on the number of threads, nor on which thread took what.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike
+from threadpoolctl import ThreadpoolController
+
+from fastem._kernels.closures import bind, call
+from fastem._kernels.compiler import inlined, kernel
+from fastem._kernels.processor import private
+from fastem._kernels.simd import Typed
+from fastem._typing import Array
+
+_MOST_SLABS = 256  # four each for 64 threads
+_SLAB_WORK = 4_000_000  # multiply-adds: enough to be worth waking a thread for
+_MOST_ACCUMULATOR_BYTES = 2**30
+
+
+class Slab(NamedTuple):
+    number: int  # selects its accumulators
+    start: int
+    stop: int
+    thread: int  # selects its scratch
+
+
+class Schedule:
+    """A pass over `n_items` strips or rows, cut into slabs.
+
+    `work` estimates the multiply-adds in the whole pass. Each slab needs `accumulator_bytes`,
+    and together they should be small beside the `data_bytes` that the pass reads.
+    """
+
+    def __init__(
+        self, n_items: int, work: float, accumulator_bytes: int = 1, data_bytes: int = 0
+    ) -> None:
+        affordable = max(8, max(data_bytes // 8, 2**20) // accumulator_bytes)
+        affordable = min(affordable, _MOST_ACCUMULATOR_BYTES // accumulator_bytes)
+        most = max(1, min(_MOST_SLABS, n_items, int(work // _SLAB_WORK), affordable))
+        self.n_items = n_items
+        self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
+        self.n_threads = min(self.n_slabs, _usable_threads()) if self.n_slabs > 1 else 1
+
+    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return private(self.n_threads, shape, dtype)
+
+    def accumulators(self, shape: tuple[int, ...]) -> Array:
+        sums = private(self.n_slabs, shape, np.float64)
+        sums.fill(0)
+        return sums
+
+    def run(self, worker: Any, *arguments: Any) -> None:
+        """Call the kernel `worker(slab, *arguments)` for each `Slab`."""
+        # The workqueue layer aborts on concurrent calls, and the cores are taken in any case.
+        if self.n_threads == 1 or not _state.pool.acquire(blocking=False):
+            for number in range(self.n_slabs):
+                worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
+            return
+        try:
+            closure, tickets = bind(worker, Slab(0, 0, 0, 0), arguments), np.zeros(1, np.intp)
+            if _run_slabs(closure, self.n_threads, self.n_slabs, self.n_items, tickets):
+                raise RuntimeError(f"The kernel {worker.__name__} raised an exception.")
+        finally:
+            _state.pool.release()
+
+
+@inlined
+def _slab(number: int, n_slabs: int, n_items: int, thread: int) -> Slab:
+    return Slab(number, number * n_items // n_slabs, (number + 1) * n_items // n_slabs, thread)
+
+
+@functools.partial(kernel, parallel=True, _nrt=True)
+def _run_slabs(closure: Array, n_threads: int, n_slabs: int, n_items: int, tickets: Array) -> bool:
+    """Each thread takes the next slab until none is left, since pruning makes them unequal."""
+    for thread in numba.prange(n_threads):
+        number = _take_ticket(tickets)
+        while 0 <= number < n_slabs:
+            if call(closure, _slab(number, n_slabs, n_items, np.intp(thread))):
+                tickets[0] = -n_slabs - n_threads  # an exception: stop every thread
+            number = _take_ticket(tickets)
+    return tickets[0] < 0
+
+
+@intrinsic
+def _take_ticket(_: Any, tickets: Any) -> Typed:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        counter = context.make_array(tickets)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", counter, cgutils.intp_t(1), "monotonic")
+
+    return types.intp(tickets), emit
+
+
+class _ProcessState:
+    """Locks and counts, which a forked child must not inherit."""
+
+    def __init__(self, pool_is_dead: bool = False) -> None:
+        self.pool_is_dead = pool_is_dead
+        self.pool = threading.Lock()
+        self.blas = threading.Lock()
+        self.blas_users = 0
+        self.blas_limit: Any = None
+
+
+def _after_fork() -> None:
+    global _state
+    try:
+        _state = _ProcessState(pool_is_dead=numba.threading_layer() == "omp")
+    except ValueError:  # the parent started no threads
+        _state = _ProcessState()
+
+
+_state = _ProcessState()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _usable_threads() -> int:
+    return 1 if _state.pool_is_dead else numba.get_num_threads()
+
+
+_blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
+
+
+@contextlib.contextmanager
+def serial_blas() -> Iterator[None]:
+    """Hold BLAS to one thread: its idle threads spin, and take the cores from the next pass.
+
+    The limit is the whole process's, so the first fit to start sets it and the last lifts it.
+    """
+    state = _state
+    with state.blas:
+        if state.blas_users == 0:
+            state.blas_limit = _blas().limit(limits=1)
+        state.blas_users += 1
+    try:
+        yield
+    finally:
+        with state.blas:
+            state.blas_users -= 1
+            if state.blas_users == 0:
+                state.blas_limit.restore_original_limits()

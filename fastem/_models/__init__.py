@@ -1,0 +1,1 @@
+"""The mathematics: each model's parameters, start, E-step and M-step."""

@@ -1,0 +1,241 @@
+"""The four covariance shapes. Arrays have scikit-learn's shapes and conventions.
+
+A precision is factored as U Uᵀ with U upper triangular, or is the square of U for variances.
+"""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy.linalg.lapack import dtrtri
+
+from fastem._kernels import moments, scores
+from fastem._typing import Array
+
+
+class Shape(ABC):
+    name: str
+    moment_kind: int  # which second moments the mixture pass must sum
+    score_form: int  # how kernels read `kernel_factors`
+
+    @abstractmethod
+    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def n_parameters(self, n_components: int, n_features: int) -> int: ...
+
+    @abstractmethod
+    def from_second_moments(self, second: Array) -> Array:
+        """What the mixture pass returns for `moment_kind`, in this shape."""
+
+    @abstractmethod
+    def outer(self, counts: Array, vectors: Array) -> Array:
+        """The scatter of counts[k] copies of vectors[k] about zero."""
+
+    @abstractmethod
+    def support(self, counts: Array) -> Array:
+        """The weight behind each covariance, ready to broadcast against it."""
+
+    @abstractmethod
+    def diagonal(self, array: Array) -> Array:
+        """A view of the variances, with features on the last axis (of length 1 if they are equal)."""
+
+    @abstractmethod
+    def factor(self, covariances: Array) -> Array:
+        """U for these covariances. Raises `LinAlgError` unless they are positive definite."""
+
+    @abstractmethod
+    def factor_precisions(self, precisions: Array) -> Array:
+        """U for these precisions, likewise."""
+
+    @abstractmethod
+    def precisions(self, factors: Array) -> Array: ...
+
+    @abstractmethod
+    def covariances(self, factors: Array) -> Array: ...
+
+    @abstractmethod
+    def check(self, array: Array, name: str) -> None:
+        """Raise a ValueError unless the array could be covariances or precisions."""
+
+    @abstractmethod
+    def kernel_factors(self, factors: Array, n_features: int) -> Array:
+        """Uᵀ as `Components.factors`."""
+
+    @abstractmethod
+    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
+        """Rows of standard normal noise, given component k's covariance."""
+
+    def precision_diagonal(self, factors: Array) -> Array:
+        return self.diagonal(factors) ** 2
+
+    def log_determinants(self, factors: Array, n_features: int) -> Array:
+        """log det U, which is half that of the precision."""
+        return n_features * np.log(self.diagonal(factors)).mean(axis=-1)
+
+    def auto_floor(self, variance: Array) -> Array:
+        """`reg_covar="auto"` for features of this variance, ready to add to `diagonal`."""
+        return 1e-6 * np.where(variance > 0, np.minimum(variance, 1), 1)
+
+
+class Full(Shape):
+    name, moment_kind, score_form = "full", moments.PRODUCTS, scores.TRIANGULAR
+
+    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
+        return n_components, n_features, n_features
+
+    def n_parameters(self, n_components: int, n_features: int) -> int:
+        return n_components * n_features * (n_features + 1) // 2
+
+    def from_second_moments(self, second: Array) -> Array:
+        return second
+
+    def outer(self, counts: Array, vectors: Array) -> Array:
+        scaled = np.sqrt(counts)[:, None] * vectors  # so that the result is exactly symmetric
+        return scaled[:, :, None] * scaled[:, None, :]
+
+    def support(self, counts: Array) -> Array:
+        return counts[:, None, None]
+
+    def diagonal(self, array: Array) -> Array:
+        return np.einsum("...ii->...i", array)
+
+    def factor(self, covariances: Array) -> Array:
+        return _invert_upper(np.linalg.cholesky(covariances).mT)
+
+    def factor_precisions(self, precisions: Array) -> Array:
+        # With the features reversed, Cholesky's lower factor is the upper one that is wanted.
+        return np.linalg.cholesky(precisions[..., ::-1, ::-1])[..., ::-1, ::-1]
+
+    def precisions(self, factors: Array) -> Array:
+        return factors @ factors.mT
+
+    def covariances(self, factors: Array) -> Array:
+        inverse = _invert_upper(factors)
+        return inverse.mT @ inverse
+
+    def precision_diagonal(self, factors: Array) -> Array:
+        return np.einsum("...ij,...ij->...i", factors, factors)
+
+    def check(self, array: Array, name: str) -> None:
+        size = np.sqrt(np.abs(self.diagonal(array)))
+        is_symmetric = (
+            np.abs(array - array.mT) <= 1e-5 * size[..., None] * size[..., None, :]
+        ).all()
+        try:
+            np.linalg.cholesky(array if is_symmetric else -np.eye(1))
+        except np.linalg.LinAlgError:
+            message = f"'{self.name} {name}' should be symmetric, positive-definite"
+            raise ValueError(message) from None
+
+    def kernel_factors(self, factors: Array, n_features: int) -> Array:
+        return factors.mT.reshape(-1, n_features, n_features)
+
+    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
+        return noise @ _square_root(covariances[k])
+
+
+class Tied(Full):
+    name, moment_kind = "tied", moments.POOLED_PRODUCTS
+
+    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
+        return n_features, n_features
+
+    def n_parameters(self, n_components: int, n_features: int) -> int:
+        return super().n_parameters(1, n_features)
+
+    def from_second_moments(self, second: Array) -> Array:
+        return second[0]
+
+    def outer(self, counts: Array, vectors: Array) -> Array:
+        scaled = np.sqrt(counts)[:, None] * vectors
+        return scaled.T @ scaled
+
+    def support(self, counts: Array) -> Array:
+        return counts.sum()
+
+    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
+        return noise @ _square_root(covariances)
+
+
+class Diagonal(Shape):
+    name, moment_kind, score_form = "diag", moments.SQUARES, scores.DIAGONAL
+
+    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
+        return n_components, n_features
+
+    def n_parameters(self, n_components: int, n_features: int) -> int:
+        return n_components * n_features
+
+    def from_second_moments(self, second: Array) -> Array:
+        return second
+
+    def outer(self, counts: Array, vectors: Array) -> Array:
+        return self.from_second_moments(counts[:, None] * vectors**2)
+
+    def support(self, counts: Array) -> Array:
+        return counts[:, None]
+
+    def diagonal(self, array: Array) -> Array:
+        return array.reshape(len(array), -1)
+
+    def factor(self, covariances: Array) -> Array:
+        return 1 / self.factor_precisions(covariances)
+
+    def factor_precisions(self, precisions: Array) -> Array:
+        if not (precisions > 0).all():
+            raise np.linalg.LinAlgError("A variance is not positive.")
+        return np.sqrt(precisions)
+
+    def precisions(self, factors: Array) -> Array:
+        return factors**2
+
+    def covariances(self, factors: Array) -> Array:
+        return factors**-2
+
+    def check(self, array: Array, name: str) -> None:
+        if not (array > 0).all():
+            raise ValueError(f"'{self.name} {name}' should be positive")
+
+    def kernel_factors(self, factors: Array, n_features: int) -> Array:
+        return self.diagonal(factors)[:, None] * np.ones(n_features)
+
+    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
+        return noise * np.sqrt(covariances[k])
+
+
+class Spherical(Diagonal):
+    name = "spherical"
+
+    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
+        return (n_components,)
+
+    def n_parameters(self, n_components: int, n_features: int) -> int:
+        return n_components
+
+    def from_second_moments(self, second: Array) -> Array:
+        return second.mean(axis=1)
+
+    def support(self, counts: Array) -> Array:
+        return counts
+
+    def auto_floor(self, variance: Array) -> Array:
+        # A constant feature's floor has no unit, and would swamp features in small ones.
+        varying = variance[variance > 0] if variance.any() else variance
+        return super().auto_floor(varying).mean(keepdims=True)
+
+
+SHAPES: dict[str, Shape] = {
+    shape.name: shape for shape in (Full(), Tied(), Diagonal(), Spherical())
+}
+
+
+def _invert_upper(matrices: Array) -> Array:
+    stack = matrices.reshape(-1, *matrices.shape[-2:])
+    return np.array([dtrtri(matrix)[0] for matrix in stack]).reshape(matrices.shape)
+
+
+def _square_root(covariance: Array) -> Array:
+    """R with Rᵀ R = covariance, which may be singular and in any mix of units."""
+    units = np.sqrt(np.maximum(np.diagonal(covariance), np.finfo(float).tiny))
+    values, vectors = np.linalg.eigh(covariance / units / units[:, None])
+    return (vectors * np.sqrt(np.maximum(values, 0))).T * units

@@ -1,0 +1,89 @@
+"""Weighted Gaussian densities, evaluated by the kernels: the E-step and all scoring."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastem._data.rows import Block, batches
+from fastem._kernels.elementary import exp_limit
+from fastem._kernels.inference import Outputs, scoring_pass
+from fastem._kernels.moments import POOLED_PRODUCTS
+from fastem._kernels.scores import WHITENED, Components
+from fastem._models.covariance import Shape
+from fastem._models.moments import TOLERATED_LOSS, Moments, take_moments
+from fastem._typing import Array, DType
+
+# The weight, in rows, that keeps an empty component's logarithms and quotients finite.
+LEAST_COUNT = 10 * np.finfo(float).eps
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """score[k] = log_weights[k] + log N(x; means[k], (U Uᵀ)⁻¹), where U is factors[k]."""
+
+    shape: Shape
+    log_weights: Array
+    means: Array
+    factors: Array
+
+    def moments(self, block: Block, floor: Array | float = 0) -> Moments:
+        """The E-step. `floor` is as for `take_moments`.
+
+        A responsibility is skipped when it is below rounding error times the component's weight,
+        so that all those skipped add up to no more than the rounding of the component's count.
+        """
+        dtype = block.strips.dtype
+        least = LEAST_COUNT * block.weight_unit / block.total_weight
+        log_shares = np.clip(self.log_weights, math.log(least), 0)
+        for _ in range(2):  # again if a count fell so far that what was skipped could matter
+            components = self._components(dtype, log_shares + math.log(np.finfo(dtype).eps))
+            moments = take_moments(block, self.shape, components, self.means, floor)
+            found = np.log(moments.counts / block.total_weight + least)
+            if (found > log_shares - math.log(TOLERATED_LOSS[dtype])).all():
+                break
+            log_shares = np.minimum(log_shares, found)
+        return moments
+
+    def labels(self, X: Array, dtype: DType) -> Array:
+        return self._infer(X, dtype, "labels", -1).labels
+
+    def log_density(self, X: Array, dtype: DType) -> Array:
+        negligible = math.log(np.finfo(dtype).eps / len(self.means))
+        return self._infer(X, dtype, "evidence", negligible).evidence
+
+    def responsibilities(self, X: Array, dtype: DType) -> Array:
+        return self._infer(X, dtype, "responsibilities", -np.inf).responsibilities
+
+    def _infer(self, X: Array, dtype: DType, wanted: str, cutoff: float) -> Outputs:
+        n_rows = dict.fromkeys(Outputs._fields, 0) | {wanted: len(X)}
+        outputs = Outputs(
+            np.empty(n_rows["labels"], np.intp),
+            np.empty(n_rows["evidence"], dtype),
+            np.empty((n_rows["scores"], len(self.means)), dtype),
+            np.empty((n_rows["responsibilities"], len(self.means)), dtype),
+        )
+        components = self._components(dtype, np.full(len(self.means), float(cutoff)))
+        overflowed = False
+        for rows, batch in batches(X, dtype):
+            overflowed |= scoring_pass(batch, components, Outputs(*(out[rows] for out in outputs)))
+        if overflowed and dtype == np.float32:
+            return self._infer(X, np.dtype(np.float64), wanted, cutoff)
+        if overflowed and wanted != "evidence":  # there, −∞ is the right answer
+            raise ValueError("A row of X is so far from every component that float64 overflows.")
+        return outputs
+
+    def _components(self, dtype: DType, cutoffs: Array) -> Components:
+        shape, means, n_features = self.shape, self.means, self.means.shape[1]
+        constants = self.log_weights + shape.log_determinants(self.factors, n_features)
+        constants -= n_features / 2 * math.log(2 * math.pi)
+        factors = shape.kernel_factors(self.factors, n_features) * math.sqrt(0.5)
+        form, origin = shape.score_form, means[0]
+        if shape.moment_kind == POOLED_PRODUCTS:
+            # One factor can be applied once for all, if one origin is near enough to every mean.
+            origin = ((means.min(axis=0) + means.max(axis=0)) / 2).astype(dtype)
+            remoteness = (means - origin) ** 2 * shape.precision_diagonal(self.factors)
+            if remoteness.max() < TOLERATED_LOSS[dtype]:
+                form, means = WHITENED, (means - origin) @ factors[0].T
+        arrays = constants, means, factors, origin, np.maximum(cutoffs, exp_limit(dtype))
+        return Components(form, *(array.astype(dtype, order="C") for array in arrays))

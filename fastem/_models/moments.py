@@ -1,0 +1,94 @@
+"""The sufficient statistics of Gaussian components, taken without cancellation."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from fastem._data.rows import Block
+from fastem._kernels.mixture import RawMoments, mixture_pass
+from fastem._kernels.moments import SQUARES
+from fastem._kernels.scores import WHITENED, Components
+from fastem._models.covariance import Shape
+from fastem._typing import Array
+
+# How many times larger than their difference two sums of squares may be.
+TOLERATED_LOSS = {np.dtype(np.float32): 1e2, np.dtype(np.float64): 1e4}
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each component's weight, its mean, and the scatter about that mean, in float64."""
+
+    shape: Shape
+    counts: Array  # (K,)
+    means: Array  # (K, D)
+    scatter: Array  # like the shape's covariances
+    objective: float = 0.0
+
+    def __add__(self, other: Self) -> Self:
+        """Pool two sets of rows: the scatter gains that of their means about the joint mean."""
+        counts, gap = self.counts + other.counts, other.means - self.means
+        share = _divide(other.counts, counts)
+        return replace(
+            self,
+            counts=counts,
+            means=self.means + share[:, None] * gap,
+            scatter=self.scatter + other.scatter + self.shape.outer(self.counts * share, gap),
+            objective=self.objective + other.objective,
+        )
+
+
+def take_moments(
+    block: Block, shape: Shape, source: Components | Array, guess: Array, floor: Array | float = 0
+) -> Moments:
+    """The block's moments under components to score, or labels in the block's layout.
+
+    Sums are taken about a `guess` at the means, and again about the true means if the guess
+    was so far off that digits were lost. Variances much below `floor` need not be accurate.
+    """
+    if isinstance(source, Components) and source.form == WHITENED:
+        moments = _by_subtraction(block, shape, source, guess)
+        if moments is not None:
+            return moments
+    dtype = block.strips.dtype
+    for _ in range(2):
+        origins = guess.astype(dtype)
+        raw = mixture_pass(block.strips, block.weights, source, origins, shape.moment_kind)
+        shifts = _divide(raw.first, raw.counts[:, None])
+        guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
+        scatter = shape.from_second_moments(raw.second) - moved
+        variances, lost = shape.diagonal(scatter), shape.diagonal(moved)
+        resolution = variances + floor * np.reshape(shape.support(raw.counts + 1e-9), (-1, 1))
+        if (lost <= TOLERATED_LOSS[dtype] * resolution).all():
+            break
+    variances[variances <= 8 * np.finfo(dtype).eps * lost] = 0  # nothing but rounding is left
+    return _in_user_weights(block, shape, raw, guess, scatter)
+
+
+def _by_subtraction(block: Block, shape: Shape, source: Components, guess: Array) -> Moments | None:
+    """Pooled scatter as the whole scatter less that of the means, at O(KD) a row for O(KD²).
+
+    None if the means hold so much of the scatter that the difference would be inaccurate.
+    """
+    dtype = block.strips.dtype
+    origins, centre = guess.astype(dtype), block.summary.mean.astype(dtype)
+    raw = mixture_pass(block.strips, block.weights, source, origins, SQUARES)
+    means = origins + _divide(raw.first, raw.counts[:, None])
+    scatter = block.whole_moments.second[0] - shape.outer(raw.counts, means - centre)
+    largest = np.maximum(np.diagonal(block.whole_moments.second[0]), raw.second.sum(axis=0))
+    if (largest > TOLERATED_LOSS[dtype] * np.diagonal(scatter)).any():
+        return None
+    return _in_user_weights(block, shape, raw, means, scatter)
+
+
+def _in_user_weights(
+    block: Block, shape: Shape, raw: RawMoments, means: Array, scatter: Array
+) -> Moments:
+    unit = block.weight_unit
+    return Moments(shape, raw.counts * unit, means, scatter * unit, raw.objective * unit)
+
+
+def _divide(sums: Array, counts: Array) -> Array:
+    """sums / counts, and 0 for an empty component."""
+    return sums / np.where(counts > 0, counts, 1)

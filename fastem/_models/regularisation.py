@@ -1,0 +1,78 @@
+"""Keeping covariances fit to factor: `reg_covar`, and the limits of each precision."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from fastem._data.rows import Rows
+from fastem._models.covariance import Shape
+from fastem._typing import Array, DType
+
+# A feature's variance over its variance given all the others. Rounding errors in a covariance
+# are magnified this many times, so beyond these limits its thinnest direction is mostly noise.
+_MOST_INFLATION = {np.dtype(np.float32): 1e4, np.dtype(np.float64): 1e13}
+
+
+class NeedsFloat64(Exception):
+    """float32 cannot hold this model. The fit should be run again on widened rows."""
+
+
+@dataclass
+class Regulariser:
+    shape: Shape
+    dtype: DType
+    floor: Array | float  # added to every variance
+    may_raise_floor: bool
+    largest_raise: float = field(default=0.0, init=False)  # as a share of the variance
+
+    @classmethod
+    def for_rows(cls, rows: Rows, shape: Shape, reg_covar: float | str) -> Self:
+        if isinstance(reg_covar, str):
+            return cls(shape, rows.dtype, shape.auto_floor(rows.summary.variance), True)
+        return cls(shape, rows.dtype, float(reg_covar), False)
+
+    def apply(self, covariances: Array, means: Array) -> Array:
+        """Add the floor to `covariances`, in place, and return their precisions' factors."""
+        self.shape.diagonal(covariances)[...] += self.floor
+        factors = self._factor(covariances)
+        if self.dtype == np.float32 and (factors is None or not self._fits_float32(means, factors)):
+            raise NeedsFloat64
+        if factors is not None:
+            return factors
+        if not self.may_raise_floor:
+            raise ValueError(
+                "Fitting the mixture model failed because some components have ill-defined "
+                "empirical covariance (for instance caused by singleton or collapsed samples). "
+                "Try to decrease the number of components, increase reg_covar, or scale the input "
+                'data. reg_covar="auto" finds a floor that works.'
+            )
+        # Only matrices get here: with a floor, variances are always positive.
+        matrices = covariances.reshape(-1, *covariances.shape[-2:])
+        return np.reshape([self._raise_floor(matrix) for matrix in matrices], covariances.shape)
+
+    def _factor(self, covariances: Array) -> Array | None:
+        try:
+            factors = self.shape.factor(covariances)
+        except np.linalg.LinAlgError:
+            return None
+        if self.may_raise_floor or self.dtype == np.float32:
+            inflation = self.shape.diagonal(covariances) * self.shape.precision_diagonal(factors)
+            if not inflation.max() <= _MOST_INFLATION[self.dtype]:
+                return None
+        return factors
+
+    def _fits_float32(self, means: Array, factors: Array) -> bool:
+        precisions = self.shape.precision_diagonal(factors)
+        rounding = (means - means.astype(np.float32)) ** 2 * precisions  # in variances
+        return bool(precisions.max() < 1e30 and rounding.max() < 1e-5)
+
+    def _raise_floor(self, matrix: Array) -> Array:
+        diagonal = self.shape.diagonal(matrix)
+        variances = diagonal.copy()
+        for share in (0, *np.logspace(-12, 0, 13)):
+            diagonal[:] = variances * (1 + share)
+            if (factor := self._factor(matrix)) is not None:
+                self.largest_raise = max(self.largest_raise, share)
+                return factor
+        raise ValueError("A covariance overflowed. Rescale X or sample_weight.")

@@ -1,0 +1,74 @@
+"""Where a mixture starts. Distances are in each feature's own spread, so units do not matter."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastem._data.rows import Rows
+from fastem._models.covariance import SHAPES, Shape
+from fastem._models.gaussians import Gaussians
+from fastem._models.kmeans import (
+    KMeansModel,
+    Partition,
+    centres_settled,
+    plus_plus_seeds,
+    random_seeds,
+)
+from fastem._models.moments import Moments, take_moments
+from fastem._typing import Array
+from fastem.em import Loop
+
+
+@dataclass(frozen=True)
+class Start:
+    """How to split the rows among the components before the first M-step."""
+
+    n_components: int
+    method: str | Array  # one of scikit-learn's `init_params`, or a label for each row
+    means: Array | None = None  # if given, each row goes to the nearest, whatever the method
+
+    @property
+    def is_random(self) -> bool:
+        return isinstance(self.method, str) and self.means is None
+
+    def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
+        """The moments of the split. The rows are left packed in its order."""
+        labels, seeds = self._split(rows, rng)
+        block = rows.pack(labels)
+        block_labels = block.lay_out(labels)
+        # Any member is near enough to take sums about. Sorting has put each label in one run.
+        firsts = np.searchsorted(block_labels.ravel()[: rows.n_weighted], range(self.n_components))
+        members = block.rows_at(np.minimum(firsts, rows.n_weighted - 1))
+        moments = take_moments(block, shape, block_labels, members)
+        return moments if seeds is None else replace(moments, means=seeds)
+
+    def _split(self, rows: Rows, rng: np.random.RandomState) -> tuple[Array, Array | None]:
+        """A label for each row, and the means to start from if they are not those of the labels."""
+        if not isinstance(self.method, str):
+            return self.method, self.means
+        if self.n_components == 1 and self.method == "kmeans":
+            return np.zeros(len(rows.X), np.intp), self.means
+        spread = np.sqrt(rows.summary.variance)
+        units = np.where(spread > 0, spread, 1)
+        if self.means is not None:
+            return _nearest(rows, self.means, units), self.means
+        if self.method == "kmeans":
+            return _kmeans_labels(rows.rescaled(units), self.n_components, rng), None
+        draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
+        seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
+        # Random responsibilities would put every mean on the data's own, where EM stalls.
+        return _nearest(rows, seeds, units), None if self.method == "random" else seeds
+
+
+def _nearest(rows: Rows, means: Array, units: Array) -> Array:
+    factors = np.broadcast_to(1 / units, means.shape)
+    return Gaussians(SHAPES["diag"], np.zeros(len(means)), means, factors).labels(
+        rows.X, rows.dtype
+    )
+
+
+def _kmeans_labels(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Array:
+    model = KMeansModel(lambda rows, rng: rows.take(plus_plus_seeds(rows, n_clusters, rng)))
+    partition = Partition(rows, n_clusters)
+    Loop(300, centres_settled(rows, 1e-4)).fit(model, partition, 1, rng)
+    return partition.labels()

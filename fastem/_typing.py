@@ -1,0 +1,13 @@
+"""Type aliases shared by every layer."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Seed: TypeAlias = int | np.random.RandomState | None
+
+# A value of `simd.VectorType`. It exists only inside compiled code.
+Vector: TypeAlias = Any
