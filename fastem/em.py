@@ -1,5 +1,6 @@
 """Expectation-maximisation: what a model must provide, and the one loop that fits them all."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -74,14 +75,17 @@ class Loop:
     ) -> Result[Params]:
         """Iterate from `params`. Give the `bound` of the iteration before to resume a fit."""
         bounds: list[float] = []
-        with serial_blas():
-            for _ in self._iterations(bounds):
+        with serial_blas(), self._progress_bar() as bar:
+            for _ in range(self.max_iter):
                 shares = (model.e_step(params, block) for block in data.blocks())
                 statistics = functools.reduce(operator.add, shares)
                 bounds.append((statistics.objective - model.penalty(params)) / data.total_weight)
                 after = model.m_step(params, statistics)
                 step = Step(params, statistics, after, bounds[-1], bounds[-1] - bound)
                 params, bound = after, step.bound
+                if bar is not None:
+                    bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
+                    bar.update()
                 if self.has_converged(step):
                     return Result(params, bounds, converged=True)
         return Result(params, bounds, converged=False)
@@ -100,18 +104,10 @@ class Loop:
         """The best of `n_init` restarts."""
         return max(self.restarts(model, data, n_init, rng), key=lambda result: result.bound)
 
-    def _iterations(self, bounds: list[float]) -> Iterator[int]:
-        if not self.progress_interval:
-            yield from range(self.max_iter)
-            return
-        with tqdm(total=self.max_iter, desc="EM", miniters=self.progress_interval) as bar:
-            for iteration in range(self.max_iter):
-                try:
-                    yield iteration
-                finally:  # the loop may have stopped on this iteration
-                    if len(bounds) > iteration:
-                        bar.set_postfix(bound=f"{bounds[-1]:.6g}", refresh=False)
-                        bar.update()
+    def _progress_bar(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.progress_interval:  # even a disabled bar starts a thread
+            return contextlib.nullcontext()
+        return tqdm(total=self.max_iter, desc="EM", miniters=self.progress_interval)
 
 
 def gain_below(tol: float) -> Callable[[Step[Any]], bool]:

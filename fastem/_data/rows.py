@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from fastem._kernels import packing
 from fastem._kernels.mixture import RawMoments, mixture_pass
 from fastem._kernels.moments import PRODUCTS
 from fastem._kernels.packing import Batch
-from fastem._kernels.processor import aligned, strip_rows
+from fastem._kernels.processor import aligned, strip_height, strip_rows
 from fastem._typing import Array, DType
 
 # Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
@@ -55,7 +54,7 @@ class Summary(NamedTuple):
 class Block:
     """Packed rows. Those of weight zero are left out, and weightless copies pad the last strip."""
 
-    strips: Array  # (strips, D, lanes)
+    strips: Array  # (strips, D or more, lanes)
     weights: Array  # (strips, lanes), in units of `weight_unit`
     places: Array  # (N,): where each of the user's rows went, or −1
     weight_unit: float  # the mean weight, so that any scale of weights suits float32
@@ -76,7 +75,7 @@ class Block:
 
     def rows_at(self, places: Array) -> Array:
         strip, lane = np.divmod(places, self.strips.shape[2])
-        return self.strips[strip, :, lane].astype(np.float64)
+        return self.strips[strip, : len(self.summary.mean), lane].astype(np.float64)
 
     @functools.cached_property
     def whole_moments(self) -> RawMoments:
@@ -90,9 +89,9 @@ class Block:
 class Rows:
     """A validated table, its weights, and the precision in which it is worked on."""
 
-    def __init__(self, X: Array, weights: Array | None = None, dtype: DTypeLike = None) -> None:
+    def __init__(self, X: Array, weights: Array | None = None) -> None:
         self.X, self.n_features = X, X.shape[1]
-        self.dtype = float_type(X) if dtype is None else np.dtype(dtype)
+        self.dtype = float_type(X)
         self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
         self.total_weight = float(len(X) if weights is None else weights.sum())
         self.weight_unit = self.total_weight / self.n_weighted
@@ -152,7 +151,7 @@ class Rows:
         places = self._places(labels)
         lanes = strip_rows(self.dtype)
         n_strips, spare = -(-self.n_weighted // lanes), -self.n_weighted % lanes
-        shape = (n_strips, self.n_features, lanes)
+        shape = (n_strips, strip_height(self.n_features), lanes)
         strips = self._block.strips if self._block else aligned(shape, self.dtype)
         for rows, batch in batches(self.X, self.dtype):
             packing.pack(batch, places[rows], self._shift, self._scale, strips)

@@ -255,7 +255,7 @@ class GaussianMixture(mixture.GaussianMixture):
         """The checked starting arguments, or the current attributes for a warm start."""
         shape, size = SHAPES[self.covariance_type], (self.n_components, rows.n_features)
         if self._is_warm():
-            weights, means, factors = self._attributes("precisions_cholesky_")
+            weights, means, factors = self._factored_attributes()
             if means.shape != size:
                 raise ValueError(
                     f"warm_start needs the (n_components, n_features) of the current model, "
@@ -267,11 +267,11 @@ class GaussianMixture(mixture.GaussianMixture):
             method = check_labels(method, size[0], len(rows.X), rows.relative_weights)
         if self.weights_init is not None:
             given["weights"] = check_mixing_weights(self.weights_init, size[0])
-        means = None if self.means_init is None else check_parameter(self.means_init, "means", size)
+        seeds = None if self.means_init is None else check_parameter(self.means_init, "means", size)
         if self.precisions_init is not None:
             precisions = _check_spreads(self.precisions_init, "precision", shape, *size)
             given["factors"] = shape.factor_precisions(precisions)
-        return Start(size[0], method, means), given
+        return Start(size[0], method, seeds), given
 
     def _is_warm(self) -> bool:
         return self.warm_start and hasattr(self, "precisions_cholesky_")
@@ -298,14 +298,19 @@ class GaussianMixture(mixture.GaussianMixture):
     def _attributes(self, spreads: str) -> tuple[Array, Array, Array]:
         """Weights, means and the attribute named, checked because users may have assigned them."""
         means = check_parameter(self.means_, "means_", (len(self.means_), len(self.means_[0])))
-        dimensions = SHAPES[self.covariance_type].dimensions(*means.shape)
         weights = check_parameter(self.weights_, "weights_", means.shape[:1])
+        if weights.min() < 0 or not weights.any():
+            raise ValueError("weights_ must be positive or zero, and not all zero.")
+        dimensions = SHAPES[self.covariance_type].dimensions(*means.shape)
         return weights, means, check_parameter(getattr(self, spreads), spreads, dimensions)
+
+    def _factored_attributes(self) -> tuple[Array, Array, Array]:
+        weights, means, factors = self._attributes("precisions_cholesky_")
+        return weights, means, SHAPES[self.covariance_type].canonical(factors)
 
     def _scoring(self, X: Any) -> tuple[Gaussians, Array, DType]:
         table = scoring_table(self, X, "means_")
-        attributes = self._attributes("precisions_cholesky_")
-        gaussians = weighted_gaussians(SHAPES[self.covariance_type], *attributes)
+        gaussians = weighted_gaussians(SHAPES[self.covariance_type], *self._factored_attributes())
         return gaussians, table, float_type(table, np.asarray(self.means_))
 
     def _log_likelihood(self, X: Any, sample_weight: ArrayLike | None) -> tuple[float, float]:

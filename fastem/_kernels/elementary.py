@@ -1,4 +1,4 @@
-"""exp and log on vectors, each within two units in the last place."""
+"""exp and log on vectors. Their errors are no more than rounding the argument would cause."""
 
 import math
 from typing import Any
@@ -11,13 +11,10 @@ from numpy.typing import DTypeLike
 
 from fastem._kernels.simd import Typed, emit_fma
 
-# log 2 in two pieces. The first has so few bits that its product with an exponent is exact.
-_LOG2_HIGH, _LOG2_LOW = 355 / 512, -2.1219444005469058277e-4
-
 
 def exp_limit(dtype: DTypeLike) -> float:
     """The least argument that `exp` takes: the result is then just above the subnormals."""
-    return math.log(np.finfo(dtype).tiny) + 1  # type: ignore[arg-type]
+    return math.log(np.finfo(dtype).tiny) + 1
 
 
 class _Emitter:
@@ -40,12 +37,6 @@ class _Emitter:
     def from_bits(self, bits: Any) -> Any:
         return self.builder.bitcast(bits, self.floats)
 
-    def add_octaves(self, value: Any, octaves: Any, sign: int) -> Any:
-        """value + sign · octaves · log 2."""
-        for piece in (_LOG2_HIGH, _LOG2_LOW)[::-sign]:
-            value = emit_fma(self.builder, octaves, self.constant(sign * piece), value)
-        return value
-
     def polynomial(self, coefficients: Any, x: Any) -> Any:
         """Even and odd terms are summed apart, which halves the chain of dependent steps."""
         square, halves = self.builder.fmul(x, x), []
@@ -66,17 +57,17 @@ def _economised(taylor: list[float], low: float, high: float, terms: int) -> lis
 @intrinsic
 def exp(_: Any, x: Any) -> Typed:
     """exp(x) for `exp_limit` ≤ x ≤ 0. Other lanes get rubbish, which the caller masks."""
-    taylor = [1 / math.factorial(n + 1) for n in range(16)]  # of (exp(r) − 1) / r
-    series = [1.0, *_economised(taylor, -0.35, 0.35, 6 if x.dtype.bitwidth == 32 else 11)]
+    taylor = [math.log(2) ** n / math.factorial(n) for n in range(1, 17)]  # of (2^r − 1) / r
+    series = [1.0, *_economised(taylor, -0.5, 0.5, 6 if x.dtype.bitwidth == 32 else 10)]
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        # x / log 2 = octaves + r, with r between −½ and ½
         make = _Emitter(builder, values[0].type)
-        rounded = emit_fma(builder, values[0], make.constant(1 / math.log(2)), make.rounder)
-        remainder = make.add_octaves(values[0], builder.fsub(rounded, make.rounder), -1)
+        log2_e = make.constant(1 / math.log(2))
+        rounded = emit_fma(builder, values[0], log2_e, make.rounder)
+        r = emit_fma(builder, values[0], log2_e, builder.fsub(make.rounder, rounded))
         exponent = builder.shl(make.to_bits(rounded), make.mantissa_bits)
-        return make.from_bits(
-            builder.add(make.to_bits(make.polynomial(series, remainder)), exponent)
-        )
+        return make.from_bits(builder.add(make.to_bits(make.polynomial(series, r)), exponent))
 
     return x(x), emit
 
@@ -97,6 +88,7 @@ def log(_: Any, x: Any) -> Typed:
         rounded = make.from_bits(builder.add(exponent, make.to_bits(make.rounder)))
         s = builder.fdiv(builder.fsub(mantissa, one), builder.fadd(mantissa, one))
         fraction = builder.fmul(s, make.polynomial(series, builder.fmul(s, s)))
-        return make.add_octaves(fraction, builder.fsub(rounded, make.rounder), 1)
+        octaves = builder.fsub(rounded, make.rounder)
+        return emit_fma(builder, octaves, make.constant(math.log(2)), fraction)
 
     return x(x), emit

@@ -7,7 +7,7 @@ import numpy as np
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip
 from fastem._kernels.processor import strip_rows
-from fastem._kernels.scores import Components, score
+from fastem._kernels.scores import TRIANGULAR, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, maximum, store, where
 from fastem._kernels.softmax import softmax
 from fastem._kernels.threads import Schedule, Slab
@@ -78,11 +78,12 @@ def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool
     """Fill `outputs`, and say whether some row is so remote that none of its scores is finite."""
     dtype, n_components = components.means.dtype, len(components.means)
     lanes = strip_rows(dtype)
-    row_work = n_components * (components.factors[0].size + 30) + batch.n_features * MOVE_WORK
+    factor_size = components.factors[0].size if components.form == TRIANGULAR else batch.n_features
+    row_work = n_components * (factor_size + 60) + batch.n_features * MOVE_WORK
     schedule = Schedule(-(-batch.n_rows // lanes), batch.n_rows * row_work)
     scratch = (
         schedule.scratch((batch.n_features, lanes), dtype),
-        schedule.scratch((2 * batch.n_features, lanes), dtype),
+        schedule.scratch((spare_rows(components), lanes), dtype),
         schedule.scratch((n_components, lanes), dtype),
         schedule.scratch((n_components,), np.uintp),
     )

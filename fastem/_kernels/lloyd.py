@@ -113,8 +113,8 @@ def _lloyd_pass(
 class LloydPass:
     """The pass over one set of strips for a fixed number of centres, with its scratch."""
 
-    def __init__(self, strips: Array, weights: Array, n_centres: int) -> None:
-        n_strips, n_features, lanes = strips.shape
+    def __init__(self, strips: Array, weights: Array, n_centres: int, n_features: int) -> None:
+        n_strips, _, lanes = strips.shape
         self._strips, self._weights = strips, weights
         work = n_strips * lanes * (n_centres * (n_features + 4) // 2 + n_features * MOVE_WORK)
         self._schedule = Schedule(n_strips, work, 8 * n_centres * (n_features + 1), strips.nbytes)
@@ -123,7 +123,7 @@ class LloydPass:
             self._schedule.scratch((n_centres, lanes), strips.dtype),
             self._schedule.scratch((3, lanes), strips.dtype),
         )
-        self._sums = self._schedule.accumulators((n_centres, n_features + 1))
+        self._sums = self._schedule.accumulators(n_centres, n_features + 1)
         self._tallies = np.empty((self._schedule.n_slabs, 2))
         # No more margins to a row than it has features, or 16.
         grouping = ((n_centres - 1) // (lanes * max(16, n_features))).bit_length()
@@ -138,6 +138,6 @@ class LloydPass:
         arguments = centres, drifts, origins, self.memory, self._scratch, self._tallies, self._sums
         self._schedule.run(_lloyd_pass, self._strips, self._weights, *arguments)
         inertia, n_rows = self._tallies.sum(axis=0)
-        sums = self._sums[:, : len(centres)].sum(axis=0)
+        sums = self._sums.sum(axis=0)
         self._sums.fill(0)
         return Moves(float(inertia), int(n_rows), sums[:, -1], sums[:, :-1])

@@ -4,32 +4,38 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import kernel
+from fastem._kernels.compiler import inlined, kernel
 from fastem._kernels.moments import (
+    DISTANCES,
     POOLED_PRODUCTS,
-    SQUARES,
+    PRODUCTS,
     Claims,
     Sums,
+    add_distances,
     add_moments,
     block_layout,
     claim,
 )
+from fastem._kernels.packing import prefetch_next
 from fastem._kernels.processor import BLOCK, PARTS
-from fastem._kernels.scores import DIAGONAL, Components, score
+from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
 from fastem._kernels.simd import fill, load, store, total, where
 from fastem._kernels.softmax import softmax
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
 
-# A longer tile spreads the cost of summing across lanes; a shorter one stays nearer the core.
-_TILE_STRIPS = 32 // PARTS
+
+@inlined
+def _tile_strips(kind: int) -> int:
+    """A long tile spreads the cost of summing across lanes; a short one stays near the core."""
+    return (64 if kind < PRODUCTS else 32) // PARTS
 
 
 class RawMoments(NamedTuple):
     objective: float  # Σ w logsumexp(scores)
     counts: Array  # (K,)
     first: Array  # (K, D)
-    second: Array  # (K, D) squares, (K, D, D) products or (1, D, D) pooled products
+    second: Array  # (K, D, D) products, (1, D, D) pooled ones, or (K, D) with distances first
 
 
 @kernel
@@ -45,14 +51,15 @@ def _mixture_pass(
     objectives: Array,
     sums: Sums,
 ) -> None:
-    thread, n_features = slab.thread, strips.shape[1]
+    thread = slab.thread
     spare, scores, live = scratch[0][thread], scratch[1][thread], scratch[2][thread]
     claims = Claims(scratch[3][thread], scratch[4][thread], scratch[5][thread])
-    panels = scratch[6][thread] if n_features > BLOCK else scratch[6][thread, :0]
+    panels = scratch[6][thread]
     favourite, objective = 0, 0.0
     for k in range(len(origins)):
         claims.lengths[k] = 0
     for s in range(slab.start, slab.stop):
+        prefetch_next(strips, s)
         if len(labels):
             for k in range(len(origins)):
                 store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
@@ -61,8 +68,10 @@ def _mixture_pass(
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         weight = load(weights, s)
         objective += total(weight * evidence)
-        claim(scores, live[:n_live], weight * scale, s * n_features * PARTS, claims)
-        if (slab.stop - 1 - s) % _TILE_STRIPS == 0:
+        claim(scores, live[:n_live], weight * scale, s * strips.shape[1] * PARTS, claims)
+        if kind == DISTANCES and components.form == ISOTROPIC:
+            add_distances(scores, live[:n_live], weight * scale, spare, sums.second[slab.number])
+        if (slab.stop - 1 - s) & (_tile_strips(kind) - 1) == 0:
             add_moments(strips, claims, origins, kind, panels, sums, slab.number)
     objectives[slab.number] = objective
 
@@ -75,8 +84,8 @@ def mixture_pass(
     `strips` is (strips, D, lanes) and `weights` (strips, lanes). Responsibilities come from
     `source`: components to score, or labels laid out like the weights.
     """
-    n_strips, n_features, lanes = strips.shape
-    n_components, dtype = len(origins), strips.dtype
+    n_strips, _, lanes = strips.shape
+    (n_components, n_features), dtype = origins.shape, strips.dtype
     if isinstance(source, Components):
         components, labels = source, weights[:0]
     else:
@@ -85,16 +94,17 @@ def mixture_pass(
         components, labels = unread, source
 
     n_blocks = -(-n_features // BLOCK)
-    n_panels = 0 if kind == SQUARES else n_blocks + 1
+    n_panels = 0 if kind < PRODUCTS else n_blocks + 1
     n_seconds = 1 if kind == POOLED_PRODUCTS else n_components
-    second_size = n_blocks * BLOCK if kind == SQUARES else n_blocks * n_panels // 2 * BLOCK**2
+    second_size = n_blocks * BLOCK if kind < PRODUCTS else n_blocks * n_panels // 2 * BLOCK**2
     work = n_strips * lanes * n_components * (2 * second_size + 60)
     sums_size = n_components * n_features + n_seconds * second_size
     schedule = Schedule(n_strips, work, 8 * sums_size, strips.nbytes)
 
-    registers, register = _TILE_STRIPS * PARTS + 1, lanes // PARTS
+    # One register more than a tile, so that the components' lists fall in different cache sets.
+    registers, register = _tile_strips(kind) * PARTS + 1, lanes // PARTS
     scratch = (
-        schedule.scratch((2 * n_features, lanes), dtype),
+        schedule.scratch((spare_rows(components), lanes), dtype),
         schedule.scratch((n_components, lanes), dtype),
         schedule.scratch((n_components,), np.uintp),
         schedule.scratch((n_components,), np.uintp),
@@ -103,19 +113,19 @@ def mixture_pass(
         schedule.scratch((n_panels, registers * BLOCK * register), dtype),
     )
     sums = Sums(
-        schedule.accumulators((n_components,)),
-        schedule.accumulators((n_components, n_blocks * BLOCK)),
-        schedule.accumulators((n_seconds, second_size)),
+        schedule.accumulators(n_components),
+        schedule.accumulators(n_components, n_blocks * BLOCK),
+        schedule.accumulators(n_seconds, second_size),
     )
     objectives = np.empty(schedule.n_slabs)
     schedule.run(
         _mixture_pass, strips, weights, labels, components, origins, kind, scratch, objectives, sums
     )
 
-    second = sums.second[:, :n_seconds].sum(axis=0)
+    second = sums.second.sum(axis=0)
     return RawMoments(
         float(objectives.sum()),
-        sums.counts[:, :n_components].sum(axis=0),
-        sums.first[:, :n_components, :n_features].sum(axis=0),
-        second[:, :n_features] if kind == SQUARES else second.take(block_layout(n_features), 1),
+        sums.counts.sum(axis=0),
+        sums.first.sum(axis=0)[:, :n_features],
+        second[:, :n_features] if kind < PRODUCTS else second.take(block_layout(n_features), 1),
     )

@@ -1,7 +1,7 @@
 """Micro-kernels that add a tile's weighted moments to float64 sums.
 
-A tile is a few strips. Each component keeps a list of the tile's registers in which it has any
-responsibility, and reads only those. Products are summed lane by lane down that list, which is
+A tile is a few strips. Each component lists the registers of those strips in which it has any
+responsibility, and reads only them. Products are summed lane by lane down that list, which is
 short enough for float32, and only then across lanes and into float64.
 """
 
@@ -14,22 +14,22 @@ from fastem._kernels.compiler import inlined, micro_kernel
 from fastem._kernels.processor import BLOCK, PARTS
 from fastem._kernels.simd import (
     add_totals,
-    any_lane,
     fill,
     fill_part,
     fma,
+    fold,
     load,
     load_part,
-    split,
     store,
     total,
 )
 from fastem._typing import Array, Vector
 
 # Which second moments are summed.
-SQUARES = 0  # each feature with itself
-PRODUCTS = 1  # every pair of features
-POOLED_PRODUCTS = 2  # the same, with all components adding to the first one's sums
+DISTANCES = 0  # none from the rows: only what `add_distances` takes from isotropic scoring
+SQUARES = 1  # each feature with itself
+PRODUCTS = 2  # every pair of features
+POOLED_PRODUCTS = 3  # the same, with all components adding to the first one's sums
 
 
 class Sums(NamedTuple):
@@ -63,18 +63,36 @@ class Claims(NamedTuple):
     weights: Array  # (K, registers × lanes): responsibility times the row's weight
 
 
+class _Share(NamedTuple):
+    """One component's part of the claims, origins and sums."""
+
+    places: Array
+    weights: Array
+    origin: Array
+    first: Array
+    second: Array
+
+
 @micro_kernel
 def claim(shares: Array, live: Array, scale: Vector, place: int, claims: Claims) -> None:
     """Append one strip's shares (K, lanes), times `scale`, to the lists of the live components."""
     for index in range(len(live)):
         k = live[index]
         length, places, weights = claims.lengths[k], claims.places[k], claims.weights[k]
-        parts = split(load(shares, k) * scale)
+        store(weights, length // np.uintp(PARTS), load(shares, k) * scale)
         for part in range(PARTS):
-            store(weights, length, parts[part])
-            places[length] = place + part
-            length += np.uintp(any_lane(parts[part] > 0))
-        claims.lengths[k] = length
+            places[length + np.uintp(part)] = place + part
+        claims.lengths[k] = length + np.uintp(PARTS)
+
+
+@micro_kernel
+def add_distances(
+    shares: Array, live: Array, scale: Vector, distances: Array, second: Array
+) -> None:
+    """Add one strip's weighted squared distances (K, lanes) to second[:, 0]."""
+    for index in range(len(live)):
+        k = live[index]
+        second[k, 0] += total(load(shares, k) * scale * load(distances, k))
 
 
 @inlined
@@ -83,104 +101,106 @@ def _centred(strips: Array, place: int, j: int, origin: float) -> Vector:
 
 
 @inlined
-def _block_of(origin: Array, j: int) -> tuple[float, float, float, float]:
-    last = len(origin) - 1
-    return origin[j], origin[min(j + 1, last)], origin[min(j + 2, last)], origin[min(j + 3, last)]
-
-
-@micro_kernel
-def _add_squares(
-    strips: Array, places: Array, weights: Array, origin: Array, j: int, first: Array, second: Array
-) -> None:
-    """Add the first moments and the squares of features j to j + 3."""
-    m0, m1, m2, m3 = _block_of(origin, j)
-    width = len(origin) - j
-    f0 = f1 = f2 = f3 = s0 = s1 = s2 = s3 = fill_part(strips, 0)
-    for index in range(len(places)):
-        place, weight = places[index], load_part(weights, index)
-        e = _centred(strips, place, j, m0)
-        f0, s0 = f0 + weight * e, fma(weight * e, e, s0)
-        if width == 1:
-            continue
-        e = _centred(strips, place, j + 1, m1)
-        f1, s1 = f1 + weight * e, fma(weight * e, e, s1)
-        if width == 2:
-            continue
-        e = _centred(strips, place, j + 2, m2)
-        f2, s2 = f2 + weight * e, fma(weight * e, e, s2)
-        if width == 3:
-            continue
-        e = _centred(strips, place, j + 3, m3)
-        f3, s3 = f3 + weight * e, fma(weight * e, e, s3)
-    add_totals(first, j, (f0, f1, f2, f3))
-    add_totals(second, j, (s0, s1, s2, s3))
+def _block_of(origin: Array, j: int, width: int) -> tuple[float, float, float, float]:
+    last = j + width - 1
+    return origin[j], origin[min(j + 1, last)], origin[min(j + 2, last)], origin[last]
 
 
 @inlined
-def _keep(panels: Array, j: int, slot: int, error: Vector, weighted: Vector) -> None:
-    if len(panels):
-        store(panels[0], slot, weighted)
-        store(panels[1 + j // BLOCK], slot, error)
+def _add_first(strips: Array, share: _Share, j: int, width: int) -> None:
+    """Add only the first moments, a strip at a time so that enough sums are in flight."""
+    m0, m1, m2, m3 = _block_of(share.origin, j, width)
+    f0 = f1 = f2 = f3 = fill(strips, 0)
+    for index in range(len(share.places) // PARTS):
+        place, weight = share.places[index * PARTS] // PARTS + j, load(share.weights, index)
+        f0 = fma(weight, load(strips, place) - m0, f0)
+        if width > 1:
+            f1 = fma(weight, load(strips, place + 1) - m1, f1)
+        if width > 2:
+            f2 = fma(weight, load(strips, place + 2) - m2, f2)
+        if width > 3:
+            f3 = fma(weight, load(strips, place + 3) - m3, f3)
+    add_totals(share.first, j, (fold(f0), fold(f1), fold(f2), fold(f3)))
 
 
-@micro_kernel
-def _add_triangle(
-    strips: Array,
-    places: Array,
-    weights: Array,
-    origin: Array,
-    j: int,
-    panels: Array,
-    first: Array,
-    second: Array,
-) -> None:
-    """Add the first moments of features j to j + 3, and their products with one another.
+@inlined
+def _add_squares(strips: Array, share: _Share, j: int, width: int) -> None:
+    """Add the first moments and the squares of `width` features from j."""
+    m0, m1, m2, m3 = _block_of(share.origin, j, width)
+    f0 = f1 = f2 = f3 = s0 = s1 = s2 = s3 = fill_part(strips, 0)
+    for index in range(len(share.places)):
+        place, weight = share.places[index], load_part(share.weights, index)
+        e = _centred(strips, place, j, m0)
+        f0, s0 = f0 + weight * e, fma(weight * e, e, s0)
+        if width > 1:
+            e = _centred(strips, place, j + 1, m1)
+            f1, s1 = f1 + weight * e, fma(weight * e, e, s1)
+        if width > 2:
+            e = _centred(strips, place, j + 2, m2)
+            f2, s2 = f2 + weight * e, fma(weight * e, e, s2)
+        if width > 3:
+            e = _centred(strips, place, j + 3, m3)
+            f3, s3 = f3 + weight * e, fma(weight * e, e, s3)
+    add_totals(share.first, j, (f0, f1, f2, f3))
+    add_totals(share.second, j, (s0, s1, s2, s3))
 
-    Their centred values are left in the block's own panel, and weighted ones in panel 0.
+
+@inlined
+def _keep(panel: Array, index: int, v0: Vector, v1: Vector, v2: Vector, v3: Vector) -> None:
+    store(panel, index * BLOCK, v0)
+    store(panel, index * BLOCK + 1, v1)
+    store(panel, index * BLOCK + 2, v2)
+    store(panel, index * BLOCK + 3, v3)
+
+
+@inlined
+def _add_triangle(strips: Array, share: _Share, j: int, width: int, panels: Array) -> None:
+    """Add the first moments of `width` features from j, and their products with one another.
+
+    For `_add_rectangles`, their weighted values are left in panel 0 if blocks came before, and
+    their centred values in the block's own panel if blocks come after.
     """
-    m0, m1, m2, m3 = _block_of(origin, j)
-    width = len(origin) - j
-    zero = f0 = f1 = f2 = f3 = fill_part(strips, 0)
+    m0, m1, m2, m3 = _block_of(share.origin, j, width)
+    zero = f0 = f1 = f2 = f3 = e1 = e2 = e3 = w1 = w2 = w3 = fill_part(strips, 0)
     s00 = s10 = s11 = s20 = s21 = s22 = s30 = s31 = s32 = s33 = zero
-    for index in range(len(places)):
-        place, weight = places[index], load_part(weights, index)
+    weighted, centred = panels[0], panels[1 + j // BLOCK]
+    for index in range(len(share.places)):
+        place, weight = share.places[index], load_part(share.weights, index)
         e0 = _centred(strips, place, j, m0)
-        w = weight * e0
-        _keep(panels, j, index * BLOCK, e0, w)
-        f0, s00 = f0 + w, fma(w, e0, s00)
-        if width == 1:
-            continue
-        e1 = _centred(strips, place, j + 1, m1)
-        w = weight * e1
-        _keep(panels, j, index * BLOCK + 1, e1, w)
-        f1, s10, s11 = f1 + w, fma(w, e0, s10), fma(w, e1, s11)
-        if width == 2:
-            continue
-        e2 = _centred(strips, place, j + 2, m2)
-        w = weight * e2
-        _keep(panels, j, index * BLOCK + 2, e2, w)
-        f2, s20, s21, s22 = f2 + w, fma(w, e0, s20), fma(w, e1, s21), fma(w, e2, s22)
-        if width == 3:
-            continue
-        e3 = _centred(strips, place, j + 3, m3)
-        w = weight * e3
-        _keep(panels, j, index * BLOCK + 3, e3, w)
-        f3, s30, s31 = f3 + w, fma(w, e0, s30), fma(w, e1, s31)
-        s32, s33 = fma(w, e2, s32), fma(w, e3, s33)
-    add_totals(first, j, (f0, f1, f2, f3))
-    add_totals(second, 0, (s00, s10, s20, s30, zero, s11, s21, s31))
+        w0 = weight * e0
+        f0, s00 = f0 + w0, fma(w0, e0, s00)
+        if width > 1:
+            e1 = _centred(strips, place, j + 1, m1)
+            w1 = weight * e1
+            f1, s10, s11 = f1 + w1, fma(w1, e0, s10), fma(w1, e1, s11)
+        if width > 2:
+            e2 = _centred(strips, place, j + 2, m2)
+            w2 = weight * e2
+            f2, s20, s21, s22 = f2 + w2, fma(w2, e0, s20), fma(w2, e1, s21), fma(w2, e2, s22)
+        if width > 3:
+            e3 = _centred(strips, place, j + 3, m3)
+            w3 = weight * e3
+            f3, s30, s31 = f3 + w3, fma(w3, e0, s30), fma(w3, e1, s31)
+            s32, s33 = fma(w3, e2, s32), fma(w3, e3, s33)
+            if j + BLOCK < len(share.origin):
+                _keep(centred, index, e0, e1, e2, e3)
+        if j > 0:
+            _keep(weighted, index, w0, w1, w2, w3)
+    start = _block_start(j, j)
+    add_totals(share.first, j, (f0, f1, f2, f3))
+    add_totals(share.second, start, (s00, s10, s20, s30, zero, s11, s21, s31))
     if width > 2:
-        add_totals(second, 2 * BLOCK, (zero, zero, s22, s32, zero, zero, zero, s33))
+        add_totals(share.second, start + 2 * BLOCK, (zero, zero, s22, s32, zero, zero, zero, s33))
 
 
-@micro_kernel
-def _add_rectangles(panels: Array, length: int, j: int, width: int, second: Array) -> None:
-    """Add the products of `width` features from j, just through `_add_triangle`, with all before."""
+@inlined
+def _add_rectangles(share: _Share, j: int, width: int, panels: Array) -> None:
+    """Add the products of the features that `_add_triangle` just did with all earlier ones."""
     weighted = panels[0]
     for earlier in range(0, j, PARTS):
         centred, offset = panels[1 + earlier // BLOCK], earlier % BLOCK // PARTS
         s0 = s1 = s2 = s3 = fill(centred, 0)
-        for index in range(length):
+        for index in range(len(share.places)):
             errors = load(centred, index * (BLOCK // PARTS) + offset)  # PARTS features at once
             s0 = fma(errors, load_part(weighted, index * BLOCK), s0)
             if width > 1:
@@ -189,7 +209,29 @@ def _add_rectangles(panels: Array, length: int, j: int, width: int, second: Arra
                 s2 = fma(errors, load_part(weighted, index * BLOCK + 2), s2)
             if width > 3:
                 s3 = fma(errors, load_part(weighted, index * BLOCK + 3), s3)
-        add_totals(second, _block_start(earlier, j), (s0, s1, s2, s3))
+        add_totals(share.second, _block_start(earlier, j), (s0, s1, s2, s3))
+
+
+# Whole blocks get a call of their own below: with the width a constant, the branches vanish.
+
+
+@micro_kernel
+def _add_products(strips: Array, share: _Share, panels: Array) -> None:
+    whole = len(share.origin) // BLOCK * BLOCK
+    for j in range(0, whole, BLOCK):
+        _add_triangle(strips, share, j, BLOCK, panels)
+        _add_rectangles(share, j, BLOCK, panels)
+    width = len(share.origin) & (BLOCK - 1)
+    if width:
+        _add_triangle(strips, share, whole, width, panels)
+        _add_rectangles(share, whole, width, panels)
+
+
+@inlined
+def _share(claims: Claims, origins: Array, sums: Sums, slab: int, k: int, kind: int) -> _Share:
+    places = claims.places[k, : claims.lengths[k]]
+    second = sums.second[slab, 0 if kind == POOLED_PRODUCTS else k]
+    return _Share(places, claims.weights[k], origins[k], sums.first[slab, k], second)
 
 
 @micro_kernel
@@ -198,28 +240,29 @@ def add_moments(
 ) -> None:
     """Add what `claims` lists to one slab's sums, and empty the lists.
 
-    Products of more than one block of features need the scratch `panels`, which is
-    (1 + blocks, registers × BLOCK × lanes). Otherwise it should be empty.
+    Products need the scratch `panels`: (1 + blocks, registers × BLOCK × lanes).
     """
     n_components, n_features = origins.shape
-    first, second = sums.first[slab], sums.second[slab]
-    if kind != SQUARES:
+    # Features are the outer loop without products, so that a block of them stays in the L1 cache.
+    for j in range(0, n_features if kind < PRODUCTS else 0, BLOCK):
         for k in range(n_components):
-            places, weights = claims.places[k, : claims.lengths[k]], claims.weights[k]
-            products = second[k if kind == PRODUCTS else 0]
-            for j in range(0, n_features if len(places) else 0, BLOCK):
-                diagonal = products[_block_start(j, j) :]
-                _add_triangle(strips, places, weights, origins[k], j, panels, first[k], diagonal)
-                _add_rectangles(panels, len(places), j, n_features - j, products)
-    else:
-        for j in range(0, n_features, BLOCK):  # outermost, so that the block stays in the L1 cache
-            for k in range(n_components):
-                places, weights = claims.places[k, : claims.lengths[k]], claims.weights[k]
-                if len(places):
-                    _add_squares(strips, places, weights, origins[k], j, first[k], second[k])
+            if claims.lengths[k] == 0:
+                continue
+            share = _share(claims, origins, sums, slab, k, kind)
+            if kind == DISTANCES:
+                _add_first(strips, share, j, min(BLOCK, n_features - j))
+            elif j + BLOCK <= n_features:
+                _add_squares(strips, share, j, BLOCK)
+            else:
+                _add_squares(strips, share, j, n_features & (BLOCK - 1))
     for k in range(n_components):
-        count = fill_part(strips, 0)
-        for index in range(claims.lengths[k]):
-            count += load_part(claims.weights[k], index)
+        if claims.lengths[k] == 0:
+            continue
+        share = _share(claims, origins, sums, slab, k, kind)
+        if kind >= PRODUCTS:
+            _add_products(strips, share, panels)
+        count = fill(strips, 0)
+        for index in range(len(share.places) // PARTS):
+            count += load(share.weights, index)
         sums.counts[slab, k] += total(count)
         claims.lengths[k] = 0

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import kernel, micro_kernel
+from fastem._kernels.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.simd import prefetch
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
 
@@ -37,6 +38,14 @@ def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
         for lane in range(n_rows, lanes):
             feature[lane] = feature[n_rows - 1]
     return n_rows
+
+
+@inlined
+def prefetch_next(strips: Array, s: int) -> None:
+    """Ask for the strip after s, or as much of it as can be in flight at once."""
+    strip_bytes = strips.strides[0]
+    for byte in range(0, min(strip_bytes, 8192), 64):
+        prefetch(strips, (s + 1) * strip_bytes + byte)
 
 
 @kernel
@@ -99,6 +108,6 @@ def summarise(batch: Batch, weights: Array, origin: Array) -> tuple[Array, Array
     Empty `weights` count as ones. Rows of weight zero are left out.
     """
     schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK)
-    sums = schedule.accumulators((3, batch.n_features))
+    sums = schedule.accumulators(3, batch.n_features)
     schedule.run(_summarise, batch, weights, origin, sums)
     return sums[:, 0].sum(axis=0), sums[:, 1].sum(axis=0), sums[:, 2].max(axis=0)

@@ -23,12 +23,16 @@ REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES el
 PARTS = 4 if _HAS_32_REGISTERS else 2
 BLOCK = 4
 
-# Two cache lines, since processors fetch them in pairs.
-_LINE_BYTES = 128
+_LINE_BYTES = 64
 
 
 def strip_rows(dtype: DTypeLike) -> int:
     return PARTS * REGISTER_BYTES // np.dtype(dtype).itemsize
+
+
+def strip_height(n_features: int) -> int:
+    """Features in a packed strip. One is spare where whole strips would share their cache sets."""
+    return n_features + (n_features % 16 == 0)
 
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -36,14 +40,3 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + _LINE_BYTES, np.uint8)
     return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _LINE_BYTES)
-
-
-def private(copies: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Room of `shape` for each of `copies` writers, with no cache line shared between them.
-
-    The first axis of `shape` may be lengthened to keep them apart: never read a size from it.
-    """
-    row_bytes = math.prod(shape[1:], start=np.dtype(dtype).itemsize)
-    if copies == 1 or shape[0] * row_bytes > 100 * _LINE_BYTES:  # too large for it to matter
-        return aligned((copies, *shape), dtype)
-    return aligned((copies, shape[0] - (-_LINE_BYTES // row_bytes), *shape[1:]), dtype)

@@ -16,7 +16,8 @@ from fastem._typing import Array, Vector
 # How `Components.factors` is read.
 TRIANGULAR = 0  # (K, D, D), lower; or (1, D, D) if all components share one
 DIAGONAL = 1  # (K, 1, D)
-WHITENED = 2  # (1, D, D), applied once to x − origin; `means` have had the same done to them
+ISOTROPIC = 2  # (K, 1, 1)
+WHITENED = 3  # (1, D, D), applied once to x − origin; `means` have had the same done to them
 
 
 class Components(NamedTuple):
@@ -30,34 +31,53 @@ class Components(NamedTuple):
     cutoffs: Array  # (K,): a score this far from a row's best, or further, counts as −∞
 
 
+def spare_rows(components: Components) -> int:
+    n_components, n_features = components.means.shape
+    return n_components if components.form == ISOTROPIC else 2 * n_features
+
+
 @inlined
-def _project_one(strip: Array, mean: Array, factor: Array, j: int, centred: Array) -> Vector:
-    """Entry j of factor (x − mean). Reads centred[:j] and writes centred[j]."""
+def _centre(strip: Array, mean: Array, j: int, centred: Array | None) -> Vector:
     error = load(strip, j) - mean[j]
-    store(centred, j, error)
-    y = error * factor[j, j]
-    for i in range(j):
-        y = fma(load(centred, i), factor[j, i], y)
-    return y
+    if centred is not None:
+        store(centred, j, error)
+    return error
+
+
+@inlined
+def _project_head(
+    strip: Array, mean: Array, factor: Array, head: int, centred: Array | None
+) -> tuple[Vector, Vector, Vector]:
+    """The first `head` entries of factor (x − mean), up to three, and zeros for the rest.
+
+    Features that do not fill a block go first, where the triangle is narrow.
+    """
+    y0 = y1 = y2 = fill(strip, 0)
+    if head > 0:
+        e0 = _centre(strip, mean, 0, centred)
+        y0 = e0 * factor[0, 0]
+        if head > 1:
+            e1 = _centre(strip, mean, 1, centred)
+            y1 = fma(e1, factor[1, 1], e0 * factor[1, 0])
+            if head > 2:
+                e2 = _centre(strip, mean, 2, centred)
+                y2 = fma(e2, factor[2, 2], fma(e1, factor[2, 1], e0 * factor[2, 0]))
+    return y0, y1, y2
 
 
 @inlined
 def _project_block(
     strip: Array, mean: Array, factor: Array, j: int, centred: Array
 ) -> tuple[Vector, Vector, Vector, Vector]:
-    """As `_project_one` for entries j to j + 3: the triangle first, then the rectangle."""
+    """Entries j to j + 3 of factor (x − mean). Reads centred[:j], and writes the next four."""
     f0, f1, f2, f3 = factor[j], factor[j + 1], factor[j + 2], factor[j + 3]
-    error = load(strip, j) - mean[j]
-    store(centred, j, error)
+    error = _centre(strip, mean, j, centred)
     y0, y1, y2, y3 = error * f0[j], error * f1[j], error * f2[j], error * f3[j]
-    error = load(strip, j + 1) - mean[j + 1]
-    store(centred, j + 1, error)
+    error = _centre(strip, mean, j + 1, centred)
     y1, y2, y3 = fma(error, f1[j + 1], y1), fma(error, f2[j + 1], y2), fma(error, f3[j + 1], y3)
-    error = load(strip, j + 2) - mean[j + 2]
-    store(centred, j + 2, error)
+    error = _centre(strip, mean, j + 2, centred)
     y2, y3 = fma(error, f2[j + 2], y2), fma(error, f3[j + 2], y3)
-    error = load(strip, j + 3) - mean[j + 3]
-    store(centred, j + 3, error)
+    error = _centre(strip, mean, j + 3, centred)
     y3 = fma(error, f3[j + 3], y3)
     for i in range(j):
         error = load(centred, i)
@@ -76,19 +96,17 @@ def _score_triangular(
     reach its cutoff. Trying a `favourite` first makes that happen early.
     """
     n_components, n_features = components.means.shape
-    head = n_features & (BLOCK - 1)  # odd features go first, where the triangle is narrow
+    head = n_features & (BLOCK - 1)
     best, winner, winning = fill(strip, -np.inf), favourite, -np.inf
     for turn in range(n_components):
-        k = 0 if turn == favourite else favourite if turn == 0 else turn
+        k = np.uintp(0 if turn == favourite else favourite if turn == 0 else turn)
         mean, constant = components.means[k], components.constants[k]
-        factor = components.factors[min(k, len(components.factors) - 1)]
+        factor = components.factors[k * np.uintp(len(components.factors) > 1)]
         reach = (constant - components.cutoffs[k]) - best
-        distance = fill(strip, 0)
-        for j in range(head):
-            y = _project_one(strip, mean, factor, j, centred)
-            distance = fma(y, y, distance)
-        for j in range(head, n_features, BLOCK):
-            y0, y1, y2, y3 = _project_block(strip, mean, factor, j, centred)
+        y0, y1, y2 = _project_head(strip, mean, factor, head, centred)
+        distance = fma(y2, y2, fma(y1, y1, y0 * y0))
+        for block in range(n_features // BLOCK):
+            y0, y1, y2, y3 = _project_block(strip, mean, factor, head + block * BLOCK, centred)
             distance = fma(y3, y3, fma(y2, y2, fma(y1, y1, fma(y0, y0, distance))))
             if not any_lane(distance <= reach):
                 distance = fill(strip, np.inf)
@@ -97,15 +115,26 @@ def _score_triangular(
         store(scores, k, score)
         best = maximum(score, best)
         if scores[k, -1] > winning:
-            winner, winning = k, scores[k, -1]
+            winner, winning = int(np.intp(k)), scores[k, -1]
     return winner
+
+
+@micro_kernel
+def _score_narrow(strip: Array, components: Components, scores: Array) -> None:
+    """`_score_triangular` for less than a block of features, where pruning could save nothing."""
+    n_components, n_features = components.means.shape
+    for k in range(n_components):
+        factor = components.factors[k if len(components.factors) > 1 else 0]
+        y0, y1, y2 = _project_head(strip, components.means[k], factor, n_features, None)
+        store(scores, k, components.constants[k] - fma(y2, y2, fma(y1, y1, y0 * y0)))
 
 
 @micro_kernel
 def _whiten(strip: Array, origin: Array, factor: Array, centred: Array, out: Array) -> None:
     head = len(origin) & (BLOCK - 1)
+    first = _project_head(strip, origin, factor, head, centred)
     for j in range(head):
-        store(out, j, _project_one(strip, origin, factor, j, centred))
+        store(out, j, first[j])
     for j in range(head, len(origin), BLOCK):
         y0, y1, y2, y3 = _project_block(strip, origin, factor, j, centred)
         store(out, j, y0)
@@ -134,24 +163,37 @@ def squared_distances(
 
 @micro_kernel
 def _score_diagonal(
-    strip: Array, means: Array, scales: Array | None, constants: Array, scores: Array
+    strip: Array, components: Components, scales: Array | None, distances: Array, scores: Array
 ) -> None:
+    means, constants, factors = components.means, components.constants, components.factors
     for k0 in range(0, len(means), 2):
         k1 = min(k0 + 1, len(means) - 1)
         d0, d1 = squared_distances(strip, means, scales, k0, k1)
+        if components.form == ISOTROPIC:
+            store(distances, k0, d0)
+            store(distances, k1, d1)
+            u0, u1 = factors[k0, 0, 0], factors[k1, 0, 0]
+            d0, d1 = d0 * (u0 * u0), d1 * (u1 * u1)
         store(scores, k0, constants[k0] - d0)
         store(scores, k1, constants[k1] - d1)
 
 
 @inlined
 def score(strip: Array, components: Components, favourite: int, spare: Array, scores: Array) -> int:
-    """Write scores (K, lanes), using spare (2 D, lanes). Returns the next strip's favourite."""
-    if components.form == TRIANGULAR:
-        return _score_triangular(strip, components, favourite, spare, scores)
-    if components.form == DIAGONAL:
-        _score_diagonal(strip, components.means, components.factors, components.constants, scores)
+    """Write scores (K, lanes), and return the next strip's favourite.
+
+    `spare` is (`spare_rows`, lanes). Isotropic components leave their squared distances in it.
+    """
+    if components.form == TRIANGULAR and len(components.origin) < BLOCK:
+        _score_narrow(strip, components, scores)
+    elif components.form == TRIANGULAR:
+        favourite = _score_triangular(strip, components, favourite, spare, scores)
+    elif components.form == DIAGONAL:
+        _score_diagonal(strip, components, components.factors, spare, scores)
     else:
-        whitened = spare[len(components.origin) :]
-        _whiten(strip, components.origin, components.factors[0], spare, whitened)
-        _score_diagonal(whitened, components.means, None, components.constants, scores)
+        if components.form == WHITENED:
+            whitened = spare[len(components.origin) :]
+            _whiten(strip, components.origin, components.factors[0], spare, whitened)
+            strip = whitened
+        _score_diagonal(strip, components, None, spare, scores)
     return favourite

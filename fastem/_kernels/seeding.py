@@ -63,7 +63,9 @@ def _draw_candidates(
             trials[t, j] = strips[s, j, lane]
 
 
-def greedy_seeds(strips: Array, weights: Array, first: int, uniforms: Array) -> Array:
+def greedy_seeds(
+    strips: Array, weights: Array, n_features: int, first: int, uniforms: Array
+) -> Array:
     """The places of the seeds, from that of the `first` and `uniforms` (seeds, 1 + trials)."""
     n_strips, _, lanes = strips.shape
     n_seeds, n_trials = uniforms.shape
@@ -71,7 +73,7 @@ def greedy_seeds(strips: Array, weights: Array, first: int, uniforms: Array) -> 
     closest, masses = aligned(weights.shape, weights.dtype), aligned((lanes,), weights.dtype)
     closest.fill(np.inf)
     errors = np.empty((n_trials, n_strips))
-    trials = np.tile(strips[first // lanes, :, first % lanes], (n_trials, 1))
+    trials = np.tile(strips[first // lanes, :n_features, first % lanes], (n_trials, 1))
     places, seeds = np.full(n_trials, first), np.empty(n_seeds, np.intp)
     for k in range(n_seeds):
         schedule.run(_try_candidates, strips, weights, trials, closest, errors)

@@ -72,9 +72,9 @@ def emit_fma(builder: Any, *operands: Any) -> Any:
 # Memory
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, slot: Any, vector: Any) -> Any:
+def _pointer(context: Any, builder: Any, kind: Any, vector: Any, array: Any, slot: Any) -> Any:
     """The address of vector number `slot` in a contiguous array of any shape."""
-    assert kind.layout == "C" and kind.dtype == vector.dtype, f"no {vector} in {kind}"
+    assert (kind.layout, kind.dtype) == ("C", vector.dtype), f"no {vector} in {kind}"
     array = context.make_array(kind)(context, builder, array)
     lanes = cgutils.intp_t(vector.lanes)
     if context.enable_boundscheck:
@@ -89,7 +89,7 @@ def _loader(registers: int) -> Any:
         vector = _registers(array.dtype, registers)
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return builder.load(_pointer(context, builder, array, *values, vector), align=4)
+            return builder.load(_pointer(context, builder, array, vector, *values), align=4)
 
         return vector(array, types.intp), emit
 
@@ -120,9 +120,24 @@ def store(_: Any, array: Any, slot: Any, vector: Any) -> Typed:
     """The inverse of `load` or `load_part`, according to the vector's length."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        builder.store(values[2], _pointer(context, builder, array, *values[:2], vector), align=4)
+        builder.store(values[2], _pointer(context, builder, array, vector, *values[:2]), align=4)
 
     return types.void(array, types.intp, vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, byte: Any) -> Typed:
+    """Start to fetch the cache line at this offset, which may lie past the array's end."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        start = context.make_array(array)(context, builder, values[0]).data
+        address = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [values[1]])
+        options = [cgutils.int32_t(value) for value in (0, 3, 1)]  # read, keep, data
+        prototype = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(function, [address, *options])
+
+    return types.void(array, types.intp), emit
 
 
 # Lane by lane
@@ -208,21 +223,21 @@ def _split(builder: Any, value: Any, lanes: int) -> list[Any]:
     return [_shuffle(builder, value, value, range(start, start + lanes)) for start in starts]
 
 
+def _fold(builder: Any, value: Any, instruction: Callable[..., Any], lanes: int = 1) -> Any:
+    while value.type.count > lanes:
+        value = instruction(builder, *_split(builder, value, value.type.count // 2))
+    return builder.extract_element(value, cgutils.int32_t(0)) if lanes == 1 else value
+
+
 @intrinsic
-def split(_: Any, vector: Any) -> Typed:
-    """A strip as a tuple of its registers."""
-    parts = types.UniTuple(_registers(vector.dtype, 1), PARTS)
+def fold(_: Any, vector: Any) -> Typed:
+    """The sum of a strip's registers."""
+    register = _registers(vector.dtype, 1)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return context.make_tuple(builder, parts, _split(builder, values[0], parts.dtype.lanes))
+        return _fold(builder, values[0], ir.IRBuilder.fadd, register.lanes)
 
-    return parts(vector), emit
-
-
-def _fold(builder: Any, value: Any, instruction: Callable[..., Any]) -> Any:
-    while (half := value.type.count // 2) > 0:
-        value = instruction(builder, *_split(builder, value, half))
-    return builder.extract_element(value, cgutils.int32_t(0))
+    return register(vector), emit
 
 
 def _in_float64(builder: Any, value: Any) -> Any:
@@ -273,7 +288,7 @@ def add_totals(_: Any, sums: Any, start: Any, vectors: Any) -> Typed:
                 builder.udiv(values[1], values[1].type(width)), values[1].type(index)
             )
             target = _pointer(
-                context, builder, sums, values[0], slot, VectorType(sums.dtype, width)
+                context, builder, sums, VectorType(sums.dtype, width), values[0], slot
             )
             totals = _in_float64(builder, _shuffle(builder, register, register, range(width)))
             builder.store(builder.fadd(builder.load(target, align=8), totals), target, align=8)

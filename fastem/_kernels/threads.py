@@ -6,6 +6,7 @@ So the bits of a result do not depend on the number of threads, nor on which thr
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from threadpoolctl import ThreadpoolController
 
 from fastem._kernels.closures import bind, call
 from fastem._kernels.compiler import inlined, kernel
-from fastem._kernels.processor import private
+from fastem._kernels.processor import aligned
 from fastem._kernels.simd import Typed
 from fastem._typing import Array
 
@@ -55,12 +56,16 @@ class Schedule:
         self.n_threads = min(self.n_slabs, _usable_threads()) if self.n_slabs > 1 else 1
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return private(self.n_threads, shape, dtype)
+        """Room for each thread, a page apart so that no prefetcher strays into another's.
 
-    def accumulators(self, shape: tuple[int, ...]) -> Array:
-        sums = private(self.n_slabs, shape, np.float64)
-        sums.fill(0)
-        return sums
+        The first axis of `shape` may be lengthened to make the gap: never read a size from it.
+        """
+        row_bytes = math.prod(shape[1:], start=np.dtype(dtype).itemsize)
+        gap = -(-4096 // row_bytes) if self.n_threads > 1 else 0
+        return aligned((self.n_threads, shape[0] + gap, *shape[1:]), dtype)
+
+    def accumulators(self, *shape: int) -> Array:
+        return np.zeros((self.n_slabs, *shape))
 
     def run(self, worker: Any, *arguments: Any) -> None:
         """Call the kernel `worker(slab, *arguments)` for each `Slab`."""
@@ -70,8 +75,10 @@ class Schedule:
                 worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
             return
         try:
-            closure, tickets = bind(worker, Slab(0, 0, 0, 0), arguments), np.zeros(1, np.intp)
-            if _run_slabs(closure, self.n_threads, self.n_slabs, self.n_items, tickets):
+            closure = bind(worker, Slab(0, 0, 0, 0), arguments)
+            tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
+            _run_slabs(closure, self.n_slabs, self.n_items, tickets)
+            if tickets[:, 1].any():
                 raise RuntimeError(f"The kernel {worker.__name__} raised an exception.")
         finally:
             _state.pool.release()
@@ -83,15 +90,22 @@ def _slab(number: int, n_slabs: int, n_items: int, thread: int) -> Slab:
 
 
 @functools.partial(kernel, parallel=True, _nrt=True)
-def _run_slabs(closure: Array, n_threads: int, n_slabs: int, n_items: int, tickets: Array) -> bool:
-    """Each thread takes the next slab until none is left, since pruning makes them unequal."""
+def _run_slabs(closure: Array, n_slabs: int, n_items: int, tickets: Array) -> None:
+    """Each thread works through its own run of slabs, then helps with the others' runs.
+
+    Pruning makes slabs unequal, so helping is needed; a run of its own keeps a thread's rows in
+    its cache from pass to pass. A row of `tickets` counts a run's slabs, and its exceptions.
+    """
+    n_threads = len(tickets)
     for thread in numba.prange(n_threads):
-        number = _take_ticket(tickets)
-        while 0 <= number < n_slabs:
-            if call(closure, _slab(number, n_slabs, n_items, np.intp(thread))):
-                tickets[0] = -n_slabs - n_threads  # an exception: stop every thread
-            number = _take_ticket(tickets)
-    return tickets[0] < 0
+        for turn in range(n_threads):
+            owner = (np.intp(thread) + turn) % n_threads
+            run = _slab(owner, n_threads, n_slabs, 0)
+            number = run.start + _take_ticket(tickets[owner])
+            while number < run.stop:
+                if call(closure, _slab(number, n_slabs, n_items, np.intp(thread))):
+                    tickets[owner, 1] = 1
+                number = run.start + _take_ticket(tickets[owner])
 
 
 @intrinsic

@@ -3,6 +3,7 @@
 A precision is factored as U Uᵀ with U upper triangular, or is the square of U for variances.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -14,6 +15,7 @@ from fastem._typing import Array
 
 class Shape(ABC):
     name: str
+    requirement: str  # what a covariance or precision must be
     moment_kind: int  # which second moments the mixture pass must sum
     score_form: int  # how kernels read `kernel_factors`
 
@@ -37,7 +39,7 @@ class Shape(ABC):
 
     @abstractmethod
     def diagonal(self, array: Array) -> Array:
-        """A view of the variances, with features on the last axis (of length 1 if they are equal)."""
+        """A view of the variances. The last axis is features, or 1 long if they share one."""
 
     @abstractmethod
     def factor(self, covariances: Array) -> Array:
@@ -54,16 +56,27 @@ class Shape(ABC):
     def covariances(self, factors: Array) -> Array: ...
 
     @abstractmethod
-    def check(self, array: Array, name: str) -> None:
-        """Raise a ValueError unless the array could be covariances or precisions."""
+    def is_symmetric(self, array: Array) -> bool: ...
 
     @abstractmethod
-    def kernel_factors(self, factors: Array, n_features: int) -> Array:
+    def canonical(self, factors: Array) -> Array:
+        """The U described above, from any square root of the same precisions."""
+
+    @abstractmethod
+    def kernel_factors(self, factors: Array) -> Array:
         """Uᵀ as `Components.factors`."""
 
     @abstractmethod
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         """Rows of standard normal noise, given component k's covariance."""
+
+    def check(self, array: Array, name: str) -> None:
+        """Raise a ValueError unless the array could be covariances or precisions."""
+        with contextlib.suppress(np.linalg.LinAlgError):
+            self.factor_precisions(array)
+            if self.is_symmetric(array):
+                return
+        raise ValueError(f"'{self.name} {name}' should be {self.requirement}")
 
     def precision_diagonal(self, factors: Array) -> Array:
         return self.diagonal(factors) ** 2
@@ -79,6 +92,7 @@ class Shape(ABC):
 
 class Full(Shape):
     name, moment_kind, score_form = "full", moments.PRODUCTS, scores.TRIANGULAR
+    requirement = "symmetric, positive-definite"
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return n_components, n_features, n_features
@@ -116,19 +130,18 @@ class Full(Shape):
     def precision_diagonal(self, factors: Array) -> Array:
         return np.einsum("...ij,...ij->...i", factors, factors)
 
-    def check(self, array: Array, name: str) -> None:
+    def is_symmetric(self, array: Array) -> bool:
         size = np.sqrt(np.abs(self.diagonal(array)))
-        is_symmetric = (
-            np.abs(array - array.mT) <= 1e-5 * size[..., None] * size[..., None, :]
-        ).all()
-        try:
-            np.linalg.cholesky(array if is_symmetric else -np.eye(1))
-        except np.linalg.LinAlgError:
-            message = f"'{self.name} {name}' should be symmetric, positive-definite"
-            raise ValueError(message) from None
+        return bool((np.abs(array - array.mT) <= 1e-5 * size[..., None] * size[..., None, :]).all())
 
-    def kernel_factors(self, factors: Array, n_features: int) -> Array:
-        return factors.mT.reshape(-1, n_features, n_features)
+    def canonical(self, factors: Array) -> Array:
+        below = np.tri(factors.shape[-1], k=-1, dtype=bool)
+        if factors.any(where=below) or self.diagonal(factors).min() <= 0:
+            return self.factor_precisions(self.precisions(factors))
+        return factors
+
+    def kernel_factors(self, factors: Array) -> Array:
+        return factors.mT.reshape(-1, *factors.shape[-2:])
 
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         return noise @ _square_root(covariances[k])
@@ -159,6 +172,7 @@ class Tied(Full):
 
 class Diagonal(Shape):
     name, moment_kind, score_form = "diag", moments.SQUARES, scores.DIAGONAL
+    requirement = "positive"
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return n_components, n_features
@@ -192,19 +206,21 @@ class Diagonal(Shape):
     def covariances(self, factors: Array) -> Array:
         return factors**-2
 
-    def check(self, array: Array, name: str) -> None:
-        if not (array > 0).all():
-            raise ValueError(f"'{self.name} {name}' should be positive")
+    def is_symmetric(self, array: Array) -> bool:
+        return True
 
-    def kernel_factors(self, factors: Array, n_features: int) -> Array:
-        return self.diagonal(factors)[:, None] * np.ones(n_features)
+    def canonical(self, factors: Array) -> Array:
+        return self.factor_precisions(self.precisions(factors))
+
+    def kernel_factors(self, factors: Array) -> Array:
+        return self.diagonal(factors)[:, None]
 
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         return noise * np.sqrt(covariances[k])
 
 
 class Spherical(Diagonal):
-    name = "spherical"
+    name, score_form = "spherical", scores.ISOTROPIC
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return (n_components,)

@@ -63,17 +63,9 @@ class MixtureModel:
             return self.resume(data, weights, means, factors)
         moments = self.start.moments(data, self.shape, rng)
         if weights is None:
-            # A component that starts with no rows gets one row's weight, and so a chance.
-            counts = np.where(moments.counts > 0, moments.counts, data.weight_unit)
-            weights = counts / counts.sum()
+            weights = moments.counts / moments.counts.sum()
         if factors is None:
             covariances = self._covariances(moments)
-            if (empty := moments.counts == 0).any():
-                spread = np.broadcast_to(np.sqrt(data.summary.variance), moments.means.shape)
-                widening = self.shape.outer(1.0 * empty, spread) / self.shape.support(
-                    1.0 + 0 * weights
-                )
-                self.shape.diagonal(covariances)[...] += self.shape.diagonal(widening)
             factors = self.regulariser.apply(covariances, moments.means)
         else:
             covariances = self.shape.covariances(factors)
@@ -83,7 +75,7 @@ class MixtureModel:
         """Start from these very parameters."""
         params = Mixture(self.shape, weights, means, self.shape.covariances(factors), factors)
         if data.n_weighted >= _LEAST_ROWS_TO_SORT and len(weights) > 1:
-            data.pack(params.gaussians().labels(data.X, data.dtype))
+            data.pack(params.gaussians().rough_labels(data.X, data.dtype))
         return params
 
     def e_step(self, params: Mixture, block: Block) -> Moments:

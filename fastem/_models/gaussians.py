@@ -40,7 +40,7 @@ class Gaussians:
             components = self._components(dtype, log_shares + math.log(np.finfo(dtype).eps))
             moments = take_moments(block, self.shape, components, self.means, floor)
             found = np.log(moments.counts / block.total_weight + least)
-            if (found > log_shares - math.log(TOLERATED_LOSS[dtype])).all():
+            if (found > log_shares - math.log(TOLERATED_LOSS)).all():
                 break
             log_shares = np.minimum(log_shares, found)
         return moments
@@ -48,14 +48,20 @@ class Gaussians:
     def labels(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "labels", -1).labels
 
+    def rough_labels(self, X: Array, dtype: DType) -> Array:
+        """`labels`, but any label will do for a row whose scores overflow."""
+        return self._infer(X, dtype, "labels", -1, may_overflow=True).labels
+
     def log_density(self, X: Array, dtype: DType) -> Array:
         negligible = math.log(np.finfo(dtype).eps / len(self.means))
-        return self._infer(X, dtype, "evidence", negligible).evidence
+        return self._infer(X, dtype, "evidence", negligible, may_overflow=True).evidence
 
     def responsibilities(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "responsibilities", -np.inf).responsibilities
 
-    def _infer(self, X: Array, dtype: DType, wanted: str, cutoff: float) -> Outputs:
+    def _infer(
+        self, X: Array, dtype: DType, wanted: str, cutoff: float, may_overflow: bool = False
+    ) -> Outputs:
         n_rows = dict.fromkeys(Outputs._fields, 0) | {wanted: len(X)}
         outputs = Outputs(
             np.empty(n_rows["labels"], np.intp),
@@ -68,8 +74,8 @@ class Gaussians:
         for rows, batch in batches(X, dtype):
             overflowed |= scoring_pass(batch, components, Outputs(*(out[rows] for out in outputs)))
         if overflowed and dtype == np.float32:
-            return self._infer(X, np.dtype(np.float64), wanted, cutoff)
-        if overflowed and wanted != "evidence":  # there, −∞ is the right answer
+            return self._infer(X, np.dtype(np.float64), wanted, cutoff, may_overflow)
+        if overflowed and not may_overflow:
             raise ValueError("A row of X is so far from every component that float64 overflows.")
         return outputs
 
@@ -77,13 +83,13 @@ class Gaussians:
         shape, means, n_features = self.shape, self.means, self.means.shape[1]
         constants = self.log_weights + shape.log_determinants(self.factors, n_features)
         constants -= n_features / 2 * math.log(2 * math.pi)
-        factors = shape.kernel_factors(self.factors, n_features) * math.sqrt(0.5)
+        factors = shape.kernel_factors(self.factors) * math.sqrt(0.5)
         form, origin = shape.score_form, means[0]
         if shape.moment_kind == POOLED_PRODUCTS:
             # One factor can be applied once for all, if one origin is near enough to every mean.
             origin = ((means.min(axis=0) + means.max(axis=0)) / 2).astype(dtype)
             remoteness = (means - origin) ** 2 * shape.precision_diagonal(self.factors)
-            if remoteness.max() < TOLERATED_LOSS[dtype]:
+            if remoteness.max() < TOLERATED_LOSS**2:
                 form, means = WHITENED, (means - origin) @ factors[0].T
         arrays = constants, means, factors, origin, np.maximum(cutoffs, exp_limit(dtype))
         return Components(form, *(array.astype(dtype, order="C") for array in arrays))

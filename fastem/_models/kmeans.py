@@ -33,7 +33,7 @@ class Partition:
     def __init__(self, rows: Rows, n_clusters: int) -> None:
         self.rows, self.total_weight = rows, rows.total_weight
         self._block = next(rows.blocks())
-        self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters)
+        self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters, rows.n_features)
         self._n_passes = 0
         self._centres = np.zeros((n_clusters, rows.n_features), rows.dtype)
         self._counts = self._peak_counts = np.zeros(n_clusters)
@@ -43,7 +43,7 @@ class Partition:
         yield self
 
     def labels(self) -> Array:
-        """Labels from the last `assign`, in the user's order. Weightless rows get arbitrary ones."""
+        """The last `assign`'s labels, in the user's order. Weightless rows get any label."""
         return self._block.in_user_order(self._pass.memory.labels).astype(np.intp)
 
     def assign(self, centres: Array) -> Clusters:
@@ -71,7 +71,7 @@ class Partition:
     def _sort(self) -> None:
         labels = self.labels()
         self._block = self.rows.pack(labels)
-        self._pass = LloydPass(self._block.strips, self._block.weights, len(self._centres))
+        self._pass = LloydPass(self._block.strips, self._block.weights, *self._centres.shape)
         self._pass.memory.labels[:] = self._block.lay_out(labels)
 
     def _strays(self) -> list[tuple[int, float, Array]]:
@@ -127,7 +127,7 @@ def plus_plus_seeds(rows: Rows, n_seeds: int, rng: np.random.RandomState) -> Arr
     block = next(rows.blocks())
     first = block.places[random_seeds(rows, 1, rng)[0]]
     uniforms = rng.random_sample((n_seeds, 3 + int(math.log(n_seeds))))
-    places = greedy_seeds(block.strips, block.weights, first, uniforms)
+    places = greedy_seeds(block.strips, block.weights, rows.n_features, first, uniforms)
     row_at = np.empty(block.weights.size + 1, np.intp)
     row_at[block.places] = np.arange(len(block.places))
     return row_at[places]

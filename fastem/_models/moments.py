@@ -7,13 +7,13 @@ import numpy as np
 
 from fastem._data.rows import Block
 from fastem._kernels.mixture import RawMoments, mixture_pass
-from fastem._kernels.moments import SQUARES
-from fastem._kernels.scores import WHITENED, Components
+from fastem._kernels.moments import DISTANCES
+from fastem._kernels.scores import ISOTROPIC, WHITENED, Components
 from fastem._models.covariance import Shape
 from fastem._typing import Array
 
 # How many times larger than their difference two sums of squares may be.
-TOLERATED_LOSS = {np.dtype(np.float32): 1e2, np.dtype(np.float64): 1e4}
+TOLERATED_LOSS = 100
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,17 @@ def take_moments(
         if moments is not None:
             return moments
     dtype = block.strips.dtype
-    for _ in range(2):
+    # Isotropic scoring finds the squared distances from the means, which the guess then is.
+    has_distances = isinstance(source, Components) and source.form == ISOTROPIC
+    for kind in (DISTANCES if has_distances else shape.moment_kind, shape.moment_kind):
         origins = guess.astype(dtype)
-        raw = mixture_pass(block.strips, block.weights, source, origins, shape.moment_kind)
+        raw = mixture_pass(block.strips, block.weights, source, origins, kind)
         shifts = _divide(raw.first, raw.counts[:, None])
         guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
         scatter = shape.from_second_moments(raw.second) - moved
         variances, lost = shape.diagonal(scatter), shape.diagonal(moved)
         resolution = variances + floor * np.reshape(shape.support(raw.counts + 1e-9), (-1, 1))
-        if (lost <= TOLERATED_LOSS[dtype] * resolution).all():
+        if (lost <= TOLERATED_LOSS * resolution).all():
             break
     variances[variances <= 8 * np.finfo(dtype).eps * lost] = 0  # nothing but rounding is left
     return _in_user_weights(block, shape, raw, guess, scatter)
@@ -71,13 +73,15 @@ def _by_subtraction(block: Block, shape: Shape, source: Components, guess: Array
 
     None if the means hold so much of the scatter that the difference would be inaccurate.
     """
+    if (2 * source.means**2).max() > TOLERATED_LOSS:
+        return None
     dtype = block.strips.dtype
     origins, centre = guess.astype(dtype), block.summary.mean.astype(dtype)
-    raw = mixture_pass(block.strips, block.weights, source, origins, SQUARES)
+    raw = mixture_pass(block.strips, block.weights, source, origins, DISTANCES)
     means = origins + _divide(raw.first, raw.counts[:, None])
     scatter = block.whole_moments.second[0] - shape.outer(raw.counts, means - centre)
-    largest = np.maximum(np.diagonal(block.whole_moments.second[0]), raw.second.sum(axis=0))
-    if (largest > TOLERATED_LOSS[dtype] * np.diagonal(scatter)).any():
+    largest = np.diagonal(block.whole_moments.second[0] + shape.outer(raw.counts, means - origins))
+    if (largest > TOLERATED_LOSS * np.diagonal(scatter)).any():
         return None
     return _in_user_weights(block, shape, raw, means, scatter)
 

@@ -40,6 +40,8 @@ class Start:
         firsts = np.searchsorted(block_labels.ravel()[: rows.n_weighted], range(self.n_components))
         members = block.rows_at(np.minimum(firsts, rows.n_weighted - 1))
         moments = take_moments(block, shape, block_labels, members)
+        if not moments.counts.all():
+            moments += _one_vague_row_each(moments, rows)
         return moments if seeds is None else replace(moments, means=seeds)
 
     def _split(self, rows: Rows, rng: np.random.RandomState) -> tuple[Array, Array | None]:
@@ -60,9 +62,18 @@ class Start:
         return _nearest(rows, seeds, units), None if self.method == "random" else seeds
 
 
+def _one_vague_row_each(moments: Moments, rows: Rows) -> Moments:
+    """For each empty component, one row's weight with the whole data's variance: a chance."""
+    shape, counts = moments.shape, rows.weight_unit * (moments.counts == 0)
+    spread = np.broadcast_to(np.sqrt(rows.summary.variance), moments.means.shape)
+    scatter = np.zeros_like(moments.scatter)
+    shape.diagonal(scatter)[...] = shape.diagonal(shape.outer(counts, spread))
+    return Moments(shape, counts, moments.means, scatter)
+
+
 def _nearest(rows: Rows, means: Array, units: Array) -> Array:
     factors = np.broadcast_to(1 / units, means.shape)
-    return Gaussians(SHAPES["diag"], np.zeros(len(means)), means, factors).labels(
+    return Gaussians(SHAPES["diag"], np.zeros(len(means)), means, factors).rough_labels(
         rows.X, rows.dtype
     )
 

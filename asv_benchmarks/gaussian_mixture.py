@@ -1,0 +1,64 @@
+import numpy as np
+
+import fastem
+
+from .common import _Fit, clusters
+
+SHAPES = ["full", "tied", "diag", "spherical"]
+
+
+class TwentyIterations(_Fit):
+    params = (SHAPES, [(500_000, 2, 8), (200_000, 16, 16), (50_000, 64, 8)], ["float64", "float32"])
+    param_names = ["shape", "rows, features, components", "dtype"]
+
+    def prepare(self, shape, size, dtype):
+        X = clusters(*size, dtype)
+        options = {"means_init": X[: size[2]], "tol": 0, "max_iter": 20}
+        return fastem.GaussianMixture(size[2], covariance_type=shape, **options), X
+
+
+class Defaults(_Fit):
+    params = ([(272, 2, 2), (100_000, 8, 32)], [3, 15])
+    param_names = ["rows, features, components", "separation"]
+
+    def prepare(self, size, separation):
+        X = clusters(*size, separation=separation)
+        return fastem.GaussianMixture(size[2], random_state=0), X
+
+
+class Scoring:
+    params = (["full", "diag"], ["predict", "predict_proba", "score_samples"], [1, 500_000])
+    param_names = ["shape", "method", "rows"]
+    timeout, rounds = 300, 1
+
+    def setup(self, shape, method, n_rows):
+        X = clusters(500_000, 16, 16)
+        labels = np.arange(5000) % 16
+        model = fastem.GaussianMixture(16, covariance_type=shape, init_params=labels, max_iter=0)
+        self.method, self.X = getattr(model.fit(X[:5000]), method), X[:n_rows]
+        self.method(self.X)
+
+    def time_score(self, *params):
+        self.method(self.X)
+
+    def peakmem_score(self, *params):
+        self.method(self.X)
+
+
+class FirstFit:
+    """A new process's first fit, with the compiled cache empty or filled."""
+
+    params, param_names = ["cold", "warm"], ["cache"]
+    timeout, number, repeat, rounds = 300, 1, 3, 1
+
+    def timeraw_first_fit(self, cache):
+        empty_cache = (
+            "folder = tempfile.TemporaryDirectory(); os.environ['NUMBA_CACHE_DIR'] = folder.name"
+        )
+        setup = f"""
+        import os, tempfile
+        {empty_cache if cache == "cold" else ""}
+        import numpy, fastem
+        X = numpy.random.default_rng(0).normal(size=(50_000, 4))
+        """
+        return "fastem.GaussianMixture(4, random_state=0).fit(X)", setup

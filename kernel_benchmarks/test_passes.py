@@ -1,0 +1,84 @@
+"""Single passes, timed by pytest-benchmark: `python -m pytest kernel_benchmarks`."""
+
+import numba
+import numpy as np
+import pytest
+
+from asv_benchmarks.common import clusters
+from fastem._data.rows import Rows
+from fastem._kernels.processor import strip_rows
+from fastem._kernels.simd import fill, fma, total
+from fastem._models.covariance import SHAPES
+from fastem._models.gaussians import Gaussians
+from fastem._models.kmeans import Partition, plus_plus_seeds
+
+pytestmark = pytest.mark.parametrize("dtype", ["float64", "float32"])
+sizes = pytest.mark.parametrize(
+    "size", [(500_000, 2, 8), (200_000, 16, 16), (100_000, 64, 8)], ids=str
+)
+
+
+def unit_gaussians(X, n_components, name):
+    shape, n_features = SHAPES[name], X.shape[1]
+    factors = np.zeros(shape.dimensions(n_components, n_features))
+    shape.diagonal(factors)[...] = 1
+    log_weights = np.full(n_components, -np.log(n_components))
+    return Gaussians(shape, log_weights, X[:n_components] / np.float64(n_features), factors)
+
+
+@numba.njit(parallel=True)
+def multiply_adds(like, n_threads, n_rounds):
+    result = 0.0
+    for _ in numba.prange(n_threads):
+        result += _multiply_adds(like, n_rounds)
+    return result
+
+
+@numba.njit
+def _multiply_adds(like, n_rounds):
+    x, a, b, c, d = fill(like, like[0]), fill(like, 1), fill(like, 2), fill(like, 3), fill(like, 4)
+    for _ in range(n_rounds):
+        a, b, c, d = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d)
+    return total(a + b + c + d)
+
+
+def test_multiply_add_peak(benchmark, dtype):
+    n_threads, n_rounds = numba.get_num_threads(), 2_000_000
+    benchmark.extra_info["multiply_adds"] = n_threads * n_rounds * 4 * strip_rows(dtype)
+    assert benchmark(multiply_adds, np.ones(1, dtype), n_threads, n_rounds) > n_rounds
+
+
+@sizes
+@pytest.mark.parametrize("shape", SHAPES)
+def test_mixture_pass(benchmark, shape, size, dtype):
+    X = clusters(*size, dtype)
+    if shape == "full":  # a triangle to score and one to accumulate, and two vectors
+        benchmark.extra_info["multiply_adds"] = size[0] * size[2] * size[1] * (size[1] + 3)
+    moments = benchmark(unit_gaussians(X, size[2], shape).moments, Rows(X).pack())
+    assert moments.counts.sum() == pytest.approx(len(X))
+
+
+@sizes
+@pytest.mark.parametrize("shape", SHAPES)
+def test_scoring_pass(benchmark, shape, size, dtype):
+    X = clusters(*size, dtype)
+    assert np.isfinite(benchmark(unit_gaussians(X, size[2], shape).log_density, X, X.dtype)).all()
+
+
+@sizes
+def test_packing(benchmark, size, dtype):
+    block = benchmark(Rows(clusters(*size, dtype)).pack, np.arange(size[0]) % size[2])
+    assert block.weights.sum() == size[0]
+
+
+@sizes
+def test_unpruned_lloyd_pass(benchmark, size, dtype):
+    rows = Rows(clusters(*size, dtype))
+    centres = rows.take(np.arange(size[2]))
+    assert benchmark(lambda: Partition(rows, size[2]).assign(centres)).n_moved >= size[0]
+
+
+@sizes
+def test_seeding(benchmark, size, dtype):
+    rows = Rows(clusters(*size, dtype))
+    assert len(set(benchmark(plus_plus_seeds, rows, size[2], np.random.RandomState(0)))) == size[2]

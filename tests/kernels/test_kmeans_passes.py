@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from fastem._data.rows import Rows
+from fastem._kernels.seeding import greedy_seeds
+from fastem._models.kmeans import Partition
+from tests import reference
+from tests.reference import assert_close
+
+
+@pytest.mark.parametrize(
+    "size", [(3, 1, 3), (100, 2, 1), (5000, 2, 40), (5000, 16, 7), (4500, 3, 1100)], ids=str
+)
+def test_pruned_assignment_equals_brute_force_however_the_centres_move(size, dtype, tolerance):
+    rng = np.random.default_rng(0)
+    X = reference.blobs(*size, separation=8)[0].astype(dtype)
+    weights = rng.uniform(0.5, 2, len(X))
+    centres = X[: size[2]].copy()
+    partition = Partition(Rows(X, weights), len(centres))
+    for turn in range(14):
+        clusters = partition.assign(centres.astype(float))
+        distances = reference.squared_distances(X, centres)
+        labels = distances.argmin(axis=1)
+        np.testing.assert_array_equal(partition.labels(), labels)
+        assert_close(-clusters.objective, weights @ distances.min(axis=1), tolerance)
+        counts = np.bincount(labels, weights, len(centres))
+        assert_close(clusters.counts * weights.mean(), counts, tolerance)
+        sums = np.array([np.bincount(labels, weights * column, len(centres)) for column in X.T])
+        assert_close(clusters.means * counts[:, None], sums.T, tolerance)
+        centres = clusters.means.astype(dtype)
+        if turn % 4 == 3:
+            centres[rng.integers(len(centres))] = rng.choice(X) + 0.01
+
+
+def test_seeds_are_those_of_plain_greedy_kmeans_plus_plus(dtype):
+    rng = np.random.default_rng(0)
+    X = reference.blobs(999, 5, 8, separation=10)[0].astype(dtype)
+    weights, uniforms = rng.uniform(0.1, 3, len(X)), rng.uniform(size=(12, 5))
+    expected, closest = [7], reference.squared_distances(X, X[[7]])[:, 0]
+    for draws in uniforms[:-1, 1:]:
+        running = np.cumsum(weights * closest)
+        candidates = np.searchsorted(running, draws * running[-1])
+        trials = np.minimum(closest, reference.squared_distances(X, X[candidates]).T)
+        best = (trials @ weights).argmin()
+        expected.append(candidates[best])
+        closest = trials[best]
+    block = Rows(X, weights).pack()
+    assert greedy_seeds(block.strips, block.weights, 5, 7, uniforms).tolist() == expected

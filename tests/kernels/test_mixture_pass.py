@@ -1,0 +1,87 @@
+"""The fused pass and the scoring pass against dense algebra, at sizes around every block edge."""
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp, softmax
+
+from fastem._data.rows import Rows
+from fastem._models.covariance import SHAPES
+from fastem._models.gaussians import Gaussians
+from fastem._models.moments import take_moments
+from tests import reference
+from tests.reference import assert_close
+
+SIZES = [(n, d, k) for n, k in [(5, 2), (700, 3)] for d in (1, 2, 3, 4, 5, 6, 7, 8, 11, 16)]
+SIZES += [(64, 3, 1), (257, 33, 5), (3000, 2, 70), (40_000, 9, 6)]
+
+
+def problem(size, shape, dtype, separation):
+    X, labels = reference.blobs(*size, separation)
+    X = X.astype(dtype)
+    rng = np.random.default_rng(1)
+    weights, means, _ = reference.m_step(X, np.eye(size[2])[labels], shape)
+    means = (means + 0.1 * rng.normal(size=means.shape)).astype(dtype).astype(float)
+    precisions = reference.explicit_start(X, size[2], shape)["precisions_init"]
+    factors = SHAPES[shape].factor_precisions(precisions)
+    covariances = np.linalg.inv(precisions) if shape in ("full", "tied") else 1 / precisions
+    joint = reference.log_joint(X, weights, means, covariances, shape)
+    return X, labels, Gaussians(SHAPES[shape], np.log(weights), means, factors), joint
+
+
+def assert_moments(moments, X, responsibilities, tolerance):
+    covariances = moments.scatter / moments.shape.support(moments.counts)
+    actual = moments.counts / responsibilities.sum(), moments.means, covariances
+    assert_close(actual, reference.m_step(X, responsibilities, moments.shape.name), tolerance)
+
+
+@pytest.mark.parametrize("separation", [2, 30])
+@pytest.mark.parametrize("size", SIZES, ids=str)
+def test_moments(size, separation, shape, dtype, tolerance):
+    X, labels, gaussians, joint = problem(size, shape, dtype, separation)
+    weights = np.random.default_rng(2).uniform(0.1, 5, len(X))
+    moments = gaussians.moments(Rows(X, weights).pack(labels))
+    assert_moments(moments, X, softmax(joint, axis=1) * weights[:, None], tolerance)
+    assert_close(moments.objective, weights @ logsumexp(joint, axis=1), tolerance)
+
+
+@pytest.mark.parametrize("separation", [2, 30])
+@pytest.mark.parametrize("size", SIZES, ids=str)
+def test_scoring(size, separation, shape, dtype, tolerance):
+    X, _, gaussians, joint = problem(size, shape, dtype, separation)
+    assert_close(gaussians.log_density(X, dtype), logsumexp(joint, axis=1), tolerance)
+    assert_close(gaussians.responsibilities(X, dtype), softmax(joint, axis=1), tolerance)
+    chosen = joint[np.arange(len(X)), gaussians.labels(X, dtype)]
+    assert_close(chosen, joint.max(axis=1), tolerance)
+
+
+def test_moments_of_labels_survive_a_guess_that_is_far_off(shape, dtype, tolerance):
+    X, labels = reference.blobs(900, 6, 4)
+    block = Rows(X.astype(dtype)).pack()
+    moments = take_moments(block, SHAPES[shape], block.lay_out(labels), np.full((4, 6), 1e4))
+    assert_moments(moments, X.astype(dtype), np.eye(4)[labels], tolerance)
+
+
+def test_a_component_with_only_tiny_responsibilities_is_not_skipped(shape, dtype):
+    X = np.random.default_rng(0).normal(size=(500, 5)).astype(dtype)
+    means = np.array([[0.0] * 5, [3.5 if dtype == np.float32 else 4.2] * 5])
+    covariances = reference.in_shape(np.array([np.eye(5)] * 2), [0.5, 0.5], shape)
+    gaussians = Gaussians(SHAPES[shape], np.log([0.5, 0.5]), means, covariances)
+    joint = reference.log_joint(X, [0.5, 0.5], means, covariances, shape)
+    counts = gaussians.moments(Rows(X).pack()).counts
+    np.testing.assert_allclose(
+        counts, softmax(joint, axis=1).sum(axis=0), rtol=1e3 * np.finfo(dtype).eps
+    )
+
+
+def test_split_blocks_add_up_to_the_whole(shape, dtype, tolerance):
+    X, labels, gaussians, joint = problem((1000, 5, 3), shape, dtype, separation=60)
+    first, second = (Rows(X[part]).pack() for part in (labels == 0, labels != 0))
+    moments = gaussians.moments(first) + gaussians.moments(second)
+    assert_moments(moments, X, softmax(joint, axis=1), tolerance)
+    assert_close(moments.objective, logsumexp(joint, axis=1).sum(), tolerance)
+
+
+def test_a_row_scores_the_same_whatever_its_neighbours(shape, dtype):
+    X, _, gaussians, _ = problem((500, 9, 6), shape, dtype, separation=12)
+    alone = [gaussians.log_density(row[None], dtype)[0] for row in X[::25]]
+    np.testing.assert_array_equal(gaussians.log_density(X, dtype)[::25], alone)

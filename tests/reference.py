@@ -1,0 +1,96 @@
+"""Dense textbook algebra and test data, independent of fastem."""
+
+import numpy as np
+from scipy.stats import multivariate_normal
+
+SHAPES = ["full", "tied", "diag", "spherical"]
+
+
+def blobs(n_rows, n_features, n_components, separation=3.0, seed=0):
+    """Correlated clusters of about unit spread, and their labels."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(n_rows) % n_components)
+    means = rng.normal(size=(n_components, n_features)) * separation / np.sqrt(2 * n_features)
+    X = rng.normal(size=(n_rows, n_features))
+    for k in range(n_components):
+        mixing = np.eye(n_features) + 0.3 * rng.normal(size=(n_features,) * 2) / n_features**0.5
+        X[labels == k] = X[labels == k] @ mixing + means[k]
+    return X, labels
+
+
+def in_shape(matrices, weights, shape):
+    variances = np.einsum("kii->ki", matrices)
+    return {
+        "full": matrices,
+        "tied": np.tensordot(weights, matrices, 1),
+        "diag": variances,
+        "spherical": variances.mean(axis=1),
+    }[shape]
+
+
+def as_matrices(array, shape, n_components, n_features):
+    array = np.asarray(array, float)
+    if shape in ("full", "tied"):
+        return np.broadcast_to(array, (n_components, n_features, n_features))
+    return array.reshape(n_components, -1, 1) * np.eye(n_features)
+
+
+def explicit_start(X, n_components, shape, seed=0):
+    """Constructor arguments that fix every starting value."""
+    rng = np.random.default_rng(seed)
+    n_features = X.shape[1]
+    weights = rng.dirichlet(np.full(n_components, 10))
+    roots = (
+        np.eye(n_features) + 0.1 * rng.normal(size=(n_components, *[n_features] * 2)) / n_features
+    )
+    rows = X[rng.choice(len(X), n_components, replace=False)]
+    return {
+        "n_components": n_components,
+        "covariance_type": shape,
+        "weights_init": weights,
+        "means_init": (rows + X.mean(axis=0)) / 2,
+        "precisions_init": in_shape(roots @ roots.mT, weights, shape),
+    }
+
+
+def m_step(X, responsibilities, shape):
+    """Weights, means and covariances by two passes over the data."""
+    X = np.asarray(X, float)
+    weights = responsibilities.sum(axis=0) / responsibilities.sum()
+    means = np.array([np.average(X, axis=0, weights=r) for r in responsibilities.T])
+    matrices = [
+        (r * (X - mean).T) @ (X - mean) / r.sum()
+        for r, mean in zip(responsibilities.T, means, strict=True)
+    ]
+    return weights, means, in_shape(np.array(matrices), weights, shape)
+
+
+def log_joint(X, weights, means, covariances, shape):
+    matrices = as_matrices(covariances, shape, *np.shape(means))
+    columns = [
+        np.log(weight) + multivariate_normal(mean, matrix).logpdf(np.asarray(X, float))
+        for weight, mean, matrix in zip(weights, means, matrices, strict=True)
+    ]
+    return np.array(columns).reshape(len(weights), -1).T
+
+
+def squared_distances(X, centres):
+    return ((np.asarray(X, float)[:, None] - np.asarray(centres, float)) ** 2).sum(axis=2)
+
+
+def parameters(model):
+    return model.weights_, model.means_, model.covariances_
+
+
+def assert_close(actual, expected, tolerance):
+    """The largest error is at most `tolerance` times the largest expected magnitude."""
+    if isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair, tolerance)
+        return
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def same_partition(a, b):
+    return len(set(zip(a, b, strict=True))) == len(set(a)) == len(set(b))

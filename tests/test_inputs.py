@@ -1,0 +1,190 @@
+"""Data in any form gives one result, and bad data is refused before any kernel runs."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from scipy import sparse
+from sklearn.base import clone
+
+from fastem import GaussianMixture
+from fastem._kernels.threads import Schedule
+from tests.conftest import unconverged
+from tests.reference import blobs
+
+X = np.round(blobs(700, 3, 3, separation=8)[0] * 8 + 120)
+
+
+@pytest.fixture(params=[GaussianMixture(3, random_state=0)], ids=lambda model: type(model).__name__)
+def model(request):
+    return clone(request.param)
+
+
+def fitted_state(model):
+    names = [name for name in vars(model) if name.endswith("_") and name != "feature_names_in_"]
+    return {name: copy.deepcopy(getattr(model, name)) for name in names}
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def misaligned(array):
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+FORMS = {
+    "C": X.copy(),
+    "Fortran": np.asfortranarray(X),
+    "strided": np.repeat(X, 2, axis=1)[:, ::2],
+    "reversed": X[::-1].copy()[::-1],
+    "read-only": read_only(X),
+    "misaligned": misaligned(X),
+    "big-endian": X.astype(">f8"),
+    "list": X.tolist(),
+    "unmasked": np.ma.array(X),
+    **{dtype: X.astype(dtype) for dtype in ("uint8", "int64", "float16", "longdouble", "object")},
+    "pandas": pd.DataFrame(X, columns=list("abc")).astype({"a": "int32", "b": "Int64"}),
+    "polars": pl.DataFrame(X, schema=list("abc")),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_bits_and_is_left_alone(model, form):
+    data, expected = FORMS[form], clone(model).fit(X)
+    np.testing.assert_equal(fitted_state(model.fit(data)), fitted_state(expected))
+    np.testing.assert_array_equal(model.predict(data), expected.predict(X))
+    assert model.score(data) == expected.score(X)
+    np.testing.assert_array_equal(np.asarray(data), X)
+
+
+def test_arguments_are_left_alone_and_writeable():
+    arrays = [X.copy(), np.arange(700.0), np.full(3, 1 / 3), X[:3].copy(), np.full((3, 3), 0.01)]
+    before = copy.deepcopy(arrays)
+    given = dict(zip(["weights_init", "means_init", "precisions_init"], arrays[2:], strict=True))
+    model = GaussianMixture(3, covariance_type="diag", **given).fit(arrays[0], None, arrays[1])
+    np.testing.assert_equal(arrays, before)
+    assert all(array.flags.writeable for array in arrays)
+    assert model.means_init is arrays[3]
+
+
+def with_cell(value):
+    changed = X.copy()
+    changed[5, 1] = value
+    return changed
+
+
+BAD_FITS = {
+    "infinity": (with_cell(np.inf), None),
+    "NaN": (with_cell(np.nan), None),
+    "masked": (np.ma.masked_greater(X, 120), None),
+    "2D array": (X[:, 0], None),
+    "dim 3": (X[:, :, None], None),
+    "0 sample": (X[:0], None),
+    "0 feature": (X[:, :0], None),
+    "n_samples": (X[:2], None),
+    "Complex": (X + 0j, None),
+    "strings": (X.astype(str), None),
+    "datetime64": (X.astype(int).astype("datetime64[s]"), None),
+    "'when'": (pd.DataFrame({"a": X[:, 0], "when": pd.date_range("2020", periods=700)}), None),
+    "'who'": (pl.DataFrame({"a": X[:, 0], "who": ["x"] * 700}), None),
+    "negative in row 4": (X, np.r_[np.ones(4), -1, np.ones(695)]),
+    "sample_weight.shape": (X, np.ones(7)),
+    "sample_weight contains NaN": (X, np.full(700, np.nan)),
+    "zero in every row": (X, np.zeros(700)),
+    "weight zero": (X, np.r_[1, 1, np.zeros(698)]),
+}
+
+
+@pytest.fixture
+def forbid_kernels(monkeypatch):
+    return lambda: monkeypatch.setattr(Schedule, "run", lambda *_: pytest.fail("a kernel ran"))
+
+
+@pytest.mark.parametrize("cause", BAD_FITS)
+def test_a_bad_fit_names_its_cause_and_changes_nothing(model, cause, forbid_kernels):
+    before = fitted_state(model.fit(X[:, :2]))
+    forbid_kernels()
+    data, weights = BAD_FITS[cause]
+    with pytest.raises(ValueError, match=cause):
+        model.fit(data, sample_weight=weights)
+    np.testing.assert_equal(fitted_state(model), before)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"), [(X[:, :2], "2 features"), (with_cell(np.inf), "infinity"), (X[0], "2D")]
+)
+def test_bad_rows_are_not_scored(model, data, cause, forbid_kernels):
+    model.fit(X)
+    forbid_kernels()
+    for method in (model.predict, model.score):
+        with pytest.raises(ValueError, match=cause):
+            method(data)
+
+
+def test_columns_must_keep_their_names_and_order(model):
+    frame = FORMS["pandas"]
+    assert model.fit(frame).feature_names_in_.tolist() == list("abc")
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame[list("cba")])
+    with pytest.warns(UserWarning, match="feature names"):
+        model.predict(X)
+    assert not hasattr(model.fit(X), "feature_names_in_")
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e170])
+def test_a_column_that_cannot_be_squared_is_named(model, scale):
+    with pytest.raises(ValueError, match=r"Column 2 .* Rescale"):
+        model.fit(X * [1, 1, scale])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"reg_covar": "large"}, "reg_covar"),
+        ({"init_params": np.zeros(5, int)}, "700 labels"),
+        ({"init_params": np.arange(700)}, "from 0 to 2"),
+        ({"init_params": np.arange(700) % 2}, "component 2 no rows"),
+        ({"means_init": np.zeros((3, 2))}, "'means' should have the shape"),
+        ({"weights_init": [2, -1, 0]}, "range"),
+        ({"precisions_init": np.ones((3, 3, 3))}, "positive-definite"),
+    ],
+)
+def test_bad_mixture_arguments(options, cause, forbid_kernels):
+    forbid_kernels()
+    with pytest.raises(ValueError, match=cause):
+        GaussianMixture(3, **options).fit(X)
+
+
+def test_mixtures_refuse_sparse_data_and_covariances_beyond_memory(forbid_kernels):
+    forbid_kernels()
+    with pytest.raises(TypeError, match="dense data is required"):
+        GaussianMixture().fit(sparse.csr_array(X))
+    with pytest.raises(ValueError, match='"diag" or "spherical"'):
+        GaussianMixture().fit(np.zeros((2, 100_000)))
+
+
+def peak_bytes(function, *arguments):
+    function(*arguments)  # compiling allocates too
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@unconverged
+@pytest.mark.parametrize("dtype", ["float64", "int16"])
+def test_a_fit_holds_one_copy_and_scoring_only_its_output(dtype):
+    n_rows, n_features = 200_000, 20
+    data = (100 * blobs(n_rows, n_features, 40, separation=30)[0]).astype(dtype)
+    model = GaussianMixture(40, covariance_type="diag", max_iter=2, random_state=0)
+    assert peak_bytes(model.fit, data) < 8 * n_rows * (n_features + 14)
+    for method in (model.predict, model.score_samples):
+        assert peak_bytes(method, data) < 8 * n_rows + 5e6

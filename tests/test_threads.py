@@ -1,0 +1,115 @@
+"""Threads, forks and the compiled cache. Each needs a process of its own."""
+
+import sys
+
+import pytest
+from threadpoolctl import threadpool_info
+
+from fastem import GaussianMixture
+from fastem._kernels.threads import serial_blas
+from tests.reference import blobs
+
+PRELUDE = """
+    import hashlib, multiprocessing
+    from concurrent.futures import ThreadPoolExecutor
+    import numba, numpy as np
+    from fastem import GaussianMixture
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60_000, 6)) + 2 * rng.integers(3, size=(60_000, 6))
+
+    def fingerprint(shape="full", dtype="float64"):
+        model = GaussianMixture(7, covariance_type=shape, tol=0.01, random_state=0)
+        data = X.astype(dtype)
+        outputs = model.fit(data).covariances_, model.lower_bounds_, model.predict_proba(data)
+        return hashlib.sha256(b"".join(np.array(each).tobytes() for each in outputs)).hexdigest()
+"""
+
+
+@pytest.fixture(params=["omp", "workqueue", "tbb"])
+def layer(request):
+    pytest.importorskip(
+        {"omp": "numba.np.ufunc.omppool", "tbb": "numba.np.ufunc.tbbpool"}.get(
+            request.param, "numba"
+        ),
+        exc_type=ImportError,
+    )
+    return {"NUMBA_THREADING_LAYER": request.param, "NUMBA_NUM_THREADS": "3"}
+
+
+def test_the_same_bits_on_any_number_of_threads(run_python):
+    code = """
+    for threads in (1, 2, 7):
+        numba.set_num_threads(threads)
+        shapes = "full", "tied", "diag", "spherical"
+        print(*(fingerprint(shape, dtype) for shape in shapes for dtype in ("f4", "f8")))
+    """
+    lines = run_python(PRELUDE + code, NUMBA_NUM_THREADS="7").splitlines()
+    assert len(lines) == 3
+    assert len(set(lines)) == 1
+
+
+def test_concurrent_python_threads(run_python, layer):
+    code = """
+    with ThreadPoolExecutor(4) as pool:
+        results = set(pool.map(fingerprint, ["full"] * 8))
+    print(results == {fingerprint()}, numba.threading_layer())
+    """
+    assert run_python(PRELUDE + code, **layer).split() == ["True", layer["NUMBA_THREADING_LAYER"]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fork is safe only on Linux")
+def test_a_forked_child_and_grandchild(run_python, layer):
+    code = """
+    expected = fingerprint()
+
+    def descend(generations):
+        assert fingerprint() == expected
+        if generations:
+            context = multiprocessing.get_context("fork")
+            child = context.Process(target=descend, args=[generations - 1])
+            child.start()
+            child.join(120)
+            child.kill()
+            assert child.exitcode == 0
+
+    descend(2)
+    print("done")
+    """
+    assert run_python(PRELUDE + code, **layer) == "done\n"
+
+
+def test_a_later_process_compiles_nothing(run_python):
+    code = """
+    from numba.core import event
+    with event.install_recorder("numba:compile") as compiles:
+        fingerprint()
+    print(len(compiles.buffer))
+    """
+    run_python(PRELUDE + code)
+    assert run_python(PRELUDE + code) == "0\n"
+
+
+def test_works_where_no_cache_can_be_written(run_python):
+    code = """
+    import tempfile
+    def refuse(*args, **kwargs):
+        raise PermissionError
+    tempfile.TemporaryFile = refuse  # how Numba probes a folder
+    import fastem
+    from fastem._kernels.inference import _scoring_pass
+    model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[0], [9]], [1, 1], "spherical")
+    print(model.predict([[8]]), _scoring_pass.stats.cache_path)
+    """
+    assert run_python(code) == "[1] None\n"
+
+
+def test_blas_gets_its_threads_back_after_overlapping_fits():
+    def counts():
+        return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+
+    before = counts()
+    with serial_blas():
+        GaussianMixture(2).fit(blobs(100, 2, 2)[0])
+        assert set(counts()) <= {1}
+    assert counts() == before
