@@ -10,7 +10,8 @@ from fastem._kernels.processor import strip_rows
 from fastem._kernels.simd import fill, fma, total
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import Gaussians
-from fastem._models.kmeans import Partition, plus_plus_seeds
+from fastem._models.partition import Partition
+from fastem._models.seeding import plus_plus_seeds
 
 pytestmark = pytest.mark.parametrize("dtype", ["float64", "float32"])
 sizes = pytest.mark.parametrize(

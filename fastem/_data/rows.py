@@ -100,6 +100,10 @@ class Rows:
         self._shift, self._scale = np.zeros(self.n_features), np.ones(self.n_features)
         self._block: Block | None = None
 
+    def describe_count(self) -> str:
+        left_out = "" if self.n_weighted == len(self.X) else " (not counting rows of weight zero)"
+        return f"{self.n_weighted}{left_out}"
+
     @functools.cached_property
     def summary(self) -> Summary:
         weights = self.relative_weights
@@ -171,7 +175,9 @@ class Rows:
                 return np.arange(len(self.X))
             return np.where(weights > 0, np.cumsum(weights > 0) - 1, -1)
         places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
-        packing.sort_places(labels, np.zeros(labels.max() + 2, np.intp), places)
+        packing.sort_places(
+            labels.astype(np.int32, copy=False), np.zeros(labels.max() + 2, np.intp), places
+        )
         return places
 
 

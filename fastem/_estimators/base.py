@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
+from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastem._data.rows import Rows
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._typing import Array
+
+REFINE_CONSTRAINT = [StrOptions({"auto"}), "boolean"]
 
 
 def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
@@ -39,3 +43,11 @@ def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
             f"{n_features} features as input."
         )
     return table
+
+
+def weighted_total(values: Array, sample_weight: ArrayLike | None) -> tuple[float, float]:
+    """The weighted sum of one value for each row, and the sum of the weights."""
+    weights = check_sample_weight(sample_weight, len(values))
+    if weights is None:
+        return float(values.sum(dtype=np.float64)), len(values)
+    return float((np.where(weights > 0, values, 0) * weights).sum()), float(weights.sum())

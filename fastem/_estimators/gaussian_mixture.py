@@ -18,9 +18,14 @@ from fastem._data.validation import (
     check_labels,
     check_mixing_weights,
     check_parameter,
-    check_sample_weight,
 )
-from fastem._estimators.base import fitting_rows, remember_columns, scoring_table
+from fastem._estimators.base import (
+    REFINE_CONSTRAINT,
+    fitting_rows,
+    remember_columns,
+    scoring_table,
+    weighted_total,
+)
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, MixtureModel, draw, weighted_gaussians
 from fastem._models.gaussians import LEAST_COUNT, Gaussians
@@ -67,6 +72,8 @@ class GaussianMixture(mixture.GaussianMixture):
         Show a progress bar for each start.
     verbose_interval : int, default=10
         Iterations between updates of the bar.
+    refine : "auto" or bool, default="auto"
+        Improve the start by a local search, unless it was given as labels or `means_init`.
 
     Attributes
     ----------
@@ -90,6 +97,7 @@ class GaussianMixture(mixture.GaussianMixture):
         **_PARENT_CONSTRAINTS,
         "reg_covar": [*_PARENT_CONSTRAINTS["reg_covar"], StrOptions({"auto"})],
         "init_params": [*_PARENT_CONSTRAINTS["init_params"], "array-like"],
+        "refine": REFINE_CONSTRAINT,
     }
 
     def __init__(
@@ -109,6 +117,7 @@ class GaussianMixture(mixture.GaussianMixture):
         warm_start: bool = False,
         verbose: int = 0,
         verbose_interval: int = 10,
+        refine: str | bool = "auto",
     ) -> None:
         super().__init__(
             n_components,
@@ -126,6 +135,7 @@ class GaussianMixture(mixture.GaussianMixture):
             verbose=verbose,
             verbose_interval=verbose_interval,
         )
+        self.refine = refine
 
     @classmethod
     def from_parameters(
@@ -209,17 +219,19 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """The weighted mean log density."""
-        log_likelihood, total_weight = self._log_likelihood(X, sample_weight)
+        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
         return log_likelihood / total_weight
 
     def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The Bayesian information criterion; lower is better. Weights count as rows."""
-        log_likelihood, total_weight = self._log_likelihood(X, sample_weight)
+        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
         return -2 * log_likelihood + self._n_parameters() * math.log(total_weight)
 
     def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """Akaike's information criterion; lower is better. Weights count as rows."""
-        return -2 * self._log_likelihood(X, sample_weight)[0] + 2 * self._n_parameters()
+        return (
+            -2 * weighted_total(self.score_samples(X), sample_weight)[0] + 2 * self._n_parameters()
+        )
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> tuple[Array, Array]:
         """Rows in random order, and their components. The seed defaults to the estimator's."""
@@ -241,8 +253,7 @@ class GaussianMixture(mixture.GaussianMixture):
         if rows.n_weighted < self.n_components:
             raise ValueError(
                 f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
-                f"n_samples = {rows.n_weighted}"
-                + ("" if rows.n_weighted == len(rows.X) else " (not counting rows of weight zero)")
+                f"n_samples = {rows.describe_count()}"
             )
         dimensions = SHAPES[self.covariance_type].dimensions(self.n_components, rows.n_features)
         if math.prod(map(int, dimensions)) > _MOST_COVARIANCE_ENTRIES:
@@ -271,7 +282,7 @@ class GaussianMixture(mixture.GaussianMixture):
         if self.precisions_init is not None:
             precisions = _check_spreads(self.precisions_init, "precision", shape, *size)
             given["factors"] = shape.factor_precisions(precisions)
-        return Start(size[0], method, seeds), given
+        return Start(size[0], method, seeds, bool(self.refine)), given
 
     def _is_warm(self) -> bool:
         return self.warm_start and hasattr(self, "precisions_cholesky_")
@@ -312,14 +323,6 @@ class GaussianMixture(mixture.GaussianMixture):
         table = scoring_table(self, X, "means_")
         gaussians = weighted_gaussians(SHAPES[self.covariance_type], *self._factored_attributes())
         return gaussians, table, float_type(table, np.asarray(self.means_))
-
-    def _log_likelihood(self, X: Any, sample_weight: ArrayLike | None) -> tuple[float, float]:
-        """The total over rows, and their total weight."""
-        densities = self.score_samples(X)
-        weights = check_sample_weight(sample_weight, len(densities))
-        if weights is None:
-            return float(densities.sum(dtype=np.float64)), len(densities)
-        return float((np.where(weights > 0, densities, 0) * weights).sum()), float(weights.sum())
 
     def _n_parameters(self) -> int:
         n_components, n_features = np.shape(self.means_)

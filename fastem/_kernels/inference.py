@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import inlined, kernel, micro_kernel
-from fastem._kernels.packing import MOVE_WORK, Batch, read_strip
+from fastem._kernels.compiler import kernel
+from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import TRIANGULAR, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, maximum, store, where
 from fastem._kernels.softmax import softmax
 from fastem._kernels.threads import Schedule, Slab
-from fastem._typing import Array, Vector
+from fastem._typing import Array
 
 
 class Outputs(NamedTuple):
@@ -21,21 +21,6 @@ class Outputs(NamedTuple):
     evidence: Array  # (N,): the log-sum-exp of the scores
     scores: Array  # (N, K)
     responsibilities: Array  # (N, K)
-
-
-@inlined
-def _write_column(vector: Vector, buffer: Array, out: Array) -> None:
-    store(buffer, 0, vector)
-    for lane in range(len(out)):
-        out[lane] = buffer[0, lane]
-
-
-@micro_kernel
-def _write_table(table: Array, out: Array) -> None:
-    """Transpose table (K, lanes) into out (rows, K)."""
-    for lane in range(len(out)):
-        for k in range(out.shape[1]):
-            out[lane, k] = table[k, lane]
 
 
 @kernel
@@ -60,18 +45,18 @@ def _scoring_pass(
             best = maximum(load(scores, k), best)
         if any_lane(best == -np.inf):
             overflowed[0] = True
-        _write_column(label, spare, outputs.labels[start:stop])
-        _write_table(scores, outputs.scores[start:stop])
+        write_column(label, spare, outputs.labels[start:stop])
+        write_table(scores, outputs.scores[start:stop])
         if len(outputs.evidence) + len(outputs.responsibilities) == 0:
             continue
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
-        _write_column(evidence, spare, outputs.evidence[start:stop])
+        write_column(evidence, spare, outputs.evidence[start:stop])
         if len(outputs.responsibilities):
             for k in range(n_components - 1, -1, -1):
                 is_live = n_live > 0 and live[n_live - 1] == k
                 store(scores, k, load(scores, k) * scale if is_live else fill(scores, 0))
                 n_live -= is_live
-            _write_table(scores, outputs.responsibilities[start:stop])
+            write_table(scores, outputs.responsibilities[start:stop])
 
 
 def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool:

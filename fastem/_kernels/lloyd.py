@@ -12,7 +12,7 @@ import numpy as np
 
 from fastem._kernels.compiler import kernel, micro_kernel
 from fastem._kernels.nearest import nearest, rounding_slack
-from fastem._kernels.packing import MOVE_WORK
+from fastem._kernels.packing import MOVE_WORK, prefetch_next
 from fastem._kernels.simd import any_lane, load, smallest, store, total
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
@@ -91,6 +91,7 @@ def _lloyd_pass(
     ranks, slack = scratch[2][slab.thread], rounding_slack(centres)
     inertia, n_moved = 0.0, 0
     for s in range(slab.start, slab.stop):
+        prefetch_next(strips, s)
         labels, margins = memory.labels[s], memory.margins[s]
         listed = candidates[: _spend_margins(labels, margins, memory.grouping, drifts, candidates)]
         nearest(strips[s], centres, listed, distances, ranks)
@@ -101,7 +102,7 @@ def _lloyd_pass(
             continue
         for lane in range(len(labels)):
             old, new = np.intp(labels[lane]), np.intp(ranks[0, lane])
-            if old != new:
+            if old != new and weights[s, lane] > 0:
                 n_moved += 1
                 _transfer(strips[s], lane, weights[s, lane], new, origins, sums[slab.number])
                 if old >= 0:

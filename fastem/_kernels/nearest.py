@@ -1,10 +1,15 @@
-"""The micro-kernel of hard assignment: the softmax at temperature zero."""
+"""Hard assignment: the softmax at temperature zero."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import inlined, micro_kernel
+from fastem._kernels.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
+from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import squared_distances
-from fastem._kernels.simd import any_lane, fill, load, maximum, minimum, store, where
+from fastem._kernels.simd import any_lane, fill, load, maximum, minimum, sqrt, store, where
+from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array, Vector
 
 
@@ -62,3 +67,44 @@ def nearest(
     store(ranks, 2, second)
     if any_lane(second <= load(ranks, 1) * (1 + rounding_slack(centres))):
         _settle_ties(strip, centres, candidates, distances, ranks)
+
+
+class Neighbours(NamedTuple):
+    """What `nearest_pass` writes. Those with no rows are skipped."""
+
+    labels: Array  # (N,)
+    errors: Array  # (N,): squared distance to the nearest centre
+    runner_up: Array  # (N,): squared distance to the next nearest
+    distances: Array  # (N, K), not squared
+
+
+@kernel
+def _nearest_pass(
+    slab: Slab,
+    batch: Batch,
+    centres: Array,
+    everyone: Array,
+    scratch: tuple[Array, Array, Array],
+    out: Neighbours,
+) -> None:
+    strip, table, ranks = scratch[0][slab.thread], scratch[1][slab.thread], scratch[2][slab.thread]
+    lanes = strip.shape[1]
+    for start in range(slab.start * lanes, slab.stop * lanes, lanes):
+        stop = start + read_strip(batch, start, strip)
+        nearest(strip, centres, everyone, table, ranks)
+        write_column(load(ranks, 0), strip, out.labels[start:stop])
+        write_column(load(ranks, 1), strip, out.errors[start:stop])
+        write_column(load(ranks, 2), strip, out.runner_up[start:stop])
+        if len(out.distances):
+            for k in range(len(centres)):
+                store(table, k, sqrt(load(table, k)))
+            write_table(table, out.distances[start:stop])
+
+
+def nearest_pass(batch: Batch, centres: Array, out: Neighbours) -> None:
+    """Measure rows, where they lie, against every centre."""
+    (n_centres, n_features), lanes = centres.shape, strip_rows(centres.dtype)
+    row_work = n_centres * (n_features + 4) + (n_features + out.distances[:1].size) * MOVE_WORK
+    schedule = Schedule(-(-batch.n_rows // lanes), batch.n_rows * row_work)
+    scratch = tuple(schedule.scratch((n, lanes), centres.dtype) for n in (n_features, n_centres, 3))
+    schedule.run(_nearest_pass, batch, centres, np.arange(n_centres, dtype=np.uintp), scratch, out)

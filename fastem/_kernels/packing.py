@@ -1,13 +1,13 @@
-"""Kernels that read rows as the user holds them, and lay them out in strips."""
+"""Kernels that move numbers between the user's rows and strips."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
-from fastem._kernels.simd import prefetch
+from fastem._kernels.simd import prefetch, store
 from fastem._kernels.threads import Schedule, Slab
-from fastem._typing import Array
+from fastem._typing import Array, Vector
 
 # Moving a number to or from a strided place takes about as long as this many multiply-adds.
 MOVE_WORK = 20
@@ -38,6 +38,22 @@ def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
         for lane in range(n_rows, lanes):
             feature[lane] = feature[n_rows - 1]
     return n_rows
+
+
+@inlined
+def write_column(vector: Vector, buffer: Array, out: Array) -> None:
+    """Copy the first lanes to `out`, of any dtype, by way of buffer (1 or more, lanes)."""
+    store(buffer, 0, vector)
+    for lane in range(len(out)):
+        out[lane] = buffer[0, lane]
+
+
+@micro_kernel
+def write_table(table: Array, out: Array) -> None:
+    """Transpose table (K, lanes) into out (rows, K)."""
+    for lane in range(len(out)):
+        for k in range(out.shape[1]):
+            out[lane, k] = table[k, lane]
 
 
 @inlined

@@ -5,6 +5,7 @@ registers, or one part of a strip: a single register. Arithmetic and comparisons
 operators, and a scalar operand is broadcast in the vector's own precision.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -61,12 +62,15 @@ def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     return [_broadcast(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
 
 
-def emit_fma(builder: Any, *operands: Any) -> Any:
-    """a·b + c, fused where the processor can."""
+def _call_llvm(name: str, builder: Any, *operands: Any) -> Any:
     vector = operands[0].type
-    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
-    prototype = ir.FunctionType(vector, [vector] * 3)
+    name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    prototype = ir.FunctionType(vector, [vector] * len(operands))
     return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
+
+
+# a·b + c, fused where the processor can
+emit_fma = functools.partial(_call_llvm, "fmuladd")
 
 
 # Memory
@@ -196,6 +200,11 @@ def maximum(_: Any, a: Any, b: Any) -> Typed:
 def minimum(_: Any, a: Any, b: Any) -> Typed:
     """The smaller in each lane; `b` where either is NaN."""
     return _lanewise(_chooser("<"), a, b)
+
+
+@intrinsic
+def sqrt(_: Any, x: Any) -> Typed:
+    return _lanewise(functools.partial(_call_llvm, "sqrt"), x)
 
 
 @intrinsic

@@ -85,6 +85,10 @@ class Shape(ABC):
         """log det U, which is half that of the precision."""
         return n_features * np.log(self.diagonal(factors)).mean(axis=-1)
 
+    def natural_variance(self, variance: Array) -> Array:
+        """The squared unit in which to measure each feature, given its variance."""
+        return variance
+
     def auto_floor(self, variance: Array) -> Array:
         """`reg_covar="auto"` for features of this variance, ready to add to `diagonal`."""
         return 1e-6 * np.where(variance > 0, np.minimum(variance, 1), 1)
@@ -233,6 +237,9 @@ class Spherical(Diagonal):
 
     def support(self, counts: Array) -> Array:
         return counts
+
+    def natural_variance(self, variance: Array) -> Array:
+        return np.full_like(variance, variance.mean())  # this model itself compares the features
 
     def auto_floor(self, variance: Array) -> Array:
         # A constant feature's floor has no unit, and would swamp features in small ones.

@@ -7,14 +7,9 @@ import numpy as np
 from fastem._data.rows import Rows
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussians import Gaussians
-from fastem._models.kmeans import (
-    KMeansModel,
-    Partition,
-    centres_settled,
-    plus_plus_seeds,
-    random_seeds,
-)
+from fastem._models.kmeans import labels_or_centres_still, lloyd
 from fastem._models.moments import Moments, take_moments
+from fastem._models.seeding import CentreStart, plus_plus_centres, plus_plus_seeds, random_seeds
 from fastem._typing import Array
 from fastem.em import Loop
 
@@ -26,6 +21,7 @@ class Start:
     n_components: int
     method: str | Array  # one of scikit-learn's `init_params`, or a label for each row
     means: Array | None = None  # if given, each row goes to the nearest, whatever the method
+    refine: bool = False
 
     @property
     def is_random(self) -> bool:
@@ -33,7 +29,7 @@ class Start:
 
     def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
         """The moments of the split. The rows are left packed in its order."""
-        labels, seeds = self._split(rows, rng)
+        labels, seeds = self._split(rows, shape, rng)
         block = rows.pack(labels)
         block_labels = block.lay_out(labels)
         # Any member is near enough to take sums about. Sorting has put each label in one run.
@@ -44,18 +40,21 @@ class Start:
             moments += _one_vague_row_each(moments, rows)
         return moments if seeds is None else replace(moments, means=seeds)
 
-    def _split(self, rows: Rows, rng: np.random.RandomState) -> tuple[Array, Array | None]:
+    def _split(
+        self, rows: Rows, shape: Shape, rng: np.random.RandomState
+    ) -> tuple[Array, Array | None]:
         """A label for each row, and the means to start from if they are not those of the labels."""
         if not isinstance(self.method, str):
             return self.method, self.means
         if self.n_components == 1 and self.method == "kmeans":
             return np.zeros(len(rows.X), np.intp), self.means
-        spread = np.sqrt(rows.summary.variance)
+        spread = np.sqrt(shape.natural_variance(rows.summary.variance))
         units = np.where(spread > 0, spread, 1)
         if self.means is not None:
             return _nearest(rows, self.means, units), self.means
         if self.method == "kmeans":
-            return _kmeans_labels(rows.rescaled(units), self.n_components, rng), None
+            start = CentreStart(self.n_components, plus_plus_centres, self.refine)
+            return _kmeans_labels(rows.rescaled(units), start, rng), None
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
         # Random responsibilities would put every mean on the data's own, where EM stalls.
@@ -78,8 +77,7 @@ def _nearest(rows: Rows, means: Array, units: Array) -> Array:
     )
 
 
-def _kmeans_labels(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Array:
-    model = KMeansModel(lambda rows, rng: rows.take(plus_plus_seeds(rows, n_clusters, rng)))
-    partition = Partition(rows, n_clusters)
-    Loop(300, centres_settled(rows, 1e-4)).fit(model, partition, 1, rng)
-    return partition.labels()
+def _kmeans_labels(rows: Rows, start: CentreStart, rng: np.random.RandomState) -> Array:
+    return lloyd(
+        rows, start.centres(rows, rng), Loop(300, labels_or_centres_still(rows, 1e-4))
+    ).labels

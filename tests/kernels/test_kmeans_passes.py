@@ -3,7 +3,7 @@ import pytest
 
 from fastem._data.rows import Rows
 from fastem._kernels.seeding import greedy_seeds
-from fastem._models.kmeans import Partition
+from fastem._models.partition import Partition
 from tests import reference
 from tests.reference import assert_close
 

@@ -1,0 +1,93 @@
+"""What hard and soft k-means share: their starting arguments, and distances from centres."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import ConvergenceWarning
+
+from fastem._data.rows import Rows, float_type
+from fastem._data.validation import check_parameter
+from fastem._estimators.base import fitting_rows, scoring_table
+from fastem._kernels.nearest import Neighbours
+from fastem._models.kmeans import neighbours
+from fastem._models.seeding import CentreStart, plus_plus_centres, random_centres
+from fastem._typing import Array, DType
+
+
+def prepare(
+    estimator: Any, X: Any, sample_weight: ArrayLike | None
+) -> tuple[Rows, CentreStart, int]:
+    """The checked rows, how to start, and how many times."""
+    rows = fitting_rows(estimator, X, sample_weight, min_rows=1)
+    n_clusters, init, n_init = int(estimator.n_clusters), estimator.init, estimator.n_init
+    if rows.n_weighted < n_clusters:
+        raise ValueError(f"n_samples={rows.describe_count()} should be >= n_clusters={n_clusters}.")
+    refine = isinstance(init, str) if estimator.refine == "auto" else estimator.refine
+    if isinstance(init, str):
+        seeder = plus_plus_centres if init == "k-means++" else random_centres
+        usual_n_init = 1 if init == "k-means++" or refine else 10
+    elif callable(init):
+        seeder, usual_n_init = _CalledSeeder(init), 10
+    else:
+        centres = _check_centres(init, n_clusters, rows.n_features)
+        if n_init not in ("auto", 1):
+            warnings.warn(
+                "Explicit initial center position passed: performing only one init in "
+                f"{type(estimator).__name__} instead of n_init={n_init}.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        seeder, usual_n_init, n_init = lambda *_: centres, 1, 1
+    start = CentreStart(n_clusters, seeder, refine)
+    return rows.in_safe_precision(), start, usual_n_init if n_init == "auto" else n_init
+
+
+class _CalledSeeder:
+    def __init__(self, init: Any) -> None:
+        self.init = init
+
+    def __call__(self, rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Array:
+        # A copy, which the function may change, without the rows that must have no say.
+        kept = slice(None) if rows.relative_weights is None else rows.relative_weights > 0
+        centres = self.init(rows.X[kept].astype(rows.dtype), n_clusters, random_state=rng)
+        return _check_centres(centres, n_clusters, rows.n_features)
+
+
+def _check_centres(centres: ArrayLike, n_clusters: int, n_features: int) -> Array:
+    shape = np.shape(centres)
+    if len(shape) == 2 and shape != (n_clusters, n_features):
+        wanted = (
+            f"clusters {n_clusters}"
+            if shape[0] != n_clusters
+            else f"features of the data {n_features}"
+        )
+        raise ValueError(
+            f"The shape of the initial centers {shape} does not match the number of {wanted}."
+        )
+    return check_parameter(centres, "init", (n_clusters, n_features))
+
+
+def warn_if_unoccupied(n_occupied: int, n_clusters: int) -> None:
+    if n_occupied < n_clusters:
+        warnings.warn(
+            f"Number of distinct clusters ({n_occupied}) found smaller than n_clusters "
+            f"({n_clusters}). Possibly due to duplicate points in X.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+
+def scoring_input(estimator: Any, X: Any) -> tuple[Array, Array, DType]:
+    """The checked rows, the current centres, and the precision in which to compare them."""
+    table = scoring_table(estimator, X, "cluster_centers_")
+    given = np.asarray(estimator.cluster_centers_)
+    return table, check_parameter(given, "cluster_centers_", given.shape), float_type(table, given)
+
+
+def measure(estimator: Any, X: Any, wanted: str) -> Array:
+    """One field of `Neighbours` for the estimator's centres."""
+    table, centres, dtype = scoring_input(estimator, X)
+    found: Neighbours = neighbours(table, centres, dtype, wanted)
+    return getattr(found, wanted)

@@ -1,0 +1,131 @@
+"""`KMeans`."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import issparse
+from sklearn import cluster
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from fastem._data.validation import check_sample_weight
+from fastem._estimators.base import REFINE_CONSTRAINT, remember_columns, weighted_total
+from fastem._estimators.centres import measure, prepare, warn_if_unoccupied
+from fastem._models.kmeans import labels_or_centres_still, lloyd, neighbours
+from fastem._typing import Array, Seed
+from fastem.em import Loop
+
+
+class KMeans(cluster.KMeans):
+    """k-means clustering.
+
+    A subclass of `sklearn.cluster.KMeans` with all of its arguments, attributes and methods. From
+    the same centres, in float64, it takes the same steps. Sparse data is left to the parent class.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+    init : {"k-means++", "random"}, callable or array of shape (n_clusters, n_features)
+        A callable is called as `init(X, n_clusters, random_state=rng)`.
+    n_init : int or "auto", default="auto"
+        The number of starts; the lowest inertia is kept. "auto" is 10 for a callable and for
+        unrefined "random" starts, and otherwise 1.
+    max_iter : int, default=300
+    tol : float, default=1e-4
+        Stop when the centres' squared movement is at most this times the features' mean variance,
+        or when no row changes cluster.
+    verbose : int, default=0
+        Show a progress bar for each start.
+    random_state : int or RandomState, optional
+    copy_x, algorithm
+        Accepted, with no effect: X is never changed, and pruning is always on and exact.
+    refine : "auto" or bool, default="auto"
+        Improve each start by a local search, which finds clusters that the start missed.
+        "auto" does so unless `init` is an array or a callable.
+
+    Attributes
+    ----------
+    cluster_centers_ : array of shape (n_clusters, n_features)
+    labels_ : array of shape (n_samples,)
+        The nearest of `cluster_centers_` to each row.
+    inertia_ : float
+        The weighted sum of squared distances to those centres.
+    n_iter_ : int
+    n_features_in_ : int
+    feature_names_in_ : array of str
+        Only after fitting a data frame.
+    """
+
+    _parameter_constraints = {**cluster.KMeans._parameter_constraints, "refine": REFINE_CONSTRAINT}
+    _n_threads = 1  # the parent's sparse methods read it; its own fit sets it
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        verbose: int = 0,
+        random_state: Seed = None,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
+        refine: str | bool = "auto",
+    ) -> None:
+        super().__init__(
+            n_clusters,
+            init=init,
+            n_init=n_init,
+            max_iter=max_iter,
+            tol=tol,
+            verbose=verbose,
+            random_state=random_state,
+            copy_x=copy_x,
+            algorithm=algorithm,
+        )
+        self.refine = refine
+
+    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
+        if issparse(X):
+            return super().fit(X, y, check_sample_weight(sample_weight, X.shape[0]))
+        rows, start, self._n_init = prepare(self, X, sample_weight)
+        rng = check_random_state(self.random_state)
+        loop = Loop(self.max_iter, labels_or_centres_still(rows, self.tol), bool(self.verbose))
+        runs = (lloyd(rows, start.centres(rows, rng), loop) for _ in range(self._n_init))
+        best = min(runs, key=lambda run: run.inertia)
+        if rows.relative_weights is not None:
+            weightless = rows.relative_weights == 0
+            found = neighbours(rows.X[weightless], best.centres, rows.dtype, "labels")
+            best.labels[weightless] = found.labels
+
+        remember_columns(self, X, rows.X)
+        self.cluster_centers_, self.labels_ = best.centres.astype(rows.dtype), best.labels
+        self.inertia_, self.n_iter_ = best.inertia, best.n_iter
+        self._n_features_out = start.n_clusters
+        warn_if_unoccupied(best.n_occupied, start.n_clusters)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
+        """`fit`, then `transform` on the same rows."""
+        return self.fit(X, y, sample_weight).transform(X)
+
+    def predict(self, X: Any) -> Array:
+        """The nearest centre to each row; the first, if several are equally near."""
+        return super().predict(self._like_centres(X)) if issparse(X) else measure(self, X, "labels")
+
+    def transform(self, X: Any) -> Array:
+        """The distance from each row to each centre."""
+        return super().transform(X) if issparse(X) else measure(self, X, "distances")
+
+    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """Minus the inertia of these rows."""
+        if issparse(X):
+            return super().score(self._like_centres(X), y, sample_weight)
+        return -weighted_total(measure(self, X, "errors"), sample_weight)[0]
+
+    def _like_centres(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return X.astype(np.asarray(self.cluster_centers_).dtype, copy=False)

@@ -1,0 +1,90 @@
+"""The E-step of k-means, which remembers its labels from one call to the next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fastem._data.rows import Rows
+from fastem._kernels.lloyd import LloydPass
+from fastem._typing import Array
+
+# Rows are sorted by cluster before these passes, which makes strips agree and margins wide.
+_SORTING_PASSES = (2, 10, 50)
+_LEAST_STRIPS_TO_SORT = 64
+
+
+@dataclass(frozen=True)
+class Clusters:
+    objective: float  # −inertia
+    n_moved: int
+    counts: Array  # (K,), in units of the mean weight
+    means: Array  # (K, D)
+    refills: list[tuple[int, int, float, Array]]  # an empty cluster; a row's cluster, weight and x
+
+
+class Partition:
+    """Rows with their cluster labels, so that an E-step costs only what has changed."""
+
+    def __init__(self, rows: Rows, n_clusters: int, may_sort: bool = True) -> None:
+        self.rows, self.total_weight = rows, rows.total_weight
+        self._block = next(rows.blocks())
+        self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters, rows.n_features)
+        self._may_sort = may_sort and len(self._block.strips) >= _LEAST_STRIPS_TO_SORT
+        self._n_passes = 0
+        self._centres = np.zeros((n_clusters, rows.n_features), rows.dtype)
+        self._counts = self._peak_counts = np.zeros(n_clusters)
+        self._means = np.zeros((n_clusters, rows.n_features))
+
+    def blocks(self) -> Iterator[Self]:
+        yield self
+
+    def labels(self) -> Array:
+        """The last `assign`'s labels, in the user's order. Weightless rows get any label."""
+        return self._block.in_user_order(self._pass.memory.labels).astype(np.int32)
+
+    def errors(self) -> Array:
+        """Likewise, each row's squared distance from its centre."""
+        return self._block.in_user_order(self._pass.memory.errors).astype(np.float64)
+
+    def assign(self, centres: Array) -> Clusters:
+        if self._may_sort and self._n_passes in _SORTING_PASSES:
+            self._sort()
+        self._n_passes += 1
+        objective, n_moved = self._update(centres.astype(self.rows.dtype))
+        if (self._counts < 1e-4 * self._peak_counts).any():
+            # What is left of a sum that lost nearly everything is mostly rounding: start afresh.
+            self._pass.memory.labels.fill(-1)
+            self._counts = self._peak_counts = np.zeros(len(centres))
+            self._update(self._centres)
+        return Clusters(objective, n_moved, self._counts, self._means, self._refills())
+
+    def _update(self, centres: Array) -> tuple[float, int]:
+        steps = np.subtract(centres, self._centres, dtype=np.float64)
+        drifts = np.sqrt(np.einsum("kj,kj->k", steps, steps)).astype(centres.dtype)
+        origins = np.where(self._counts[:, None] > 0, self._means, centres)
+        moves = self._pass(centres, drifts, origins)
+        self._centres, self._counts = centres, self._counts + moves.counts
+        self._peak_counts = np.maximum(self._peak_counts, self._counts)
+        self._means = origins + moves.first / np.where(self._counts > 0, self._counts, 1)[:, None]
+        return -moves.inertia * self.rows.weight_unit, moves.n_rows
+
+    def _sort(self) -> None:
+        labels = self.labels()
+        self._block = self.rows.pack(labels)
+        self._pass = LloydPass(self._block.strips, self._block.weights, *self._centres.shape)
+        self._pass.memory.labels[:] = self._block.lay_out(labels)
+
+    def _refills(self) -> list[tuple[int, int, float, Array]]:
+        """The rows furthest from their centres, one for each empty cluster."""
+        n_empty = len(self._counts) - np.count_nonzero(self._counts)
+        if n_empty == 0:
+            return []
+        memory, places = self._pass.memory, self._block.places[self._block.places >= 0]
+        errors = memory.errors.ravel()[places]
+        furthest = np.argpartition(errors, -n_empty)[: -n_empty - 1 : -1]
+        places = places[furthest[errors[furthest] > 0]]
+        labels, weights = memory.labels.ravel()[places], self._block.weights.ravel()[places]
+        empty, rows = np.flatnonzero(self._counts == 0).tolist(), self._block.rows_at(places)
+        return list(zip(empty, labels.astype(int), weights, rows, strict=False))

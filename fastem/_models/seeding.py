@@ -1,0 +1,82 @@
+"""Where the centres of k-means start."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastem._data.rows import Rows
+from fastem._kernels.seeding import greedy_seeds
+from fastem._models.partition import Partition
+from fastem._models.search import improve
+from fastem._typing import Array
+
+# Takes rows, a number of centres and randomness; returns centres.
+Seeder = Callable[[Rows, int, np.random.RandomState], Array]
+
+
+@dataclass(frozen=True)
+class CentreStart:
+    n_clusters: int
+    seeder: Seeder
+    refine: bool
+
+    def centres(self, rows: Rows, rng: np.random.RandomState) -> Array:
+        if not self.refine or self.n_clusters == 1:
+            return self.seeder(rows, self.n_clusters, rng)
+        sample = representative_sample(rows, self.n_clusters, rng)
+        return improve(sample, self.seeder(sample, self.n_clusters, rng), rng)
+
+
+def representative_sample(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Rows:
+    """Weighted rows, far fewer if there are many, on which any centres have about the same error.
+
+    Rows are kept more often, with less weight, where a rough clustering has a small cluster or a
+    large error. A uniform sample would miss the rare, remote groups that dominate the inertia.
+    """
+    size = max(4096, 128 * n_clusters)
+    if rows.n_weighted <= 2 * size:
+        return Rows(rows.take(np.arange(len(rows.X))).astype(rows.dtype), rows.relative_weights)
+    pilot = Rows(rows.take(draw_rows(rows, size // 4, rng)).astype(rows.dtype))
+    partition = Partition(rows, n_clusters)
+    counts = partition.assign(plus_plus_centres(pilot, n_clusters, rng)).counts
+    weights = 1 if rows.relative_weights is None else rows.relative_weights
+    errors = weights * partition.errors()
+    chances = weights * (size / 2 / n_clusters / np.maximum(counts, 1e-300))[partition.labels()]
+    chances += errors * (size / 2 / (errors.sum() or 1))
+    kept = np.flatnonzero(np.random.default_rng(rng.randint(2**31)).random(len(chances)) < chances)
+    if len(kept) < n_clusters:  # a few rows hold nearly all of the weight
+        kept = np.argpartition(chances, -n_clusters)[-n_clusters:]
+    kept_weights = np.broadcast_to(weights, chances.shape)[kept] / np.minimum(chances[kept], 1)
+    return Rows(rows.take(kept).astype(rows.dtype), kept_weights)
+
+
+def draw_rows(rows: Rows, n_rows: int, rng: np.random.RandomState, replace: bool = True) -> Array:
+    """The indices of rows drawn in proportion to their weights."""
+    weights = rows.relative_weights
+    chances = None if weights is None else weights / weights.sum()
+    return rng.choice(len(rows.X), n_rows, replace, chances)
+
+
+def random_seeds(rows: Rows, n_seeds: int, rng: np.random.RandomState) -> Array:
+    return draw_rows(rows, n_seeds, rng, replace=False)
+
+
+def plus_plus_seeds(rows: Rows, n_seeds: int, rng: np.random.RandomState) -> Array:
+    """The indices of rows chosen by weighted, greedy k-means++."""
+    block = next(rows.blocks())
+    first = block.places[draw_rows(rows, 1, rng)[0]]
+    uniforms = rng.random_sample((n_seeds, 3 + int(math.log(n_seeds))))
+    places = greedy_seeds(block.strips, block.weights, rows.n_features, first, uniforms)
+    row_at = np.empty(block.weights.size + 1, np.intp)
+    row_at[block.places] = np.arange(len(block.places))
+    return row_at[places]
+
+
+def random_centres(rows: Rows, n_centres: int, rng: np.random.RandomState) -> Array:
+    return rows.take(random_seeds(rows, n_centres, rng))
+
+
+def plus_plus_centres(rows: Rows, n_centres: int, rng: np.random.RandomState) -> Array:
+    return rows.take(plus_plus_seeds(rows, n_centres, rng))
