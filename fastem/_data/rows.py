@@ -71,7 +71,7 @@ class Block:
 
     def in_user_order(self, values: Array) -> Array:
         """The inverse of `lay_out`. Rows that were left out get an arbitrary row's value."""
-        return values.ravel().take(self.places)
+        return values.ravel()[self.places]
 
     def rows_at(self, places: Array) -> Array:
         strip, lane = np.divmod(places, self.strips.shape[2])
@@ -96,8 +96,8 @@ class Rows:
         self.total_weight = float(len(X) if weights is None else weights.sum())
         self.weight_unit = self.total_weight / self.n_weighted
         self.relative_weights = None if weights is None else weights / self.weight_unit
-        # Packing and `take` give (x − shift) · scale.
-        self._shift, self._scale = np.zeros(self.n_features), np.ones(self.n_features)
+        # Packing and `take` give (x − shift) · scale, unless these are empty.
+        self._shift = self._scale = np.empty(0)
         self._block: Block | None = None
 
     def describe_count(self) -> str:
@@ -133,10 +133,10 @@ class Rows:
         return other
 
     def rescaled(self, units: Array) -> Self:
-        """These rows centred, with each feature measured in its entry of `units`."""
+        """The user's rows centred, with each feature measured in its entry of `units`."""
         mean, variance, reach = self.summary
         other = self._unpacked_twin()
-        other._shift, other._scale = self._shift + mean / self._scale, self._scale / units
+        other._shift, other._scale = mean, 1 / units
         other.summary = Summary(mean * 0, variance / units**2, reach / units)
         return other
 
@@ -145,7 +145,8 @@ class Rows:
         return copy.copy(self)
 
     def take(self, indices: Array) -> Array:
-        return (self.X[indices].astype(np.float64) - self._shift) * self._scale
+        rows = self.X[indices].astype(np.float64)
+        return (rows - self._shift) * self._scale if len(self._shift) else rows
 
     def blocks(self) -> Iterator[Block]:
         yield self._block or self.pack()
@@ -175,9 +176,7 @@ class Rows:
                 return np.arange(len(self.X))
             return np.where(weights > 0, np.cumsum(weights > 0) - 1, -1)
         places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
-        packing.sort_places(
-            labels.astype(np.int32, copy=False), np.zeros(labels.max() + 2, np.intp), places
-        )
+        packing.sort_places(labels, places)
         return places
 
 

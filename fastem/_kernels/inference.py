@@ -38,7 +38,7 @@ def _scoring_pass(
     favourite = 0
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         stop = start + read_strip(batch, start, strip)
-        favourite = score(strip, components, favourite, spare, scores)
+        favourite = score(strip, components, favourite, spare, scores, 0)
         best, label = fill(strip, -np.inf), fill(strip, 0)
         for k in range(n_components):
             label = where(load(scores, k) > best, k, label)

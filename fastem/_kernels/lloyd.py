@@ -1,21 +1,39 @@
 """Lloyd's assignment step, with exact pruning.
 
 Each strip remembers a margin for each centre: how much further that centre is, at least, than
-the nearest one, for every row of the strip. Moving the centres can shrink a margin by no more
-than they moved, so a centre is measured again only when its margin is used up.
+the nearest one, for every row of the strip. A margin shrinks by no more than its centre
+moved plus the nearest retreated, and a centre is measured again only when that uses it up.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from fastem._kernels.compiler import kernel, micro_kernel
-from fastem._kernels.nearest import nearest, rounding_slack
-from fastem._kernels.packing import MOVE_WORK, prefetch_next
-from fastem._kernels.simd import any_lane, load, smallest, store, total
+from fastem._kernels.compiler import inlined, kernel
+from fastem._kernels.nearest import measure, rank, rounding_slack
+from fastem._kernels.packing import MOVE_WORK
+from fastem._kernels.processor import REGISTER_BYTES, aligned
+from fastem._kernels.simd import (
+    fill,
+    fma,
+    lane_bits,
+    largest,
+    load,
+    load_part,
+    maximum,
+    minimum,
+    prefetch,
+    smallest,
+    sqrt,
+    store,
+    total,
+    where,
+)
 from fastem._kernels.threads import Schedule, Slab
-from fastem._typing import Array
+from fastem._typing import Array, Vector
+
+_SUM_LANES = REGISTER_BYTES // 8
 
 
 class Memory(NamedTuple):
@@ -23,55 +41,98 @@ class Memory(NamedTuple):
 
     labels: Array  # (strips, lanes), or −1 for a row that is in no cluster's sums yet
     errors: Array  # (strips, lanes): squared distance to the nearest centre
-    margins: Array  # (strips, groups), or 0 where nothing is known
+    margins: Array  # (strips, vectors, lanes): 0 for a centre that is some row's nearest
     grouping: int  # centre k shares the margin k >> grouping, which bounds memory for large K
 
 
 class Moves(NamedTuple):
     inertia: float
     n_rows: int  # how many changed cluster
+    n_measured: int  # pairs of a strip and a centre
     counts: Array  # (K,): the weight that each cluster gained
     first: Array  # (K, D): the Σ w (x − origin) that it gained
 
 
-@micro_kernel
-def _spend_margins(labels: Array, margins: Array, grouping: int, drifts: Array, out: Array) -> int:
-    """List in `out` the centres whose margin is used up, and return how many."""
-    own_drift = drifts[0] * 0
-    for lane in range(len(labels)):
-        drift = drifts[np.intp(labels[lane])]
-        own_drift = drift if drift > own_drift else own_drift
-    n_candidates = 0
-    for group in range(len(margins)):
-        margins[group] -= drifts[group << grouping] + own_drift
-    for k in range(len(drifts)):
-        out[n_candidates] = k
-        n_candidates += margins[k >> grouping] <= 0
-    return n_candidates
+@inlined
+def _append(bits: int, first: int, grouping: int, n_centres: int, out: Array, length: int) -> int:
+    """List the centres of the groups whose bits are set, and return the list's new length."""
+    while bits:
+        group = first + trailing_zeros(bits)
+        bits &= bits - 1
+        out[np.uintp(length)] = group << grouping
+        length += 1
+        if grouping:
+            for k in range((group << grouping) + 1, min((group + 1) << grouping, n_centres)):
+                out[length] = k
+                length += 1
+    return length
 
 
-@micro_kernel
+@inlined
+def _measure_within_reach(
+    strip: Array, centres: Array, drifts: Array, memory: Memory, s: int, listed: Array, out: Array
+) -> tuple[Vector, int]:
+    """Measure the centres that were some row's nearest, then those whose margin is now used up.
+
+    Returns each row's least squared distance, and the number of centres `listed`.
+    """
+    margins, grouping, lanes = memory.margins[s], memory.grouping, strip.shape[1]
+    n_old = 0
+    for v in range(len(margins)):
+        was_nearest = lane_bits(load(margins, v) <= 0)
+        n_old = _append(was_nearest, v * lanes, grouping, len(centres), listed, n_old)
+    best = measure(strip, centres, listed[:n_old], out, strip.size * strip.itemsize)
+    retreat = largest(sqrt(best) * (1 + rounding_slack(centres)) - sqrt(load(memory.errors, s)))
+    n_listed = n_old
+    for v in range(len(margins)):
+        before = load(margins, v)
+        after = where(before > 0, maximum(before - load(drifts, v) - retreat, 0), 0)
+        store(margins, v, after)
+        spent = lane_bits(before > 0) & lane_bits(after == 0)
+        n_listed = _append(spent, v * lanes, grouping, len(centres), listed, n_listed)
+    return minimum(
+        measure(strip, centres, listed[n_old:n_listed], out, strip.size * strip.itemsize), best
+    ), n_listed
+
+
+@inlined
 def _renew_margins(
-    candidates: Array, distances: Array, best: Array, slack: float, margins: Array, grouping: int
-) -> None:
-    """A gap between squared distances is least, as a gap between distances, in the furthest row."""
-    furthest = -smallest(0 - load(best, 0))
-    radius = math.sqrt(furthest) * (1 + 2 * slack)
+    candidates: Array,
+    distances: Array,
+    best: Vector,
+    slack: float,
+    gaps: Array,
+    margins: Array,
+    grouping: int,
+) -> int:
+    """Renew the spent margins. Keep the candidates that could be some row's nearest: how many."""
+    furthest, n_kept = largest(best), 0
+    for v in range(len(margins)):
+        store(gaps, v, fill(gaps, np.inf))
     for index in range(len(candidates)):
-        margins[candidates[index] >> grouping] = np.inf
-    for index in range(len(candidates)):
-        gap = smallest(load(distances, index) - load(best, 0))
-        margin = (math.sqrt(furthest + gap) - radius) * 0.99  # spare for rounding as it is spent
-        group = candidates[index] >> grouping
-        margins[group] = margins[group] if margins[group] < margin else margin
+        k = candidates[index]
+        gap, group = smallest(load(distances, k) - best), k >> np.uintp(grouping)
+        gaps[group] = gaps[group] if gaps[group] < gap else gap
+        candidates[np.uintp(n_kept)] = k
+        n_kept += not gap > slack * furthest
+    # A gap between squared distances is least, as a gap between distances, in the furthest row.
+    radius = sqrt(fill(gaps, furthest)) * (1 + 2 * slack)
+    for v in range(len(margins)):
+        renewed = (sqrt(load(gaps, v) + furthest) - radius) * 0.99  # spare for later roundings
+        store(margins, v, where(load(margins, v) > 0, load(margins, v), maximum(renewed, 0)))
+    return n_kept
 
 
-@micro_kernel
-def _transfer(strip: Array, lane: int, weight: float, k: int, origins: Array, sums: Array) -> None:
-    origin, row = origins[k], sums[k]
-    for j in range(len(origin)):
-        row[j] += weight * (strip[j, lane] - origin[j])
-    row[len(origin)] += weight
+@inlined
+def _add_row(row: Array, weight: float, origin: Array, sums: Array) -> None:
+    for v in range(len(origin) // _SUM_LANES):
+        store(sums, v, fma(load_part(row, v) - load_part(origin, v), weight, load_part(sums, v)))
+
+
+@inlined
+def _prefetch_next(array: Array, s: int) -> None:
+    for byte in range(0, array.strides[0], 64):
+        prefetch(array, (s + 1) * array.strides[0] + byte)
 
 
 @kernel
@@ -87,28 +148,35 @@ def _lloyd_pass(
     tallies: Array,
     sums: Array,
 ) -> None:
-    candidates, distances = scratch[0][slab.thread], scratch[1][slab.thread]
-    ranks, slack = scratch[2][slab.thread], rounding_slack(centres)
-    inertia, n_moved = 0.0, 0
+    thread, slack, grouping = slab.thread, rounding_slack(centres), memory.grouping
+    listed, distances, ranks = scratch[0][thread], scratch[1][thread], scratch[2][thread]
+    gaps, row, gains = scratch[3][thread], scratch[4][thread], sums[slab.number]
+    inertia, n_moved, n_measured = 0.0, 0, 0
     for s in range(slab.start, slab.stop):
-        prefetch_next(strips, s)
-        labels, margins = memory.labels[s], memory.margins[s]
-        listed = candidates[: _spend_margins(labels, margins, memory.grouping, drifts, candidates)]
-        nearest(strips[s], centres, listed, distances, ranks)
-        _renew_margins(listed, distances, ranks[1], slack, margins, memory.grouping)
-        store(memory.errors, s, load(ranks, 1))
-        inertia += total(load(weights, s) * load(ranks, 1))
-        if not any_lane(load(ranks, 0) != load(labels, 0)):
-            continue
-        for lane in range(len(labels)):
+        _prefetch_next(memory.margins, s)
+        for array in (weights, memory.labels, memory.errors):
+            _prefetch_next(array, s)
+        strip, labels, margins = strips[s], memory.labels[s], memory.margins[s]
+        best, n_listed = _measure_within_reach(strip, centres, drifts, memory, s, listed, distances)
+        n_kept = _renew_margins(listed[:n_listed], distances, best, slack, gaps, margins, grouping)
+        rank(strip, centres, listed[:n_kept], distances, ranks)
+        store(memory.errors, s, best)
+        inertia += total(load(weights, s) * best)
+        n_measured += n_listed
+        moved = lane_bits(load(ranks, 0) != load(labels, 0)) & lane_bits(load(weights, s) > 0)
+        while moved:
+            lane = np.uintp(trailing_zeros(moved))
+            moved &= moved - 1
+            n_moved += 1
+            for j in range(centres.shape[1]):
+                row[j] = strip[j, lane]
             old, new = np.intp(labels[lane]), np.intp(ranks[0, lane])
-            if old != new and weights[s, lane] > 0:
-                n_moved += 1
-                _transfer(strips[s], lane, weights[s, lane], new, origins, sums[slab.number])
-                if old >= 0:
-                    _transfer(strips[s], lane, -weights[s, lane], old, origins, sums[slab.number])
+            _add_row(row, weights[s, lane], origins[new], gains[new])
+            if old >= 0:
+                _add_row(row, -weights[s, lane], origins[old], gains[old])
         store(labels, 0, load(ranks, 0))
-    tallies[slab.number, 0], tallies[slab.number, 1] = inertia, n_moved
+    tally = tallies[slab.number]
+    tally[0], tally[1], tally[2] = inertia, n_moved, n_measured
 
 
 class LloydPass:
@@ -117,28 +185,41 @@ class LloydPass:
     def __init__(self, strips: Array, weights: Array, n_centres: int, n_features: int) -> None:
         n_strips, _, lanes = strips.shape
         self._strips, self._weights = strips, weights
-        work = n_strips * lanes * (n_centres * (n_features + 4) // 2 + n_features * MOVE_WORK)
-        self._schedule = Schedule(n_strips, work, 8 * n_centres * (n_features + 1), strips.nbytes)
-        self._scratch = (
-            self._schedule.scratch((n_centres + 1,), np.uintp),
-            self._schedule.scratch((n_centres, lanes), strips.dtype),
-            self._schedule.scratch((3, lanes), strips.dtype),
-        )
-        self._sums = self._schedule.accumulators(n_centres, n_features + 1)
-        self._tallies = np.empty((self._schedule.n_slabs, 2))
         # No more margins to a row than it has features, or 16.
         grouping = ((n_centres - 1) // (lanes * max(16, n_features))).bit_length()
-        margins = np.zeros((n_strips, ((n_centres - 1) >> grouping) + 1), strips.dtype)
-        self.memory = Memory(np.full_like(weights, -1), np.empty_like(weights), margins, grouping)
+        self._group_starts = np.arange(0, n_centres, 1 << grouping)
+        n_vectors = -(-len(self._group_starts) // lanes)
+        margins = np.zeros((n_strips, n_vectors, lanes), strips.dtype)
+        margins.reshape(n_strips, -1)[:, len(self._group_starts) :] = np.inf  # no such centres
+        self.memory = Memory(np.full_like(weights, -1), np.zeros_like(weights), margins, grouping)
+        self._drifts = np.zeros(n_vectors * lanes, strips.dtype)
+
+        # Sums fill whole registers, with a last feature of 1 to count the weight.
+        width = (n_features // _SUM_LANES + 1) * _SUM_LANES
+        work = n_strips * lanes * (n_centres * (n_features + 4) // 2 + n_features * MOVE_WORK)
+        self._schedule = schedule = Schedule(n_strips, work, 8 * n_centres * width, strips.nbytes)
+        self._scratch = (
+            schedule.scratch((n_centres,), np.uintp),
+            schedule.scratch((n_centres, lanes), strips.dtype),
+            schedule.scratch((3, lanes), strips.dtype),
+            schedule.scratch((n_vectors * lanes,), strips.dtype),
+            schedule.scratch((width,), np.float64),
+        )
+        self._scratch[-1].fill(1)
+        self._origins = np.zeros((n_centres, width))
+        self._sums = aligned((schedule.n_slabs, n_centres, width), np.float64)
+        self._tallies = np.empty((schedule.n_slabs, 3))
 
     def __call__(self, centres: Array, drifts: Array, origins: Array) -> Moves:
         """Reassign the rows. No centre is further than its drift from where it last was."""
-        if size := self.memory.grouping and 1 << self.memory.grouping:
-            largest = np.maximum.reduceat(drifts, np.arange(0, len(drifts), size))
-            drifts = np.repeat(largest, size)[: len(drifts)]
-        arguments = centres, drifts, origins, self.memory, self._scratch, self._tallies, self._sums
-        self._schedule.run(_lloyd_pass, self._strips, self._weights, *arguments)
-        inertia, n_rows = self._tallies.sum(axis=0)
-        sums = self._sums.sum(axis=0)
+        n_features = centres.shape[1]
+        self._drifts[: len(self._group_starts)] = np.maximum.reduceat(drifts, self._group_starts)
+        self._origins[:, :n_features] = origins
         self._sums.fill(0)
-        return Moves(float(inertia), int(n_rows), sums[:, -1], sums[:, :-1])
+        inputs = self._strips, self._weights, centres, self._drifts, self._origins
+        self._schedule.run(
+            _lloyd_pass, *inputs, self.memory, self._scratch, self._tallies, self._sums
+        )
+        inertia, n_rows, n_measured = self._tallies.sum(axis=0).tolist()
+        sums = self._sums.sum(axis=0)
+        return Moves(inertia, int(n_rows), int(n_measured), sums[:, -1], sums[:, :n_features])

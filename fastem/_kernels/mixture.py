@@ -16,7 +16,6 @@ from fastem._kernels.moments import (
     block_layout,
     claim,
 )
-from fastem._kernels.packing import prefetch_next
 from fastem._kernels.processor import BLOCK, PARTS
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
 from fastem._kernels.simd import fill, load, store, total, where
@@ -59,12 +58,11 @@ def _mixture_pass(
     for k in range(len(origins)):
         claims.lengths[k] = 0
     for s in range(slab.start, slab.stop):
-        prefetch_next(strips, s)
         if len(labels):
             for k in range(len(origins)):
                 store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
         else:
-            favourite = score(strips[s], components, favourite, spare, scores)
+            favourite = score(strips[s], components, favourite, spare, scores, strips.strides[0])
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         weight = load(weights, s)
         objective += total(weight * evidence)

@@ -7,7 +7,7 @@ import numpy as np
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
 from fastem._kernels.processor import strip_rows
-from fastem._kernels.scores import squared_distances
+from fastem._kernels.scores import share_of, squared_distances
 from fastem._kernels.simd import any_lane, fill, load, maximum, minimum, sqrt, store, where
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array, Vector
@@ -19,12 +19,19 @@ def rounding_slack(centres: Array) -> float:
     return (centres.shape[1] + 4) * (2.0**-23 if centres.itemsize == 4 else 2.0**-52)
 
 
-@inlined
-def _rank(
-    distance: Vector, k: int, label: Vector, best: Vector, second: Vector
-) -> tuple[Vector, Vector, Vector]:
-    second = minimum(maximum(distance, best), second)
-    return where(distance < best, k, label), minimum(distance, best), second
+@micro_kernel
+def measure(
+    strip: Array, centres: Array, candidates: Array, distances: Array, ahead: int
+) -> Vector:
+    """Write the candidates' squared distances into (K, lanes), and return each row's least."""
+    best = fill(strip, np.inf)
+    for index in range(0, len(candidates), 2):
+        k0, k1 = candidates[index], candidates[min(index + 1, len(candidates) - 1)]
+        d0, d1 = squared_distances(strip, centres, None, k0, k1, share_of(ahead, index // 2))
+        store(distances, k0, d0)
+        store(distances, k1, d1)
+        best = minimum(minimum(d0, d1), best)
+    return best
 
 
 @micro_kernel
@@ -35,37 +42,32 @@ def _settle_ties(
     for lane in range(strip.shape[1]):
         limit, least = ranks[1, lane] * (1 + rounding_slack(centres)), np.inf
         for index in range(len(candidates) if ranks[2, lane] <= limit else 0):
-            if distances[index, lane] <= limit:
+            k = candidates[index]
+            if distances[k, lane] <= limit:
                 distance = 0.0
                 for j in range(centres.shape[1]):
-                    error = np.float64(strip[j, lane]) - centres[candidates[index], j]
+                    error = np.float64(strip[j, lane]) - centres[k, j]
                     distance += error * error
-                if distance < least:
-                    ranks[0, lane], least = candidates[index], distance
+                if distance < least or (distance == least and k < ranks[0, lane]):
+                    ranks[0, lane], least = k, distance
 
 
 @micro_kernel
-def nearest(
-    strip: Array, centres: Array, candidates: Array, distances: Array, ranks: Array
-) -> None:
-    """Find each row's nearest centre among the ascending `candidates`; the first wins a tie.
+def rank(strip: Array, centres: Array, candidates: Array, distances: Array, ranks: Array) -> None:
+    """Find each row's nearest among the measured `candidates`; the lowest number wins a tie.
 
-    Writes their squared distances (candidates, lanes), and in ranks (3, lanes) the nearest centre,
-    its squared distance and the runner-up's.
+    Writes ranks (3, lanes): the nearest centre, its squared distance, and the runner-up's.
     """
     label, best, second = fill(strip, 0), fill(strip, np.inf), fill(strip, np.inf)
-    for i0 in range(0, len(candidates), 2):
-        i1 = min(i0 + 1, len(candidates) - 1)
-        d0, d1 = squared_distances(strip, centres, None, candidates[i0], candidates[i1])
-        store(distances, i0, d0)
-        store(distances, i1, d1)
-        label, best, second = _rank(d0, candidates[i0], label, best, second)
-        if i1 > i0:
-            label, best, second = _rank(d1, candidates[i1], label, best, second)
+    for index in range(len(candidates)):
+        distance = load(distances, candidates[index])
+        second = minimum(maximum(distance, best), second)
+        label = where(distance < best, np.intp(candidates[index]), label)
+        best = minimum(distance, best)
     store(ranks, 0, label)
     store(ranks, 1, best)
     store(ranks, 2, second)
-    if any_lane(second <= load(ranks, 1) * (1 + rounding_slack(centres))):
+    if any_lane(second <= best * (1 + rounding_slack(centres))):
         _settle_ties(strip, centres, candidates, distances, ranks)
 
 
@@ -91,7 +93,8 @@ def _nearest_pass(
     lanes = strip.shape[1]
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         stop = start + read_strip(batch, start, strip)
-        nearest(strip, centres, everyone, table, ranks)
+        measure(strip, centres, everyone, table, 0)
+        rank(strip, centres, everyone, table, ranks)
         write_column(load(ranks, 0), strip, out.labels[start:stop])
         write_column(load(ranks, 1), strip, out.errors[start:stop])
         write_column(load(ranks, 2), strip, out.runner_up[start:stop])

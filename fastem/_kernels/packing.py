@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
-from fastem._kernels.simd import prefetch, store
+from fastem._kernels.processor import strip_rows
+from fastem._kernels.simd import largest, load, maximum, store, total, where
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array, Vector
 
@@ -56,14 +57,6 @@ def write_table(table: Array, out: Array) -> None:
             out[lane, k] = table[k, lane]
 
 
-@inlined
-def prefetch_next(strips: Array, s: int) -> None:
-    """Ask for the strip after s, or as much of it as can be in flight at once."""
-    strip_bytes = strips.strides[0]
-    for byte in range(0, min(strip_bytes, 8192), 64):
-        prefetch(strips, (s + 1) * strip_bytes + byte)
-
-
 @kernel
 def _pack(
     slab: Slab, batch: Batch, places: Array, shift: Array, scale: Array, strips: Array
@@ -75,55 +68,72 @@ def _pack(
         strip, lane = strips[np.uintp(places[row]) // lanes], np.uintp(places[row]) % lanes
         for j in range(batch.n_features):
             value = batch.values[np.uintp(row * batch.row_step + j * batch.feature_step)]
-            strip[j, lane] = (value - shift[j]) * scale[j]
+            if len(shift):
+                strip[j, lane] = (value - shift[j]) * scale[j]
+            else:
+                strip[j, lane] = value
 
 
 def pack(batch: Batch, places: Array, shift: Array, scale: Array, strips: Array) -> None:
-    """Put (row − shift) · scale at each row's place in the strips, unless that is negative."""
+    """Put each row at its place in the strips, unless that is negative.
+
+    Unless `shift` is empty, what is put there is (row − shift) · scale.
+    """
     schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK)
     schedule.run(_pack, batch, places, shift, scale, strips)
 
 
 @kernel
-def sort_places(labels: Array, starts: Array, places: Array) -> None:
-    """A stable counting sort of the rows whose place is not negative.
-
-    `starts` is zeroed scratch, one longer than the number of different labels.
-    """
-    for row in range(len(labels)):
-        starts[labels[row] + 1] += places[row] >= 0
-    for label in range(1, len(starts)):
-        starts[label] += starts[label - 1]
-    for row in range(len(labels)):
-        if places[row] >= 0:
-            places[row] = starts[labels[row]]
-            starts[labels[row]] += 1
+def _count_labels(slab: Slab, labels: Array, places: Array, counts: Array) -> None:
+    for row in range(np.uintp(slab.start), np.uintp(slab.stop)):
+        counts[slab.number, np.uintp(labels[row])] += places[row] >= 0
 
 
 @kernel
-def _summarise(slab: Slab, batch: Batch, weights: Array, origin: Array, sums: Array) -> None:
-    first, second, reach = sums[slab.number, 0], sums[slab.number, 1], sums[slab.number, 2]
-    for start in range(slab.start, slab.stop, 128):  # rows that stay in cache for all features
+def _assign_places(slab: Slab, labels: Array, places: Array, next_places: Array) -> None:
+    for row in range(np.uintp(slab.start), np.uintp(slab.stop)):
+        if places[row] >= 0:
+            places[row] = next_places[slab.number, np.uintp(labels[row])]
+            next_places[slab.number, np.uintp(labels[row])] += 1
+
+
+def sort_places(labels: Array, places: Array) -> None:
+    """A stable counting sort of the rows whose place is not negative."""
+    labels, n_labels = labels.astype(np.int32, copy=False), int(labels.max()) + 1
+    schedule = Schedule(len(labels), len(labels) * 4 * MOVE_WORK, 8 * n_labels, labels.nbytes)
+    counts = np.zeros((schedule.n_slabs, n_labels), np.intp)
+    schedule.run(_count_labels, labels, places, counts)
+    ends = counts.T.cumsum().reshape(n_labels, -1).T
+    schedule.run(_assign_places, labels, places, np.subtract(ends, counts, order="C"))
+
+
+@kernel
+def _summarise(
+    slab: Slab, batch: Batch, weights: Array, origin: Array, scratch: Array, sums: Array
+) -> None:
+    strip, weight = scratch[slab.thread, 1:], scratch[slab.thread, 0]
+    lanes = len(weight)
+    for start in range(slab.start * lanes, slab.stop * lanes, lanes):
+        n_rows = read_strip(batch, start, strip)
+        for lane in range(lanes):
+            weight[lane] = 0 if lane >= n_rows else weights[start + lane] if len(weights) else 1
         for j in range(batch.n_features):
-            column = batch.values[j * batch.feature_step :]
-            linear = square = furthest = 0.0
-            for row in range(start, min(start + 128, slab.stop)):
-                weight = weights[np.uintp(row)] if len(weights) else 1.0
-                error = column[np.uintp(row * batch.row_step)] - origin[j] if weight else 0.0
-                linear += weight * error
-                square += weight * error * error
-                furthest = abs(error) if abs(error) > furthest else furthest
-            first[j] += linear
-            second[j] += square
-            reach[j] = max(reach[j], furthest)
+            error = where(load(weight, 0) > 0, load(strip, j) - origin[j], 0)
+            sums[slab.number, 0, j] += total(load(weight, 0) * error)
+            sums[slab.number, 1, j] += total(load(weight, 0) * error * error)
+            sums[slab.number, 2, j] = max(
+                sums[slab.number, 2, j], largest(maximum(error, 0 - error))
+            )
 
 
 def summarise(batch: Batch, weights: Array, origin: Array) -> tuple[Array, Array, Array]:
-    """Per feature, Σ w e, Σ w e² and the largest |e|, where e = x − origin.
+    """Per feature, in float64, Σ w e, Σ w e² and the largest |e|, where e = x − origin.
 
     Empty `weights` count as ones. Rows of weight zero are left out.
     """
-    schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK)
+    lanes = strip_rows(np.float64)
+    schedule = Schedule(-(-batch.n_rows // lanes), batch.n_rows * batch.n_features * MOVE_WORK)
+    scratch = schedule.scratch((1 + batch.n_features, lanes), np.float64)
     sums = schedule.accumulators(3, batch.n_features)
-    schedule.run(_summarise, batch, weights, origin, sums)
+    schedule.run(_summarise, batch, weights, origin, scratch, sums)
     return sums[:, 0].sum(axis=0), sums[:, 1].sum(axis=0), sums[:, 2].max(axis=0)

@@ -2,6 +2,9 @@
 
 A strip is (D, lanes). Each row is centred on the component's own mean before anything is
 multiplied, so no digits are lost however far apart the components lie.
+
+While one strip is scored, the strip `ahead` bytes on is fetched, a cache line at a time. A burst
+of prefetches would stall the core. With `ahead` = 0 nothing new is fetched.
 """
 
 from typing import NamedTuple
@@ -9,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastem._kernels.compiler import inlined, micro_kernel
-from fastem._kernels.processor import BLOCK
-from fastem._kernels.simd import any_lane, fill, fma, load, maximum, store
+from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES
+from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store
 from fastem._typing import Array, Vector
 
 # How `Components.factors` is read.
@@ -37,8 +40,20 @@ def spare_rows(components: Components) -> int:
 
 
 @inlined
-def _centre(strip: Array, mean: Array, j: int, centred: Array | None) -> Vector:
-    error = load(strip, j) - mean[j]
+def share_of(ahead: int, turn: int) -> int:
+    """Successive turns over a strip fetch different registers of the one `ahead`."""
+    return ahead + (turn & (PARTS - 1)) * REGISTER_BYTES
+
+
+@inlined
+def _read(strip: Array, j: int, ahead: int) -> Vector:
+    prefetch(strip, ahead + j * PARTS * REGISTER_BYTES)
+    return load(strip, j)
+
+
+@inlined
+def _centre(strip: Array, mean: Array, j: int, centred: Array | None, ahead: int) -> Vector:
+    error = _read(strip, j, ahead) - mean[j]
     if centred is not None:
         store(centred, j, error)
     return error
@@ -46,7 +61,7 @@ def _centre(strip: Array, mean: Array, j: int, centred: Array | None) -> Vector:
 
 @inlined
 def _project_head(
-    strip: Array, mean: Array, factor: Array, head: int, centred: Array | None
+    strip: Array, mean: Array, factor: Array, head: int, centred: Array | None, ahead: int
 ) -> tuple[Vector, Vector, Vector]:
     """The first `head` entries of factor (x − mean), up to three, and zeros for the rest.
 
@@ -54,30 +69,30 @@ def _project_head(
     """
     y0 = y1 = y2 = fill(strip, 0)
     if head > 0:
-        e0 = _centre(strip, mean, 0, centred)
+        e0 = _centre(strip, mean, 0, centred, ahead)
         y0 = e0 * factor[0, 0]
         if head > 1:
-            e1 = _centre(strip, mean, 1, centred)
+            e1 = _centre(strip, mean, 1, centred, ahead)
             y1 = fma(e1, factor[1, 1], e0 * factor[1, 0])
             if head > 2:
-                e2 = _centre(strip, mean, 2, centred)
+                e2 = _centre(strip, mean, 2, centred, ahead)
                 y2 = fma(e2, factor[2, 2], fma(e1, factor[2, 1], e0 * factor[2, 0]))
     return y0, y1, y2
 
 
 @inlined
 def _project_block(
-    strip: Array, mean: Array, factor: Array, j: int, centred: Array
+    strip: Array, mean: Array, factor: Array, j: int, centred: Array, ahead: int
 ) -> tuple[Vector, Vector, Vector, Vector]:
     """Entries j to j + 3 of factor (x − mean). Reads centred[:j], and writes the next four."""
     f0, f1, f2, f3 = factor[j], factor[j + 1], factor[j + 2], factor[j + 3]
-    error = _centre(strip, mean, j, centred)
+    error = _centre(strip, mean, j, centred, ahead)
     y0, y1, y2, y3 = error * f0[j], error * f1[j], error * f2[j], error * f3[j]
-    error = _centre(strip, mean, j + 1, centred)
+    error = _centre(strip, mean, j + 1, centred, ahead)
     y1, y2, y3 = fma(error, f1[j + 1], y1), fma(error, f2[j + 1], y2), fma(error, f3[j + 1], y3)
-    error = _centre(strip, mean, j + 2, centred)
+    error = _centre(strip, mean, j + 2, centred, ahead)
     y2, y3 = fma(error, f2[j + 2], y2), fma(error, f3[j + 2], y3)
-    error = _centre(strip, mean, j + 3, centred)
+    error = _centre(strip, mean, j + 3, centred, ahead)
     y3 = fma(error, f3[j + 3], y3)
     for i in range(j):
         error = load(centred, i)
@@ -88,7 +103,7 @@ def _project_block(
 
 @micro_kernel
 def _score_triangular(
-    strip: Array, components: Components, favourite: int, centred: Array, scores: Array
+    strip: Array, components: Components, favourite: int, centred: Array, scores: Array, ahead: int
 ) -> int:
     """Write scores (K, lanes), and return the component that suits the last row best.
 
@@ -102,11 +117,13 @@ def _score_triangular(
         k = np.uintp(0 if turn == favourite else favourite if turn == 0 else turn)
         mean, constant = components.means[k], components.constants[k]
         factor = components.factors[k * np.uintp(len(components.factors) > 1)]
-        reach = (constant - components.cutoffs[k]) - best
-        y0, y1, y2 = _project_head(strip, mean, factor, head, centred)
+        reach, fetch = (constant - components.cutoffs[k]) - best, share_of(ahead, turn)
+        y0, y1, y2 = _project_head(strip, mean, factor, head, centred, fetch)
         distance = fma(y2, y2, fma(y1, y1, y0 * y0))
         for block in range(n_features // BLOCK):
-            y0, y1, y2, y3 = _project_block(strip, mean, factor, head + block * BLOCK, centred)
+            y0, y1, y2, y3 = _project_block(
+                strip, mean, factor, head + block * BLOCK, centred, fetch
+            )
             distance = fma(y3, y3, fma(y2, y2, fma(y1, y1, fma(y0, y0, distance))))
             if not any_lane(distance <= reach):
                 distance = fill(strip, np.inf)
@@ -120,23 +137,25 @@ def _score_triangular(
 
 
 @micro_kernel
-def _score_narrow(strip: Array, components: Components, scores: Array) -> None:
+def _score_narrow(strip: Array, components: Components, scores: Array, ahead: int) -> None:
     """`_score_triangular` for less than a block of features, where pruning could save nothing."""
     n_components, n_features = components.means.shape
     for k in range(n_components):
         factor = components.factors[k if len(components.factors) > 1 else 0]
-        y0, y1, y2 = _project_head(strip, components.means[k], factor, n_features, None)
+        y0, y1, y2 = _project_head(
+            strip, components.means[k], factor, n_features, None, share_of(ahead, k)
+        )
         store(scores, k, components.constants[k] - fma(y2, y2, fma(y1, y1, y0 * y0)))
 
 
 @micro_kernel
 def _whiten(strip: Array, origin: Array, factor: Array, centred: Array, out: Array) -> None:
     head = len(origin) & (BLOCK - 1)
-    first = _project_head(strip, origin, factor, head, centred)
+    first = _project_head(strip, origin, factor, head, centred, 0)
     for j in range(head):
         store(out, j, first[j])
     for j in range(head, len(origin), BLOCK):
-        y0, y1, y2, y3 = _project_block(strip, origin, factor, j, centred)
+        y0, y1, y2, y3 = _project_block(strip, origin, factor, j, centred, 0)
         store(out, j, y0)
         store(out, j + 1, y1)
         store(out, j + 2, y2)
@@ -145,7 +164,7 @@ def _whiten(strip: Array, origin: Array, factor: Array, centred: Array, out: Arr
 
 @inlined
 def squared_distances(
-    strip: Array, centres: Array, scales: Array | None, k0: int, k1: int
+    strip: Array, centres: Array, scales: Array | None, k0: int, k1: int, ahead: int
 ) -> tuple[Vector, Vector]:
     """‖scales[k, 0] (x − centres[k])‖² for two centres: more would not fit in the registers."""
     d0 = d1 = fill(strip, 0)
@@ -153,7 +172,7 @@ def squared_distances(
     if scales is not None:
         u0, u1 = scales[k0, 0], scales[k1, 0]
     for j in range(centres.shape[1]):
-        x = load(strip, j)
+        x = _read(strip, j, ahead)
         e0, e1 = x - c0[j], x - c1[j]
         if scales is not None:
             e0, e1 = e0 * u0[j], e1 * u1[j]
@@ -163,12 +182,17 @@ def squared_distances(
 
 @micro_kernel
 def _score_diagonal(
-    strip: Array, components: Components, scales: Array | None, distances: Array, scores: Array
+    strip: Array,
+    components: Components,
+    scales: Array | None,
+    distances: Array,
+    scores: Array,
+    ahead: int,
 ) -> None:
     means, constants, factors = components.means, components.constants, components.factors
     for k0 in range(0, len(means), 2):
         k1 = min(k0 + 1, len(means) - 1)
-        d0, d1 = squared_distances(strip, means, scales, k0, k1)
+        d0, d1 = squared_distances(strip, means, scales, k0, k1, share_of(ahead, k0 // 2))
         if components.form == ISOTROPIC:
             store(distances, k0, d0)
             store(distances, k1, d1)
@@ -179,21 +203,24 @@ def _score_diagonal(
 
 
 @inlined
-def score(strip: Array, components: Components, favourite: int, spare: Array, scores: Array) -> int:
+def score(
+    strip: Array, components: Components, favourite: int, spare: Array, scores: Array, ahead: int
+) -> int:
     """Write scores (K, lanes), and return the next strip's favourite.
 
     `spare` is (`spare_rows`, lanes). Isotropic components leave their squared distances in it.
     """
     if components.form == TRIANGULAR and len(components.origin) < BLOCK:
-        _score_narrow(strip, components, scores)
+        _score_narrow(strip, components, scores, ahead)
     elif components.form == TRIANGULAR:
-        favourite = _score_triangular(strip, components, favourite, spare, scores)
+        favourite = _score_triangular(strip, components, favourite, spare, scores, ahead)
     elif components.form == DIAGONAL:
-        _score_diagonal(strip, components, components.factors, spare, scores)
+        _score_diagonal(strip, components, components.factors, spare, scores, ahead)
     else:
         if components.form == WHITENED:
             whitened = spare[len(components.origin) :]
             _whiten(strip, components.origin, components.factors[0], spare, whitened)
+            ahead += np.intp(strip.ctypes.data - whitened.ctypes.data) if ahead else 0
             strip = whitened
-        _score_diagonal(strip, components, None, spare, scores)
+        _score_diagonal(strip, components, None, spare, scores, ahead)
     return favourite

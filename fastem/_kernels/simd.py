@@ -15,7 +15,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from fastem._kernels.compiler import inlined
 from fastem._kernels.processor import PARTS, REGISTER_BYTES
+from fastem._typing import Vector
 
 # What an intrinsic's typing function returns: its signature and its code generator.
 Typed = tuple[Any, Callable[..., Any]]
@@ -218,18 +220,24 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Typed:
 # Across lanes
 
 
-@intrinsic
-def any_lane(_: Any, mask: Any) -> Typed:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        bits = builder.bitcast(values[0], ir.IntType(mask.lanes))
-        return builder.icmp_unsigned("!=", bits, bits.type(0))
-
-    return types.boolean(mask), emit
+@inlined
+def any_lane(mask: Vector) -> bool:
+    return lane_bits(mask) != 0
 
 
 def _split(builder: Any, value: Any, lanes: int) -> list[Any]:
     starts = range(0, value.type.count, lanes)
     return [_shuffle(builder, value, value, range(start, start + lanes)) for start in starts]
+
+
+@intrinsic
+def lane_bits(_: Any, mask: Any) -> Typed:
+    """A mask as an integer, with lane i in bit i."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.lanes)), ir.IntType(64))
+
+    return types.int64(mask), emit
 
 
 def _fold(builder: Any, value: Any, instruction: Callable[..., Any], lanes: int = 1) -> Any:
@@ -263,12 +271,18 @@ def total(_: Any, vector: Any) -> Typed:
     return types.float64(vector), emit
 
 
-@intrinsic
-def smallest(_: Any, vector: Any) -> Typed:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return _fold(builder, values[0], _chooser("<"))
+def _extreme(symbol: str) -> Any:
+    @intrinsic
+    def extreme(_: Any, vector: Any) -> Typed:
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return _fold(builder, values[0], _chooser(symbol))
 
-    return vector.dtype(vector), emit
+        return vector.dtype(vector), emit
+
+    return extreme
+
+
+smallest, largest = _extreme("<"), _extreme(">")
 
 
 @intrinsic

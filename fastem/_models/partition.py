@@ -10,8 +10,6 @@ from fastem._data.rows import Rows
 from fastem._kernels.lloyd import LloydPass
 from fastem._typing import Array
 
-# Rows are sorted by cluster before these passes, which makes strips agree and margins wide.
-_SORTING_PASSES = (2, 10, 50)
 _LEAST_STRIPS_TO_SORT = 64
 
 
@@ -32,7 +30,7 @@ class Partition:
         self._block = next(rows.blocks())
         self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters, rows.n_features)
         self._may_sort = may_sort and len(self._block.strips) >= _LEAST_STRIPS_TO_SORT
-        self._n_passes = 0
+        self._work = self._disorder = self._patience = 0.0
         self._centres = np.zeros((n_clusters, rows.n_features), rows.dtype)
         self._counts = self._peak_counts = np.zeros(n_clusters)
         self._means = np.zeros((n_clusters, rows.n_features))
@@ -49,9 +47,8 @@ class Partition:
         return self._block.in_user_order(self._pass.memory.errors).astype(np.float64)
 
     def assign(self, centres: Array) -> Clusters:
-        if self._may_sort and self._n_passes in _SORTING_PASSES:
+        if self._may_sort and self._sorting_is_due():
             self._sort()
-        self._n_passes += 1
         objective, n_moved = self._update(centres.astype(self.rows.dtype))
         if (self._counts < 1e-4 * self._peak_counts).any():
             # What is left of a sum that lost nearly everything is mostly rounding: start afresh.
@@ -66,11 +63,25 @@ class Partition:
         origins = np.where(self._counts[:, None] > 0, self._means, centres)
         moves = self._pass(centres, drifts, origins)
         self._centres, self._counts = centres, self._counts + moves.counts
+        self._work += moves.n_measured / len(self._block.strips) * (centres.shape[1] + 4)
+        self._disorder += moves.n_rows / self.rows.n_weighted
         self._peak_counts = np.maximum(self._peak_counts, self._counts)
         self._means = origins + moves.first / np.where(self._counts > 0, self._counts, 1)[:, None]
         return -moves.inertia * self.rows.weight_unit, moves.n_rows
 
+    def _sorting_is_due(self) -> bool:
+        """Rows sorted by cluster agree within strips, which makes margins wide.
+
+        How much that will save is unknown, so sort once the passes have cost as much as sorting.
+        Work is counted in multiply-adds a row.
+        """
+        cost = 500 + 50 * self.rows.n_features
+        return self._disorder > 0.1 and self._work > cost + self._patience
+
     def _sort(self) -> None:
+        # Sorting again would gain less, and would lose the margins.
+        self._patience = 8 * len(self._centres) * (self.rows.n_features + 4) + 4 * self._work
+        self._work = self._disorder = 0.0
         labels = self.labels()
         self._block = self.rows.pack(labels)
         self._pass = LloydPass(self._block.strips, self._block.weights, *self._centres.shape)
