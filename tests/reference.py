@@ -94,3 +94,16 @@ def assert_close(actual, expected, tolerance):
 
 def same_partition(a, b):
     return len(set(zip(a, b, strict=True))) == len(set(a)) == len(set(b))
+
+
+def grid_clusters(side, rows_each, units=(1, 1), seed=0):
+    """Round clusters on a jittered square grid, and their centres."""
+    rng = np.random.default_rng(seed)
+    centres = 7.0 * np.indices((side, side)).reshape(2, -1).T + rng.normal(size=(side**2, 2)) / 2
+    X = np.repeat(centres, rows_each, axis=0)
+    return rng.permutation(X + rng.normal(size=X.shape)) * units, centres * units
+
+
+def missed_clusters(found, truth):
+    """How many true centres are nearest to no found one."""
+    return len(truth) - len(set(squared_distances(found, truth).argmin(axis=1)))

@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from fastem import GaussianMixture
+from fastem import GaussianMixture, KMeans, SoftKMeans
 from fastem._kernels.threads import Schedule
 from tests.conftest import unconverged
 from tests.reference import blobs
@@ -18,7 +18,10 @@ from tests.reference import blobs
 X = np.round(blobs(700, 3, 3, separation=8)[0] * 8 + 120)
 
 
-@pytest.fixture(params=[GaussianMixture(3, random_state=0)], ids=lambda model: type(model).__name__)
+@pytest.fixture(
+    params=[kind(3, random_state=0) for kind in (GaussianMixture, KMeans, SoftKMeans)],
+    ids=lambda model: type(model).__name__,
+)
 def model(request):
     return clone(request.param)
 

@@ -13,7 +13,7 @@ PRELUDE = """
     import hashlib, multiprocessing
     from concurrent.futures import ThreadPoolExecutor
     import numba, numpy as np
-    from fastem import GaussianMixture
+    from fastem import GaussianMixture, KMeans
 
     rng = np.random.default_rng(0)
     X = rng.normal(size=(60_000, 6)) + 2 * rng.integers(3, size=(60_000, 6))
@@ -22,6 +22,7 @@ PRELUDE = """
         model = GaussianMixture(7, covariance_type=shape, tol=0.01, random_state=0)
         data = X.astype(dtype)
         outputs = model.fit(data).covariances_, model.lower_bounds_, model.predict_proba(data)
+        outputs += KMeans(40, random_state=0).fit(data).cluster_centers_,
         return hashlib.sha256(b"".join(np.array(each).tobytes() for each in outputs)).hexdigest()
 """
 

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -28,14 +28,25 @@ def float_type(*arrays: Array) -> DType:
     return np.dtype(np.float32 if narrow else np.float64)
 
 
-def batches(X: Array, dtype: DType) -> Iterator[tuple[slice, Batch]]:
+def weighted_sum(values: Array, weights: Array | None) -> float:
+    """In float64. A row of weight zero adds nothing, even if its value is infinite."""
+    if weights is not None:
+        values = np.where(weights > 0, values, 0) * weights
+    return float(values.sum(dtype=np.float64))
+
+
+def batches(
+    X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None
+) -> Iterator[tuple[slice, Batch]]:
     """X in the form that kernels read: in place if possible, or else converted piece by piece."""
     n_rows, n_features = X.shape
-    in_place = X.dtype == dtype and X.flags.aligned and X.flags.forc
+    in_place = convert is None and X.dtype == dtype and X.flags.aligned and X.flags.forc
     step = max(256, (_VIEW_SIZE if in_place else _COPY_SIZE) // n_features)
     for start in range(0, n_rows, step):
         rows = slice(start, min(start + step, n_rows))
-        source, offset = (X, start) if in_place else (X[rows].astype(dtype, order="K"), 0)
+        source, offset = X, start
+        if not in_place:
+            source, offset = (convert(X[rows]) if convert else X[rows]).astype(dtype, order="K"), 0
         steps = (n_features, 1) if source.flags.c_contiguous else (1, len(source))
         values = source.ravel(order="K")[offset * steps[0] :]
         values.flags.writeable = False
@@ -89,9 +100,9 @@ class Block:
 class Rows:
     """A validated table, its weights, and the precision in which it is worked on."""
 
-    def __init__(self, X: Array, weights: Array | None = None) -> None:
+    def __init__(self, X: Array, weights: Array | None = None, dtype: DType | None = None) -> None:
         self.X, self.n_features = X, X.shape[1]
-        self.dtype = float_type(X)
+        self.dtype = float_type(X) if dtype is None else dtype
         self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
         self.total_weight = float(len(X) if weights is None else weights.sum())
         self.weight_unit = self.total_weight / self.n_weighted
@@ -145,8 +156,20 @@ class Rows:
         return copy.copy(self)
 
     def take(self, indices: Array) -> Array:
-        rows = self.X[indices].astype(np.float64)
+        return self._convert(self.X[indices].astype(np.float64))
+
+    def converted_batches(self) -> Iterator[tuple[slice, Batch]]:
+        return batches(self.X, self.dtype, self._convert if len(self._shift) else None)
+
+    def _convert(self, rows: Array) -> Array:
         return (rows - self._shift) * self._scale if len(self._shift) else rows
+
+    def subset(self, indices: Array, weights: Array | None) -> Self:
+        """Some rows with new weights, standing in for all: they keep the whole's summary."""
+        other = type(self)(self.X[indices], weights, self.dtype)
+        other.summary = self.summary
+        other._shift, other._scale = self._shift, self._scale
+        return other
 
     def blocks(self) -> Iterator[Block]:
         yield self._block or self.pack()

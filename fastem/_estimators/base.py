@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Rows, weighted_sum
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._typing import Array
 
@@ -48,6 +47,4 @@ def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
 def weighted_total(values: Array, sample_weight: ArrayLike | None) -> tuple[float, float]:
     """The weighted sum of one value for each row, and the sum of the weights."""
     weights = check_sample_weight(sample_weight, len(values))
-    if weights is None:
-        return float(values.sum(dtype=np.float64)), len(values)
-    return float((np.where(weights > 0, values, 0) * weights).sum()), float(weights.sum())
+    return weighted_sum(values, weights), len(values) if weights is None else float(weights.sum())

@@ -10,7 +10,6 @@ from sklearn.exceptions import ConvergenceWarning
 from fastem._data.rows import Rows, float_type
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import fitting_rows, scoring_table
-from fastem._kernels.nearest import Neighbours
 from fastem._models.kmeans import neighbours
 from fastem._models.seeding import CentreStart, plus_plus_centres, random_centres
 from fastem._typing import Array, DType
@@ -89,5 +88,7 @@ def scoring_input(estimator: Any, X: Any) -> tuple[Array, Array, DType]:
 def measure(estimator: Any, X: Any, wanted: str) -> Array:
     """One field of `Neighbours` for the estimator's centres."""
     table, centres, dtype = scoring_input(estimator, X)
-    found: Neighbours = neighbours(table, centres, dtype, wanted)
-    return getattr(found, wanted)
+    found = getattr(neighbours(Rows(table, dtype=dtype), centres, wanted), wanted)
+    if dtype == np.float32 and wanted != "labels" and found.max() == np.inf:
+        return getattr(neighbours(Rows(table, dtype=np.dtype(float)), centres, wanted), wanted)
+    return found

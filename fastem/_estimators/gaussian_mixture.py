@@ -26,11 +26,12 @@ from fastem._estimators.base import (
     scoring_table,
     weighted_total,
 )
+from fastem._models.audition import Audition
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, MixtureModel, draw, weighted_gaussians
 from fastem._models.gaussians import LEAST_COUNT, Gaussians
 from fastem._models.regularisation import NeedsFloat64, Regulariser
-from fastem._models.starts import Start
+from fastem._models.starts import Split, Start
 from fastem._typing import Array, DType, Seed
 from fastem.em import Loop, Result, gain_below
 
@@ -272,17 +273,27 @@ class GaussianMixture(mixture.GaussianMixture):
                     f"warm_start needs the (n_components, n_features) of the current model, "
                     f"{means.shape}, but got {size}."
                 )
-            return Start(size[0], "kmeans", means), {"weights": weights, "factors": factors}
+            return Split(size[0], "kmeans"), {
+                "weights": weights,
+                "means": means,
+                "factors": factors,
+            }
         method, given = self.init_params, {}
         if not isinstance(method, str):
             method = check_labels(method, size[0], len(rows.X), rows.relative_weights)
         if self.weights_init is not None:
             given["weights"] = check_mixing_weights(self.weights_init, size[0])
-        seeds = None if self.means_init is None else check_parameter(self.means_init, "means", size)
+        if self.means_init is not None:
+            given["means"] = check_parameter(self.means_init, "means", size)
         if self.precisions_init is not None:
             precisions = _check_spreads(self.precisions_init, "precision", shape, *size)
             given["factors"] = shape.factor_precisions(precisions)
-        return Start(size[0], method, seeds, bool(self.refine)), given
+        if self.refine and self._is_random() and self.max_iter > 0:
+            return Audition(size[0], str(method)), given
+        return Split(size[0], method, given.get("means")), given
+
+    def _is_random(self) -> bool:
+        return isinstance(self.init_params, str) and self.means_init is None
 
     def _is_warm(self) -> bool:
         return self.warm_start and hasattr(self, "precisions_cholesky_")
@@ -297,7 +308,7 @@ class GaussianMixture(mixture.GaussianMixture):
         if self._is_warm():
             bound = getattr(self, "lower_bound_", -math.inf)
             return loop.climb(model, rows, model.initialize(rows, rng), bound), regulariser
-        return loop.fit(model, rows, self.n_init if start.is_random else 1, rng), regulariser
+        return loop.fit(model, rows, self.n_init if self._is_random() else 1, rng), regulariser
 
     def _keep(self, params: Mixture, dtype: DType) -> None:
         arrays = params.weights, params.means, params.covariances, params.factors
@@ -323,6 +334,10 @@ class GaussianMixture(mixture.GaussianMixture):
         table = scoring_table(self, X, "means_")
         gaussians = weighted_gaussians(SHAPES[self.covariance_type], *self._factored_attributes())
         return gaussians, table, float_type(table, np.asarray(self.means_))
+
+    def _estimate_weighted_log_prob(self, X: Any, xp: Any = None) -> Array:
+        gaussians, table, dtype = self._scoring(X)
+        return gaussians.log_joint(table, dtype)
 
     def _n_parameters(self) -> int:
         n_components, n_features = np.shape(self.means_)

@@ -96,9 +96,9 @@ class KMeans(cluster.KMeans):
         loop = Loop(self.max_iter, labels_or_centres_still(rows, self.tol), bool(self.verbose))
         runs = (lloyd(rows, start.centres(rows, rng), loop) for _ in range(self._n_init))
         best = min(runs, key=lambda run: run.inertia)
-        if rows.relative_weights is not None:
+        if rows.relative_weights is not None and rows.n_weighted < len(rows.X):
             weightless = rows.relative_weights == 0
-            found = neighbours(rows.X[weightless], best.centres, rows.dtype, "labels")
+            found = neighbours(rows.subset(weightless, None), best.centres, "labels")
             best.labels[weightless] = found.labels
 
         remember_columns(self, X, rows.X)

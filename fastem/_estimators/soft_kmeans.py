@@ -105,7 +105,7 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         loop = Loop(self.max_iter, centres_still(rows, self.tol), bool(self.verbose))
         runs = (anneal(rows, centres, beta, self.anneal, loop, rng) for centres in starts)
         best = max(runs, key=lambda run: run.bound)
-        found = neighbours(rows.X, best.params, rows.dtype, "labels", "errors")
+        found = neighbours(rows, best.params, "labels", "errors")
 
         remember_columns(self, X, rows.X)
         self.cluster_centers_, self.beta_ = best.params.astype(rows.dtype), beta

@@ -19,7 +19,7 @@ class Outputs(NamedTuple):
 
     labels: Array  # (N,): the best component
     evidence: Array  # (N,): the log-sum-exp of the scores
-    scores: Array  # (N, K)
+    scores: Array  # (N, K), less the components' offset
     responsibilities: Array  # (N, K)
 
 
@@ -50,7 +50,7 @@ def _scoring_pass(
         if len(outputs.evidence) + len(outputs.responsibilities) == 0:
             continue
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
-        write_column(evidence, spare, outputs.evidence[start:stop])
+        write_column(evidence + components.offset, spare, outputs.evidence[start:stop])
         if len(outputs.responsibilities):
             for k in range(n_components - 1, -1, -1):
                 is_live = n_live > 0 and live[n_live - 1] == k

@@ -65,7 +65,7 @@ def _mixture_pass(
             favourite = score(strips[s], components, favourite, spare, scores, strips.strides[0])
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         weight = load(weights, s)
-        objective += total(weight * evidence)
+        objective += total(weight * evidence) + components.offset * total(weight)
         claim(scores, live[:n_live], weight * scale, s * strips.shape[1] * PARTS, claims)
         if kind == DISTANCES and components.form == ISOTROPIC:
             add_distances(scores, live[:n_live], weight * scale, spare, sums.second[slab.number])
@@ -88,7 +88,7 @@ def mixture_pass(
         components, labels = source, weights[:0]
     else:
         cutoffs = np.full(n_components, -1, dtype)
-        unread = Components(DIAGONAL, cutoffs, origins, strips[:0], origins[0], cutoffs)
+        unread = Components(DIAGONAL, 0.0, cutoffs, origins, strips[:0], origins[0], cutoffs)
         components, labels = unread, source
 
     n_blocks = -(-n_features // BLOCK)

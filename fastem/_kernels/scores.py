@@ -24,9 +24,10 @@ WHITENED = 3  # (1, D, D), applied once to x − origin; `means` have had the sa
 
 
 class Components(NamedTuple):
-    """score[k] = constants[k] − ‖factors[k] (x − means[k])‖²."""
+    """score[k] = offset + constants[k] − ‖factors[k] (x − means[k])‖²."""
 
     form: int
+    offset: float  # shared, so that it need not be rounded to float32. Micro-kernels leave it out.
     constants: Array  # (K,)
     means: Array  # (K, D)
     factors: Array

@@ -13,9 +13,6 @@ from fastem._models.regularisation import NeedsFloat64, Regulariser
 from fastem._models.starts import Start
 from fastem._typing import Array
 
-# With fewer rows, sorting them costs more than pruning saves.
-_LEAST_ROWS_TO_SORT = 4096
-
 
 @dataclass(frozen=True)
 class Mixture:
@@ -55,10 +52,11 @@ class MixtureModel:
     start: Start
     # Starting values that replace those from `start`.
     weights: Array | None = None
+    means: Array | None = None
     factors: Array | None = None
 
     def initialize(self, data: Rows, rng: np.random.RandomState) -> Mixture:
-        weights, means, factors = self.weights, self.start.means, self.factors
+        weights, means, factors = self.weights, self.means, self.factors
         if weights is not None and means is not None and factors is not None:
             return self.resume(data, weights, means, factors)
         moments = self.start.moments(data, self.shape, rng)
@@ -74,8 +72,7 @@ class MixtureModel:
     def resume(self, data: Rows, weights: Array, means: Array, factors: Array) -> Mixture:
         """Start from these very parameters."""
         params = Mixture(self.shape, weights, means, self.shape.covariances(factors), factors)
-        if data.n_weighted >= _LEAST_ROWS_TO_SORT and len(weights) > 1:
-            data.pack(params.gaussians().rough_labels(data.X, data.dtype))
+        params.gaussians().sort(data)
         return params
 
     def e_step(self, params: Mixture, block: Block) -> Moments:

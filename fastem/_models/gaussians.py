@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastem._data.rows import Block, batches
+from fastem._data.rows import Block, Rows, batches
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.inference import Outputs, scoring_pass
 from fastem._kernels.moments import POOLED_PRODUCTS
@@ -16,6 +16,9 @@ from fastem._typing import Array, DType
 
 # The weight, in rows, that keeps an empty component's logarithms and quotients finite.
 LEAST_COUNT = 10 * np.finfo(float).eps
+
+# With fewer rows, sorting them costs more than pruning saves.
+_LEAST_ROWS_TO_SORT = 4096
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class Gaussians:
             log_shares = np.minimum(log_shares, found)
         return moments
 
+    def sort(self, rows: Rows) -> None:
+        """Pack the rows by their best component, so that the E-step can skip the others."""
+        if rows.n_weighted >= _LEAST_ROWS_TO_SORT and len(self.means) > 1:
+            rows.pack(self.rough_labels(rows.X, rows.dtype))
+
     def labels(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "labels", -1).labels
 
@@ -59,6 +67,11 @@ class Gaussians:
     def responsibilities(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "responsibilities", -np.inf).responsibilities
 
+    def log_joint(self, X: Array, dtype: DType) -> Array:
+        scores = self._infer(X, dtype, "scores", -np.inf, may_overflow=True).scores
+        scores += self._constants().max()
+        return scores
+
     def _infer(
         self, X: Array, dtype: DType, wanted: str, cutoff: float, may_overflow: bool = False
     ) -> Outputs:
@@ -70,6 +83,8 @@ class Gaussians:
             np.empty((n_rows["responsibilities"], len(self.means)), dtype),
         )
         components = self._components(dtype, np.full(len(self.means), float(cutoff)))
+        if wanted == "scores":  # none may be abandoned
+            components.cutoffs.fill(-np.inf)
         overflowed = False
         for rows, batch in batches(X, dtype):
             overflowed |= scoring_pass(batch, components, Outputs(*(out[rows] for out in outputs)))
@@ -79,10 +94,13 @@ class Gaussians:
             raise ValueError("A row of X is so far from every component that float64 overflows.")
         return outputs
 
+    def _constants(self) -> Array:
+        n_features = self.means.shape[1]
+        log_determinants = self.shape.log_determinants(self.factors, n_features)
+        return self.log_weights + log_determinants - n_features / 2 * math.log(2 * math.pi)
+
     def _components(self, dtype: DType, cutoffs: Array) -> Components:
-        shape, means, n_features = self.shape, self.means, self.means.shape[1]
-        constants = self.log_weights + shape.log_determinants(self.factors, n_features)
-        constants -= n_features / 2 * math.log(2 * math.pi)
+        shape, means, constants = self.shape, self.means, self._constants()
         factors = shape.kernel_factors(self.factors) * math.sqrt(0.5)
         form, origin = shape.score_form, means[0]
         if shape.moment_kind == POOLED_PRODUCTS:
@@ -91,5 +109,6 @@ class Gaussians:
             remoteness = (means - origin) ** 2 * shape.precision_diagonal(self.factors)
             if remoteness.max() < TOLERATED_LOSS**2:
                 form, means = WHITENED, (means - origin) @ factors[0].T
-        arrays = constants, means, factors, origin, np.maximum(cutoffs, exp_limit(dtype))
-        return Components(form, *(array.astype(dtype, order="C") for array in arrays))
+        offset = float(constants.max())
+        arrays = constants - offset, means, factors, origin, np.maximum(cutoffs, exp_limit(dtype))
+        return Components(form, offset, *(array.astype(dtype, order="C") for array in arrays))

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from fastem._data.rows import Rows, batches
+from fastem._data.rows import Rows
 from fastem._kernels.nearest import Neighbours, nearest_pass
 from fastem._models.partition import Clusters, Partition
-from fastem._typing import Array, DType
+from fastem._typing import Array
 from fastem.em import Loop, Step
 
 
@@ -75,9 +74,10 @@ def lloyd(rows: Rows, centres: Array, loop: Loop) -> Clustering:
     )
 
 
-def neighbours(X: Array, centres: Array, dtype: DType, *wanted: str) -> Neighbours:
-    """The fields of `Neighbours` that are `wanted`, for any rows."""
-    n_rows: dict[str, Any] = dict.fromkeys(Neighbours._fields, 0) | dict.fromkeys(wanted, len(X))
+def neighbours(rows: Rows, centres: Array, *wanted: str) -> Neighbours:
+    """The fields of `Neighbours` that are `wanted`."""
+    dtype = rows.dtype
+    n_rows = dict.fromkeys(Neighbours._fields, 0) | dict.fromkeys(wanted, len(rows.X))
     out = Neighbours(
         np.empty(n_rows["labels"], np.int32),
         np.empty(n_rows["errors"], dtype),
@@ -85,6 +85,6 @@ def neighbours(X: Array, centres: Array, dtype: DType, *wanted: str) -> Neighbou
         np.empty((n_rows["distances"], len(centres)), dtype),
     )
     centres = centres.astype(dtype, order="C")
-    for rows, batch in batches(X, dtype):
-        nearest_pass(batch, centres, Neighbours(*(array[rows] for array in out)))
+    for part, batch in rows.converted_batches():
+        nearest_pass(batch, centres, Neighbours(*(array[part] for array in out)))
     return out

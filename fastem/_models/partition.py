@@ -75,7 +75,7 @@ class Partition:
         How much that will save is unknown, so sort once the passes have cost as much as sorting.
         Work is counted in multiply-adds a row.
         """
-        cost = 500 + 50 * self.rows.n_features
+        cost = 500 + 40 * self.rows.n_features
         return self._disorder > 0.1 and self._work > cost + self._patience
 
     def _sort(self) -> None:

@@ -58,7 +58,7 @@ def _settle(rows: Rows, centres: Array, tol: float) -> _Survey:
     centres = (
         Loop(_MOST_LLOYD_STEPS, has_settled).climb(KMeansModel(centres), partition, centres).params
     )
-    found = neighbours(rows.X, centres, rows.dtype, "labels", "errors", "runner_up")
+    found = neighbours(rows, centres, "labels", "errors", "runner_up")
     weights = np.float64(1) if rows.relative_weights is None else rows.relative_weights
     errors = weights * found.errors
     uses = np.bincount(found.labels, weights * (found.runner_up - found.errors), len(centres))
@@ -75,7 +75,7 @@ def _add_centres(rows: Rows, survey: _Survey, n_new: int, rng: np.random.RandomS
     winners, outliers = np.flatnonzero(pulls == strongest[labels]), np.zeros(n_clusters, np.intp)
     outliers[labels[winners]] = winners
     parents = survey.centres[worst]
-    return np.concatenate([survey.centres, parents + 0.1 * (rows.X[outliers[worst]] - parents)])
+    return np.concatenate([survey.centres, parents + 0.1 * (rows.take(outliers[worst]) - parents)])
 
 
 def _remove_centres(survey: _Survey, n_kept: int) -> Array:

@@ -24,32 +24,48 @@ class CentreStart:
 
     def centres(self, rows: Rows, rng: np.random.RandomState) -> Array:
         if not self.refine or self.n_clusters == 1:
-            return self.seeder(rows, self.n_clusters, rng)
-        sample = representative_sample(rows, self.n_clusters, rng)
-        return improve(sample, self.seeder(sample, self.n_clusters, rng), rng)
+            return self._seeds(rows, rng)
+        chosen = representatives(rows, self.n_clusters, 128, rng)
+        sample = rows if chosen is None else rows.subset(*chosen)
+        return improve(sample, self._seeds(sample, rng), rng)
+
+    def _seeds(self, rows: Rows, rng: np.random.RandomState) -> Array:
+        centres = self.seeder(rows, self.n_clusters, rng)
+        if np.abs(centres - rows.summary.mean).max() > math.sqrt(np.finfo(rows.dtype).max) / 1e3:
+            raise ValueError(f"A starting centre is too far from X for {rows.dtype} distances.")
+        return centres
 
 
-def representative_sample(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Rows:
-    """Weighted rows, far fewer if there are many, on which any centres have about the same error.
+def sample_size(n_rows: int, n_clusters: int, rows_per_cluster: int) -> int:
+    size = max(4096, rows_per_cluster * n_clusters)
+    return size if n_rows > 2 * size else n_rows
+
+
+def representatives(
+    rows: Rows, n_clusters: int, rows_per_cluster: int, rng: np.random.RandomState
+) -> tuple[Array, Array] | None:
+    """Indices and weights of rows on which any centres have about the same error as on all.
 
     Rows are kept more often, with less weight, where a rough clustering has a small cluster or a
     large error. A uniform sample would miss the rare, remote groups that dominate the inertia.
+    Returns None if every row should be used.
     """
-    size = max(4096, 128 * n_clusters)
-    if rows.n_weighted <= 2 * size:
-        return Rows(rows.take(np.arange(len(rows.X))).astype(rows.dtype), rows.relative_weights)
-    pilot = Rows(rows.take(draw_rows(rows, size // 4, rng)).astype(rows.dtype))
+    weights = np.ones(len(rows.X)) if rows.relative_weights is None else rows.relative_weights
+    size = sample_size(rows.n_weighted, n_clusters, rows_per_cluster)
+    if size == rows.n_weighted:
+        kept = np.flatnonzero(weights)
+        return None if size == len(rows.X) else (kept, weights[kept])
+    pilot = rows.subset(draw_rows(rows, max(1024, 32 * n_clusters), rng), None)
     partition = Partition(rows, n_clusters)
     counts = partition.assign(plus_plus_centres(pilot, n_clusters, rng)).counts
-    weights = 1 if rows.relative_weights is None else rows.relative_weights
     errors = weights * partition.errors()
     chances = weights * (size / 2 / n_clusters / np.maximum(counts, 1e-300))[partition.labels()]
     chances += errors * (size / 2 / (errors.sum() or 1))
     kept = np.flatnonzero(np.random.default_rng(rng.randint(2**31)).random(len(chances)) < chances)
     if len(kept) < n_clusters:  # a few rows hold nearly all of the weight
         kept = np.argpartition(chances, -n_clusters)[-n_clusters:]
-    kept_weights = np.broadcast_to(weights, chances.shape)[kept] / np.minimum(chances[kept], 1)
-    return Rows(rows.take(kept).astype(rows.dtype), kept_weights)
+    kept_weights = weights[kept] / np.minimum(chances[kept], 1)
+    return kept, kept_weights
 
 
 def draw_rows(rows: Rows, n_rows: int, rng: np.random.RandomState, replace: bool = True) -> Array:

@@ -1,6 +1,7 @@
 """Where a mixture starts. Distances are in each feature's own spread, so units do not matter."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -14,21 +15,22 @@ from fastem._typing import Array
 from fastem.em import Loop
 
 
+class Start(Protocol):
+    def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
+        """What the first M-step works from. The rows are left packed in an order to suit."""
+
+
 @dataclass(frozen=True)
-class Start:
-    """How to split the rows among the components before the first M-step."""
+class Split:
+    """A start from a hard split of the rows among the components."""
 
     n_components: int
     method: str | Array  # one of scikit-learn's `init_params`, or a label for each row
     means: Array | None = None  # if given, each row goes to the nearest, whatever the method
-    refine: bool = False
-
-    @property
-    def is_random(self) -> bool:
-        return isinstance(self.method, str) and self.means is None
+    search: bool = False  # improve the centres of k-means
+    units: Array | None = None  # in which to measure each feature, if not `natural_units`
 
     def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
-        """The moments of the split. The rows are left packed in its order."""
         labels, seeds = self._split(rows, shape, rng)
         block = rows.pack(labels)
         block_labels = block.lay_out(labels)
@@ -48,17 +50,21 @@ class Start:
             return self.method, self.means
         if self.n_components == 1 and self.method == "kmeans":
             return np.zeros(len(rows.X), np.intp), self.means
-        spread = np.sqrt(shape.natural_variance(rows.summary.variance))
-        units = np.where(spread > 0, spread, 1)
+        units = natural_units(shape, rows.summary.variance) if self.units is None else self.units
         if self.means is not None:
             return _nearest(rows, self.means, units), self.means
         if self.method == "kmeans":
-            start = CentreStart(self.n_components, plus_plus_centres, self.refine)
+            start = CentreStart(self.n_components, plus_plus_centres, self.search)
             return _kmeans_labels(rows.rescaled(units), start, rng), None
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
         # Random responsibilities would put every mean on the data's own, where EM stalls.
         return _nearest(rows, seeds, units), None if self.method == "random" else seeds
+
+
+def natural_units(shape: Shape, variance: Array) -> Array:
+    spread = np.sqrt(shape.natural_variance(variance))
+    return np.where(spread > 0, spread, 1)
 
 
 def _one_vague_row_each(moments: Moments, rows: Rows) -> Moments:

@@ -50,6 +50,7 @@ def test_scoring(size, separation, shape, dtype, tolerance):
     X, _, gaussians, joint = problem(size, shape, dtype, separation)
     assert_close(gaussians.log_density(X, dtype), logsumexp(joint, axis=1), tolerance)
     assert_close(gaussians.responsibilities(X, dtype), softmax(joint, axis=1), tolerance)
+    assert_close(gaussians.log_joint(X, dtype), joint, tolerance)
     chosen = joint[np.arange(len(X)), gaussians.labels(X, dtype)]
     assert_close(chosen, joint.max(axis=1), tolerance)
 

@@ -1,0 +1,95 @@
+"""A refined start for a mixture: several splits each get a short fit, and the likeliest wins.
+
+The best k-means split is often not the best start, since it depends on how the features are
+scaled. So the rivals scale them in different ways, all relative to their own spread.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastem._data.rows import Rows, weighted_sum
+from fastem._models.covariance import SHAPES, Shape
+from fastem._models.gaussian_mixture import Mixture, MixtureModel
+from fastem._models.gaussians import LEAST_COUNT
+from fastem._models.moments import Moments
+from fastem._models.regularisation import NeedsFloat64, Regulariser
+from fastem._models.seeding import representatives, sample_size
+from fastem._models.starts import Split, natural_units
+from fastem.em import Loop, gain_below
+
+_MOST_RIVALS = 8
+_MOST_STEPS = 20
+_CHEAP_PASS = 4e7  # multiply-adds: about a millisecond
+
+
+@dataclass(frozen=True)
+class Audition:
+    n_components: int
+    method: str
+
+    def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
+        component_size = shape.n_parameters(1, rows.n_features) + rows.n_features
+        rows_each = max(256, 2 * component_size)
+        n_rivals = self._count_rivals(rows.n_weighted, rows_each, component_size)
+        if n_rivals < 2:
+            return Split(self.n_components, self.method, search=True).moments(rows, shape, rng)
+        standardised = rows.rescaled(natural_units(shape, rows.summary.variance))
+        chosen = representatives(standardised, self.n_components, rows_each, rng)
+        del standardised  # with its packed copy
+        sample = rows if chosen is None else rows.subset(*chosen)
+
+        regulariser = Regulariser.for_rows(rows, shape, "auto")
+        rivals = []
+        for split in self._splits(sample, shape, n_rivals, rng):
+            model = MixtureModel(shape, regulariser, LEAST_COUNT * sample.weight_unit, split)
+            try:
+                rivals.append(Loop(_MOST_STEPS, gain_below(1e-3)).fit(model, sample, 1, rng).params)
+            except NeedsFloat64:  # only the plain split may decide the whole fit's precision
+                if not rivals:
+                    raise
+        best = max(rivals, key=lambda params: _merit(rows, params))
+        winner = Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, best).params.gaussians()
+        winner.sort(rows)
+        return winner.moments(next(rows.blocks()), regulariser.floor)
+
+    def _count_rivals(self, n_rows: int, rows_each: int, component_size: int) -> int:
+        """As many as cost about one and a half fits, or next to nothing."""
+        if self.n_components == 1:
+            return 1
+        n_sampled = sample_size(n_rows, self.n_components, rows_each)
+        cheap_rows = 4 * _CHEAP_PASS / (self.n_components * (component_size + 20))
+        affordable = int((1.5 * n_rows + cheap_rows) / n_sampled)
+        # A tiny problem has few optima, and its fit would be dwarfed by the rivals' overhead.
+        useful = 2 * self.n_components - 3 + n_rows // 500
+        return min(_MOST_RIVALS, affordable, useful)
+
+    def _splits(
+        self, sample: Rows, shape: Shape, n_rivals: int, rng: np.random.RandomState
+    ) -> Iterator[Split]:
+        """In units of the whole spread, of the spread within clusters, and at random."""
+        size, variance = self.n_components, sample.summary.variance
+        yield Split(size, self.method, search=True)
+        within = variance
+        for _ in range(2):
+            cells = Split(size, "kmeans", units=natural_units(shape, within))
+            scatter = cells.moments(sample, SHAPES["diag"], rng).scatter.sum(axis=0)
+            within = np.maximum(scatter / sample.total_weight, 1e-6 * variance)
+        yield Split(size, self.method, search=True, units=natural_units(shape, within))
+        for _ in range(n_rivals - 2):
+            stretched = variance * rng.lognormal(0, 2, len(variance))
+            yield Split(size, self.method, units=natural_units(shape, stretched))
+
+
+def _merit(rows: Rows, params: Mixture) -> float:
+    """The log-likelihood, less about what new rows would lose to overfitted covariances.
+
+    The loss soars as a component's rows near the fewest that determine its covariance. That keeps
+    a spike on a handful of rows, whose likelihood is unbounded, from winning.
+    """
+    densities = params.gaussians().log_density(rows.X, rows.dtype)
+    n_parameters = params.shape.n_parameters(1, rows.n_features)
+    support = params.shape.support(params.weights * rows.n_weighted)
+    spare = np.maximum(support - 2 * n_parameters / rows.n_features - 1, 1)
+    return weighted_sum(densities, rows.relative_weights) - np.sum(n_parameters * support / spare)
