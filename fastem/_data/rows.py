@@ -180,12 +180,14 @@ class Rows:
         lanes = strip_rows(self.dtype)
         n_strips, spare = -(-self.n_weighted // lanes), -self.n_weighted % lanes
         shape = (n_strips, strip_height(self.n_features), lanes)
-        strips = self._block.strips if self._block else aligned(shape, self.dtype)
+        if self._block:
+            strips, weights = self._block.strips, self._block.weights
+        else:
+            strips, weights = aligned(shape, self.dtype), aligned((n_strips, lanes), self.dtype)
         for rows, batch in batches(self.X, self.dtype):
             packing.pack(batch, places[rows], self._shift, self._scale, strips)
         strips[-1, :, lanes - spare :] = strips[-1, :, :1]
 
-        weights = aligned((n_strips, lanes), self.dtype)
         block = Block(strips, weights, places, self.weight_unit, self.total_weight, self.summary)
         weights[:] = 1 if self.relative_weights is None else block.lay_out(self.relative_weights)
         weights[-1, lanes - spare :] = 0

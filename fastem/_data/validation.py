@@ -14,6 +14,9 @@ _NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNO
 
 def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     """X as a finite, two-dimensional array of numbers, in its own dtype and layout."""
+    is_small_array = type(X) is np.ndarray and X.ndim == 2 and 0 < X.size < 50_000
+    if is_small_array and X.dtype.kind == "f" and len(X) >= min_rows and np.isfinite(X).all():
+        return X  # the general check would take as long as scoring it
     if np.ma.is_masked(X):
         raise ValueError("Input X has masked cells. Fill or drop them first.")
     if hasattr(X, "columns") and hasattr(X, "dtypes"):

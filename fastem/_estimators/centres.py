@@ -11,7 +11,7 @@ from fastem._data.rows import Rows, float_type
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import fitting_rows, scoring_table
 from fastem._models.kmeans import neighbours
-from fastem._models.seeding import CentreStart, plus_plus_centres, random_centres
+from fastem._models.seeding import CentreStart, Seeder, plus_plus_centres, random_centres
 from fastem._typing import Array, DType
 
 
@@ -24,6 +24,7 @@ def prepare(
     if rows.n_weighted < n_clusters:
         raise ValueError(f"n_samples={rows.describe_count()} should be >= n_clusters={n_clusters}.")
     refine = isinstance(init, str) if estimator.refine == "auto" else estimator.refine
+    seeder: Seeder
     if isinstance(init, str):
         seeder = plus_plus_centres if init == "k-means++" else random_centres
         usual_n_init = 1 if init == "k-means++" or refine else 10

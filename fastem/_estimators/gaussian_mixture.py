@@ -74,7 +74,8 @@ class GaussianMixture(mixture.GaussianMixture):
     verbose_interval : int, default=10
         Iterations between updates of the bar.
     refine : "auto" or bool, default="auto"
-        Improve the start by a local search, unless it was given as labels or `means_init`.
+        Try several starts on a sample and keep the likeliest, unless the start was given as
+        labels or `means_init`.
 
     Attributes
     ----------

@@ -105,20 +105,28 @@ def _renew_margins(
     margins: Array,
     grouping: int,
 ) -> int:
-    """Renew the spent margins. Keep the candidates that could be some row's nearest: how many."""
-    furthest, n_kept = largest(best), 0
+    """Renew the spent margins. Keep the candidates that could be some row's nearest: how many.
+
+    A row's margin is √(b + g) − √b, where b is its best squared distance and g the gap from that
+    to the candidate's. To spare a root for each, gaps are stretched by s = min(√(f / b), most),
+    where f is the largest b. The margin is then at least (√(f + most s g) − √f) / most.
+    """
+    furthest, n_kept, most = largest(best), 0, 1.5
+    stretch = minimum(sqrt(furthest / best), most)
+    offset, tie = 0 - best * stretch, 2 * slack * furthest
     for v in range(len(margins)):
         store(gaps, v, fill(gaps, np.inf))
     for index in range(len(candidates)):
         k = candidates[index]
-        gap, group = smallest(load(distances, k) - best), k >> np.uintp(grouping)
+        gap, group = smallest(fma(load(distances, k), stretch, offset)), k >> np.uintp(grouping)
         gaps[group] = gaps[group] if gaps[group] < gap else gap
         candidates[np.uintp(n_kept)] = k
-        n_kept += not gap > slack * furthest
-    # A gap between squared distances is least, as a gap between distances, in the furthest row.
-    radius = sqrt(fill(gaps, furthest)) * (1 + 2 * slack)
+        n_kept += not gap > tie
+    radius = sqrt(fill(gaps, furthest)) * (1 + 4 * slack)
     for v in range(len(margins)):
-        renewed = (sqrt(load(gaps, v) + furthest) - radius) * 0.99  # spare for later roundings
+        renewed = (sqrt(fma(load(gaps, v), most, furthest)) - radius) * (
+            0.99 / most
+        )  # 1% for rounding
         store(margins, v, where(load(margins, v) > 0, load(margins, v), maximum(renewed, 0)))
     return n_kept
 
@@ -189,9 +197,10 @@ class LloydPass:
         grouping = ((n_centres - 1) // (lanes * max(16, n_features))).bit_length()
         self._group_starts = np.arange(0, n_centres, 1 << grouping)
         n_vectors = -(-len(self._group_starts) // lanes)
-        margins = np.zeros((n_strips, n_vectors, lanes), strips.dtype)
+        margins = aligned((n_strips, n_vectors, lanes), strips.dtype)
         margins.reshape(n_strips, -1)[:, len(self._group_starts) :] = np.inf  # no such centres
         self.memory = Memory(np.full_like(weights, -1), np.zeros_like(weights), margins, grouping)
+        self.forget_margins()
         self._drifts = np.zeros(n_vectors * lanes, strips.dtype)
 
         # Sums fill whole registers, with a last feature of 1 to count the weight.
@@ -209,6 +218,10 @@ class LloydPass:
         self._origins = np.zeros((n_centres, width))
         self._sums = aligned((schedule.n_slabs, n_centres, width), np.float64)
         self._tallies = np.empty((schedule.n_slabs, 3))
+
+    def forget_margins(self) -> None:
+        """Call this after the rows have changed places."""
+        self.memory.margins.reshape(len(self._strips), -1)[:, : len(self._group_starts)] = 0
 
     def __call__(self, centres: Array, drifts: Array, origins: Array) -> Moves:
         """Reassign the rows. No centre is further than its drift from where it last was."""

@@ -221,7 +221,7 @@ def score(
         if components.form == WHITENED:
             whitened = spare[len(components.origin) :]
             _whiten(strip, components.origin, components.factors[0], spare, whitened)
-            ahead += np.intp(strip.ctypes.data - whitened.ctypes.data) if ahead else 0
+            ahead += int(np.intp(strip.ctypes.data - whitened.ctypes.data)) if ahead else 0
             strip = whitened
         _score_diagonal(strip, components, None, spare, scores, ahead)
     return favourite

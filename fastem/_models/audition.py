@@ -21,6 +21,8 @@ from fastem.em import Loop, gain_below
 
 _MOST_RIVALS = 8
 _MOST_STEPS = 20
+_TIE = 1e-4  # nats a row. The earlier rival wins, so that rounding does not reorder components.
+_ENOUGH_AGREEING = 4
 _CHEAP_PASS = 4e7  # multiply-adds: about a millisecond
 
 
@@ -41,7 +43,7 @@ class Audition:
         sample = rows if chosen is None else rows.subset(*chosen)
 
         regulariser = Regulariser.for_rows(rows, shape, "auto")
-        rivals = []
+        rivals, merits = [], []
         for split in self._splits(sample, shape, n_rivals, rng):
             model = MixtureModel(shape, regulariser, LEAST_COUNT * sample.weight_unit, split)
             try:
@@ -49,7 +51,12 @@ class Audition:
             except NeedsFloat64:  # only the plain split may decide the whole fit's precision
                 if not rivals:
                     raise
-        best = max(rivals, key=lambda params: _merit(rows, params))
+                continue
+            merits.append(_merit(rows, rivals[-1]))
+            leaders = np.flatnonzero(np.array(merits) >= max(merits) - _TIE * rows.n_weighted)
+            if len(leaders) == _ENOUGH_AGREEING:
+                break
+        best = rivals[leaders[0]]
         winner = Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, best).params.gaussians()
         winner.sort(rows)
         return winner.moments(next(rows.blocks()), regulariser.floor)

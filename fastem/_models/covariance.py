@@ -83,7 +83,8 @@ class Shape(ABC):
 
     def log_determinants(self, factors: Array, n_features: int) -> Array:
         """log det U, which is half that of the precision."""
-        return n_features * np.log(self.diagonal(factors)).mean(axis=-1)
+        diagonal = self.diagonal(factors)
+        return np.log(diagonal).sum(axis=-1) * (n_features / diagonal.shape[-1])
 
     def natural_variance(self, variance: Array) -> Array:
         """The squared unit in which to measure each feature, given its variance."""

@@ -75,7 +75,7 @@ class Partition:
         How much that will save is unknown, so sort once the passes have cost as much as sorting.
         Work is counted in multiply-adds a row.
         """
-        cost = 500 + 40 * self.rows.n_features
+        cost = 400 + 40 * self.rows.n_features
         return self._disorder > 0.1 and self._work > cost + self._patience
 
     def _sort(self) -> None:
@@ -84,7 +84,7 @@ class Partition:
         self._work = self._disorder = 0.0
         labels = self.labels()
         self._block = self.rows.pack(labels)
-        self._pass = LloydPass(self._block.strips, self._block.weights, *self._centres.shape)
+        self._pass.forget_margins()
         self._pass.memory.labels[:] = self._block.lay_out(labels)
 
     def _refills(self) -> list[tuple[int, int, float, Array]]:
