@@ -43,7 +43,7 @@ def improve(rows: Rows, centres: Array, rng: np.random.RandomState) -> Array:
         trial = _settle(rows, _remove_centres(crowded, n_clusters), worthwhile)
         if trial.inertia > best.inertia * (1 - worthwhile):
             depth = depth * 2 // 3
-        if trial.inertia < best.inertia:
+        if trial.inertia < best.inertia * (1 - 1e-6):  # rounding must not reorder the centres
             best = trial
     return best.centres
 
