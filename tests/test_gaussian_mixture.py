@@ -256,6 +256,7 @@ def test_pickles_hold_the_model_and_not_the_data():
     model = GaussianMixture(2).fit(X)
     blob = pickle.dumps(model)
     assert len(blob) < 3000
+    assert b"fastem._" not in blob
     np.testing.assert_array_equal(pickle.loads(blob).score_samples(X), model.score_samples(X))
 
 

@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from fastem import GaussianMixture, KMeans, SoftKMeans
+from fastem import BayesianGaussianMixture, GaussianMixture, KMeans, SoftKMeans
 from fastem._kernels.threads import Schedule
 from tests.conftest import unconverged
 from tests.reference import blobs
@@ -18,12 +18,18 @@ from tests.reference import blobs
 X = np.round(blobs(700, 3, 3, separation=8)[0] * 8 + 120)
 
 
-@pytest.fixture(
-    params=[kind(3, random_state=0) for kind in (GaussianMixture, KMeans, SoftKMeans)],
-    ids=lambda model: type(model).__name__,
-)
+MODELS = {
+    "mixture": GaussianMixture(3),
+    "MAP": GaussianMixture(3, prior="auto"),
+    "variational": BayesianGaussianMixture(n_components=3, max_iter=1000),
+    "k-means": KMeans(3),
+    "soft k-means": SoftKMeans(3),
+}
+
+
+@pytest.fixture(params=MODELS)
 def model(request):
-    return clone(request.param)
+    return clone(MODELS[request.param]).set_params(random_state=0)
 
 
 def fitted_state(model):

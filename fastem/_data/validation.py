@@ -51,7 +51,10 @@ def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Array |
 
 def check_parameter(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Array:
     """A finite float64 copy of `value`."""
-    array = np.array(value, dtype=np.float64, order="C")
+    try:
+        array = np.array(value, dtype=np.float64, order="C")
+    except (TypeError, ValueError):
+        raise ValueError(f"The parameter '{name}' should be an array of numbers.") from None
     if array.shape != shape:
         raise ValueError(
             f"The parameter '{name}' should have the shape of {shape}, but got {array.shape}"

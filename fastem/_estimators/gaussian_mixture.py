@@ -1,48 +1,31 @@
 """`GaussianMixture`."""
 
 import math
-import warnings
-from numbers import Integral
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import mixture
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
-from sklearn.utils.validation import check_is_fitted
 
-from fastem._data.rows import Rows, float_type
-from fastem._data.validation import (
-    check_labels,
-    check_mixing_weights,
-    check_parameter,
-)
-from fastem._estimators.base import (
-    REFINE_CONSTRAINT,
-    fitting_rows,
-    remember_columns,
-    scoring_table,
-    weighted_total,
-)
+from fastem._data.rows import Rows
+from fastem._data.validation import check_mixing_weights, check_parameter
+from fastem._estimators.base import weighted_total
+from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.audition import Audition
+from fastem._models.bayesian_mixture import MapModel, starting_mode
 from fastem._models.covariance import SHAPES, Shape
-from fastem._models.gaussian_mixture import Mixture, MixtureModel, draw, weighted_gaussians
-from fastem._models.gaussians import LEAST_COUNT, Gaussians
-from fastem._models.regularisation import NeedsFloat64, Regulariser
+from fastem._models.gaussian_mixture import Mixture, MixtureModel
+from fastem._models.gaussians import LEAST_COUNT
+from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
+from fastem._models.regularisation import Regulariser
 from fastem._models.starts import Split, Start
 from fastem._typing import Array, DType, Seed
-from fastem.em import Loop, Result, gain_below
-
-_PARENT_CONSTRAINTS = mixture.GaussianMixture._parameter_constraints
-
-# 2 GiB in float64. A fit holds several arrays of this size at once.
-_MOST_COVARIANCE_ENTRIES = 2**28
 
 
-class GaussianMixture(mixture.GaussianMixture):
-    """A mixture of Gaussians, fitted by maximum likelihood.
+class GaussianMixture(KernelMixture, mixture.GaussianMixture):
+    """A mixture of Gaussians, fitted by maximum likelihood or, with a prior, by MAP-EM.
 
     A subclass of `sklearn.mixture.GaussianMixture` with all of its arguments, attributes and
     methods. From the same start and `reg_covar` the two agree to rounding.
@@ -76,6 +59,10 @@ class GaussianMixture(mixture.GaussianMixture):
     refine : "auto" or bool, default="auto"
         Try several starts on a sample and keep the likeliest, unless the start was given as
         labels or `means_init`.
+    prior : "auto" or ConjugatePrior, optional
+        Find the posterior's mode, where no component can collapse. "auto" is a weak prior that
+        follows the data's location and scale. With a prior, `reg_covar="auto"` adds nothing
+        unless the data's own covariance is singular.
 
     Attributes
     ----------
@@ -87,7 +74,8 @@ class GaussianMixture(mixture.GaussianMixture):
     converged_ : bool
     n_iter_ : int
     lower_bound_ : float
-        The mean log-likelihood at the start of the last iteration.
+        The mean log-likelihood at the start of the last iteration. With a prior, the
+        log-likelihood plus the log prior density, divided by the total weight.
     lower_bounds_ : list of float
         The same for every iteration.
     n_features_in_ : int
@@ -96,10 +84,9 @@ class GaussianMixture(mixture.GaussianMixture):
     """
 
     _parameter_constraints = {
-        **_PARENT_CONSTRAINTS,
-        "reg_covar": [*_PARENT_CONSTRAINTS["reg_covar"], StrOptions({"auto"})],
-        "init_params": [*_PARENT_CONSTRAINTS["init_params"], "array-like"],
-        "refine": REFINE_CONSTRAINT,
+        **mixture.GaussianMixture._parameter_constraints,
+        **CONSTRAINTS,
+        "prior": [None, StrOptions({"auto"}), ConjugatePrior],
     }
 
     def __init__(
@@ -120,6 +107,7 @@ class GaussianMixture(mixture.GaussianMixture):
         verbose: int = 0,
         verbose_interval: int = 10,
         refine: str | bool = "auto",
+        prior: str | ConjugatePrior | None = None,
     ) -> None:
         super().__init__(
             n_components,
@@ -138,6 +126,7 @@ class GaussianMixture(mixture.GaussianMixture):
             verbose_interval=verbose_interval,
         )
         self.refine = refine
+        self.prior = prior
 
     @classmethod
     def from_parameters(
@@ -162,68 +151,6 @@ class GaussianMixture(mixture.GaussianMixture):
         model.n_features_in_ = n_features
         return model
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows = fitting_rows(self, X, sample_weight, min_rows=2)
-        self._check_size(rows)
-        start, given = self._given_start(rows)
-        rng = check_random_state(self.random_state)
-        rows = rows.in_safe_precision()
-        rng_state = rng.get_state() if rows.dtype == np.float32 else None
-        try:
-            result, regulariser = self._run(rows, start, given, rng)
-        except NeedsFloat64:
-            result = None
-        if result is None:  # outside the handler, whose traceback holds the float32 copy
-            rng.set_state(rng_state)
-            rows = rows.widened()
-            result, regulariser = self._run(rows, start, given, rng)
-
-        remember_columns(self, X, rows.X)
-        self._keep(result.params, rows.dtype)
-        self.converged_, self.n_iter_ = result.converged, len(result.bounds)
-        self.lower_bound_, self.lower_bounds_ = result.bound, result.bounds
-        if regulariser.largest_raise:
-            warnings.warn(
-                "A covariance was singular, so reg_covar was raised by up to "
-                f"{regulariser.largest_raise:.0e} of each variance. Some columns may be redundant, "
-                "or a component may have fewer rows than there are features.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        if not result.converged and self.max_iter > 0:
-            warnings.warn(
-                f"Best performing initialization did not converge in {self.max_iter} iterations. "
-                "Raise max_iter or tol, or try another start.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
-        return self
-
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
-        """`fit`, then `predict` on the same rows."""
-        return self.fit(X, y, sample_weight).predict(X)
-
-    def predict(self, X: Any) -> Array:
-        """The most probable component for each row."""
-        gaussians, table, dtype = self._scoring(X)
-        return gaussians.labels(table, dtype)
-
-    def predict_proba(self, X: Any) -> Array:
-        """Each component's posterior probability for each row."""
-        gaussians, table, dtype = self._scoring(X)
-        return gaussians.responsibilities(table, dtype)
-
-    def score_samples(self, X: Any) -> Array:
-        """The log density of each row."""
-        gaussians, table, dtype = self._scoring(X)
-        return gaussians.log_density(table, dtype)
-
-    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
-        """The weighted mean log density."""
-        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
-        return log_likelihood / total_weight
-
     def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The Bayesian information criterion; lower is better. Weights count as rows."""
         log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
@@ -235,114 +162,70 @@ class GaussianMixture(mixture.GaussianMixture):
             -2 * weighted_total(self.score_samples(X), sample_weight)[0] + 2 * self._n_parameters()
         )
 
-    def sample(self, n_samples: int = 1, random_state: Seed = None) -> tuple[Array, Array]:
-        """Rows in random order, and their components. The seed defaults to the estimator's."""
-        check_is_fitted(self, "means_")
-        if not isinstance(n_samples, Integral) or n_samples < 1:
-            raise ValueError(
-                f"Invalid value for 'n_samples': {n_samples}. "
-                "The sampling requires at least one sample."
-            )
-        seed = check_random_state(self.random_state if random_state is None else random_state)
-        rng = np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
-        return draw(SHAPES[self.covariance_type], *self._attributes("covariances_"), n_samples, rng)
+    def _plan(self, rows: Rows) -> Plan:
+        prior, given = self._checked_prior(rows), self._given_start(rows)
+        method = "kmeans" if self._is_warm() else self._split_method(rows)
+        # A prior for each component fixes which is which, so the start must agree with it.
+        has_own_means = prior is not None and np.ndim(prior.means) == 2
+        from_prior = has_own_means and isinstance(method, str)
+        if not from_prior:
+            self._check_row_count(rows)
+        is_random = isinstance(method, str) and "means" not in given and not from_prior
+        start: Start = Split(self.n_components, method, given.get("means"))
+        if is_random and self.refine and self.max_iter > 0:
+            start = Audition(int(self.n_components), str(method))
 
-    def __sklearn_tags__(self) -> Any:
-        # Skip the parent, which only claims support for other array libraries.
-        return super(mixture.GaussianMixture, self).__sklearn_tags__()
+        def build_model(rows: Rows, regulariser: Regulariser) -> MixtureModel:
+            least_count = LEAST_COUNT * rows.weight_unit
+            if prior is None:
+                return MixtureModel(self._shape, regulariser, least_count, start, **given)
+            belief, regulariser = prior.complete(rows, regulariser)
+            values = starting_mode(belief) | given if from_prior else given
+            return MapModel(self._shape, regulariser, least_count, start, **values, prior=belief)
 
-    def _check_size(self, rows: Rows) -> None:
-        if rows.n_weighted < self.n_components:
-            raise ValueError(
-                f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
-                f"n_samples = {rows.describe_count()}"
-            )
-        dimensions = SHAPES[self.covariance_type].dimensions(self.n_components, rows.n_features)
-        if math.prod(map(int, dimensions)) > _MOST_COVARIANCE_ENTRIES:
-            raise ValueError(
-                f"Covariances of shape {dimensions} are over the limit of 2**28 numbers. Use fewer "
-                'features or components, or a cheaper covariance_type: "diag" or "spherical".'
-            )
+        return Plan(build_model, is_random)
 
-    def _given_start(self, rows: Rows) -> tuple[Start, dict[str, Array]]:
-        """The checked starting arguments, or the current attributes for a warm start."""
-        shape, size = SHAPES[self.covariance_type], (self.n_components, rows.n_features)
+    def _checked_prior(self, rows: Rows) -> PartialPrior | None:
+        if self.prior is None:
+            return None
+        stated = ConjugatePrior() if isinstance(self.prior, str) else self.prior
+        usual: dict[str, Any] = {
+            "mean_precision": 0.01,
+            "degrees_of_freedom": rows.n_features + 2,
+            "weight_concentration": 1,
+        }
+        stated = replace(
+            stated, **{name: usual[name] for name in usual if getattr(stated, name) is None}
+        )
+        scale_share = float(self.n_components) ** (-2 / rows.n_features)
+        prior = check_prior(stated, self._shape, self._size(rows), scale_share)
+        if prior.weights.concentration.min() < 1:
+            raise ValueError("prior.weight_concentration must be at least 1, or there is no mode.")
+        return prior
+
+    def _given_start(self, rows: Rows) -> dict[str, Array]:
+        """The checked starting values, which are the current attributes for a warm start."""
         if self._is_warm():
-            weights, means, factors = self._factored_attributes()
-            if means.shape != size:
-                raise ValueError(
-                    f"warm_start needs the (n_components, n_features) of the current model, "
-                    f"{means.shape}, but got {size}."
-                )
-            return Split(size[0], "kmeans"), {
-                "weights": weights,
-                "means": means,
-                "factors": factors,
-            }
-        method, given = self.init_params, {}
-        if not isinstance(method, str):
-            method = check_labels(method, size[0], len(rows.X), rows.relative_weights)
+            self._check_warm_size(rows)
+            return dict(
+                zip(("weights", "means", "factors"), self._factored_attributes(), strict=True)
+            )
+        given, size = {}, self._size(rows)
         if self.weights_init is not None:
             given["weights"] = check_mixing_weights(self.weights_init, size[0])
         if self.means_init is not None:
             given["means"] = check_parameter(self.means_init, "means", size)
         if self.precisions_init is not None:
-            precisions = _check_spreads(self.precisions_init, "precision", shape, *size)
-            given["factors"] = shape.factor_precisions(precisions)
-        if self.refine and self._is_random() and self.max_iter > 0:
-            return Audition(size[0], str(method)), given
-        return Split(size[0], method, given.get("means")), given
+            precisions = _check_spreads(self.precisions_init, "precision", self._shape, *size)
+            given["factors"] = self._shape.factor_precisions(precisions)
+        return given
 
-    def _is_random(self) -> bool:
-        return isinstance(self.init_params, str) and self.means_init is None
-
-    def _is_warm(self) -> bool:
-        return self.warm_start and hasattr(self, "precisions_cholesky_")
-
-    def _run(
-        self, rows: Rows, start: Start, given: dict[str, Array], rng: np.random.RandomState
-    ) -> tuple[Result[Mixture], Regulariser]:
-        shape = SHAPES[self.covariance_type]
-        regulariser = Regulariser.for_rows(rows, shape, self.reg_covar)
-        model = MixtureModel(shape, regulariser, LEAST_COUNT * rows.weight_unit, start, **given)
-        loop = Loop(self.max_iter, gain_below(self.tol), self.verbose and self.verbose_interval)
-        if self._is_warm():
-            bound = getattr(self, "lower_bound_", -math.inf)
-            return loop.climb(model, rows, model.initialize(rows, rng), bound), regulariser
-        return loop.fit(model, rows, self.n_init if self._is_random() else 1, rng), regulariser
-
-    def _keep(self, params: Mixture, dtype: DType) -> None:
-        arrays = params.weights, params.means, params.covariances, params.factors
-        self.weights_, self.means_, self.covariances_, self.precisions_cholesky_ = (
-            array.astype(dtype, order="C") for array in arrays
-        )
-        self.precisions_ = params.shape.precisions(params.factors).astype(dtype)
-
-    def _attributes(self, spreads: str) -> tuple[Array, Array, Array]:
-        """Weights, means and the attribute named, checked because users may have assigned them."""
-        means = check_parameter(self.means_, "means_", (len(self.means_), len(self.means_[0])))
-        weights = check_parameter(self.weights_, "weights_", means.shape[:1])
-        if weights.min() < 0 or not weights.any():
-            raise ValueError("weights_ must be positive or zero, and not all zero.")
-        dimensions = SHAPES[self.covariance_type].dimensions(*means.shape)
-        return weights, means, check_parameter(getattr(self, spreads), spreads, dimensions)
-
-    def _factored_attributes(self) -> tuple[Array, Array, Array]:
-        weights, means, factors = self._attributes("precisions_cholesky_")
-        return weights, means, SHAPES[self.covariance_type].canonical(factors)
-
-    def _scoring(self, X: Any) -> tuple[Gaussians, Array, DType]:
-        table = scoring_table(self, X, "means_")
-        gaussians = weighted_gaussians(SHAPES[self.covariance_type], *self._factored_attributes())
-        return gaussians, table, float_type(table, np.asarray(self.means_))
-
-    def _estimate_weighted_log_prob(self, X: Any, xp: Any = None) -> Array:
-        gaussians, table, dtype = self._scoring(X)
-        return gaussians.log_joint(table, dtype)
+    def _keep_fit(self, model: MixtureModel, params: Mixture, dtype: DType) -> None:
+        self._keep(params, dtype)
 
     def _n_parameters(self) -> int:
         n_components, n_features = np.shape(self.means_)
-        spreads = SHAPES[self.covariance_type].n_parameters(n_components, n_features)
+        spreads = self._shape.n_parameters(n_components, n_features)
         return spreads + n_components * (n_features + 1) - 1
 
 

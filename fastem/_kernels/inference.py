@@ -59,8 +59,8 @@ def _scoring_pass(
             write_table(scores, outputs.responsibilities[start:stop])
 
 
-def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool:
-    """Fill `outputs`, and say whether some row is so remote that none of its scores is finite."""
+def scoring_scratch(batch: Batch, components: Components) -> tuple[Schedule, tuple[Array, ...]]:
+    """A schedule over the batch's strips, and room for a strip, `score` and `softmax`."""
     dtype, n_components = components.means.dtype, len(components.means)
     lanes = strip_rows(dtype)
     factor_size = components.factors[0].size if components.form == TRIANGULAR else batch.n_features
@@ -72,6 +72,12 @@ def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool
         schedule.scratch((n_components, lanes), dtype),
         schedule.scratch((n_components,), np.uintp),
     )
+    return schedule, scratch
+
+
+def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool:
+    """Fill `outputs`, and say whether some row is so remote that none of its scores is finite."""
+    schedule, scratch = scoring_scratch(batch, components)
     overflowed = np.zeros(1, bool)
     schedule.run(_scoring_pass, batch, components, scratch, outputs, overflowed)
     return bool(overflowed[0])

@@ -39,7 +39,7 @@ class Shape(ABC):
 
     @abstractmethod
     def diagonal(self, array: Array) -> Array:
-        """A view of the variances. The last axis is features, or 1 long if they share one."""
+        """A view of the variances: (covariances, features), either of which may be just 1."""
 
     @abstractmethod
     def factor(self, covariances: Array) -> Array:
@@ -67,8 +67,28 @@ class Shape(ABC):
         """Uᵀ as `Components.factors`."""
 
     @abstractmethod
+    def wishart_blocks(self, n_features: int) -> tuple[int, int, int]:
+        """A precision as blocks on a diagonal: their size, each one's repeats, and how many."""
+
+    @abstractmethod
+    def distances(self, vectors: Array, factors: Array) -> Array:
+        """vᵀ Λ v for each component's vector v."""
+
+    @abstractmethod
+    def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
+        """tr(scatter Λ) for each covariance."""
+
+    @abstractmethod
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         """Rows of standard normal noise, given component k's covariance."""
+
+    def one_component(self, n_features: int) -> tuple[int, ...]:
+        """The dimensions of a single covariance."""
+        return self.dimensions(1, n_features)[1:]
+
+    def pool(self, counts: Array) -> Array:
+        """The weight behind each covariance: (K,), or (1,) if there is only one."""
+        return np.ravel(self.support(counts))
 
     def check(self, array: Array, name: str) -> None:
         """Raise a ValueError unless the array could be covariances or precisions."""
@@ -116,7 +136,7 @@ class Full(Shape):
         return counts[:, None, None]
 
     def diagonal(self, array: Array) -> Array:
-        return np.einsum("...ii->...i", array)
+        return np.einsum("kii->ki", array if array.ndim == 3 else array[None])
 
     def factor(self, covariances: Array) -> Array:
         return _invert_upper(np.linalg.cholesky(covariances).mT)
@@ -148,6 +168,15 @@ class Full(Shape):
     def kernel_factors(self, factors: Array) -> Array:
         return factors.mT.reshape(-1, *factors.shape[-2:])
 
+    def wishart_blocks(self, n_features: int) -> tuple[int, int, int]:
+        return n_features, 1, 1
+
+    def distances(self, vectors: Array, factors: Array) -> Array:
+        return ((vectors[:, None] @ factors) ** 2).sum(axis=(1, 2))
+
+    def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
+        return np.ravel((scatter @ factors * factors).sum(axis=(-2, -1)))
+
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         return noise @ _square_root(covariances[k])
 
@@ -156,6 +185,9 @@ class Tied(Full):
     name, moment_kind = "tied", moments.POOLED_PRODUCTS
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
+        return n_features, n_features
+
+    def one_component(self, n_features: int) -> tuple[int, ...]:
         return n_features, n_features
 
     def n_parameters(self, n_components: int, n_features: int) -> int:
@@ -220,6 +252,15 @@ class Diagonal(Shape):
     def kernel_factors(self, factors: Array) -> Array:
         return self.diagonal(factors)[:, None]
 
+    def wishart_blocks(self, n_features: int) -> tuple[int, int, int]:
+        return 1, 1, n_features
+
+    def distances(self, vectors: Array, factors: Array) -> Array:
+        return ((vectors * self.diagonal(factors)) ** 2).sum(axis=1)
+
+    def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
+        return n_features * self.diagonal(scatter * factors**2).mean(axis=1)
+
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         return noise * np.sqrt(covariances[k])
 
@@ -238,6 +279,9 @@ class Spherical(Diagonal):
 
     def support(self, counts: Array) -> Array:
         return counts
+
+    def wishart_blocks(self, n_features: int) -> tuple[int, int, int]:
+        return 1, n_features, 1
 
     def natural_variance(self, variance: Array) -> Array:
         return np.full_like(variance, variance.mean())  # this model itself compares the features

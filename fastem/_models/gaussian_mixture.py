@@ -58,39 +58,38 @@ class MixtureModel:
     def initialize(self, data: Rows, rng: np.random.RandomState) -> Mixture:
         weights, means, factors = self.weights, self.means, self.factors
         if weights is not None and means is not None and factors is not None:
-            return self.resume(data, weights, means, factors)
-        moments = self.start.moments(data, self.shape, rng)
-        if weights is None:
-            weights = moments.counts / moments.counts.sum()
-        if factors is None:
-            covariances = self._covariances(moments)
-            factors = self.regulariser.apply(covariances, moments.means)
+            weighted_gaussians(self.shape, weights, means, factors).sort(data)
         else:
-            covariances = self.shape.covariances(factors)
-        return Mixture(self.shape, weights, moments.means, covariances, factors)
-
-    def resume(self, data: Rows, weights: Array, means: Array, factors: Array) -> Mixture:
-        """Start from these very parameters."""
-        params = Mixture(self.shape, weights, means, self.shape.covariances(factors), factors)
-        params.gaussians().sort(data)
-        return params
+            found = self.estimate(self.start.moments(data, self.shape, rng))
+            weights = found[0] if weights is None else weights
+            means = found[1] if means is None else means
+            if factors is None:
+                return self._mixture(weights, means, found[2])
+        return Mixture(self.shape, weights, means, self.shape.covariances(factors), factors)
 
     def e_step(self, params: Mixture, block: Block) -> Moments:
-        moments = params.gaussians().moments(block, self.regulariser.floor)
-        if not math.isfinite(moments.objective):
-            if block.strips.dtype == np.float32:
-                raise NeedsFloat64
-            raise ValueError("The start gives some row of X a density that overflows float64.")
-        return moments
+        return checked_moments(params.gaussians(), block, self.regulariser.floor)
 
     def m_step(self, params: Mixture, statistics: Moments) -> Mixture:
-        counts = statistics.counts + self.least_count
-        covariances = self._covariances(statistics)
-        factors = self.regulariser.apply(covariances, statistics.means)
-        return Mixture(self.shape, counts / counts.sum(), statistics.means, covariances, factors)
+        return self._mixture(*self.estimate(statistics))
 
     def penalty(self, params: Mixture) -> float:
         return 0.0
 
-    def _covariances(self, moments: Moments) -> Array:
-        return moments.scatter / self.shape.support(moments.counts + self.least_count)
+    def estimate(self, moments: Moments) -> tuple[Array, Array, Array]:
+        """The best weights, means and covariances for these moments."""
+        counts = moments.counts + self.least_count
+        return counts / counts.sum(), moments.means, moments.scatter / self.shape.support(counts)
+
+    def _mixture(self, weights: Array, means: Array, covariances: Array) -> Mixture:
+        factors = self.regulariser.apply(covariances, means)
+        return Mixture(self.shape, weights, means, covariances, factors)
+
+
+def checked_moments(gaussians: Gaussians, block: Block, floor: Array | float) -> Moments:
+    moments = gaussians.moments(block, floor)
+    if not math.isfinite(moments.objective):
+        if block.strips.dtype == np.float32:
+            raise NeedsFloat64
+        raise ValueError("The start gives some row of X a density that overflows float64.")
+    return moments

@@ -10,6 +10,7 @@ from fastem._kernels.elementary import exp_limit
 from fastem._kernels.inference import Outputs, scoring_pass
 from fastem._kernels.moments import POOLED_PRODUCTS
 from fastem._kernels.scores import WHITENED, Components
+from fastem._kernels.student import student_pass
 from fastem._models.covariance import Shape
 from fastem._models.moments import TOLERATED_LOSS, Moments, take_moments
 from fastem._typing import Array, DType
@@ -71,6 +72,20 @@ class Gaussians:
         scores = self._infer(X, dtype, "scores", -np.inf, may_overflow=True).scores
         scores += self._constants().max()
         return scores
+
+    def student_log_density(self, X: Array, constants: Array, tails: Array, shrink: Array) -> Array:
+        """For Student-t components, as `Belief.predictive` gives them, in the Gaussians' places."""
+        dtype, ones = np.dtype(np.float64), np.ones(len(self.means))
+        distances = self._components(dtype, 0 * ones)
+        distances.constants.fill(0)
+        distances.cutoffs.fill(-np.inf)
+        negligible = ones * math.log(np.finfo(dtype).eps / len(ones))
+        # The components' factors are scaled to give half of each squared distance.
+        terms = np.array([self.log_weights + constants, tails, 2 * shrink, negligible])
+        out = np.empty(len(X))
+        for rows, batch in batches(X, dtype):
+            student_pass(batch, distances, terms, out[rows])
+        return out
 
     def _infer(
         self, X: Array, dtype: DType, wanted: str, cutoff: float, may_overflow: bool = False

@@ -61,7 +61,7 @@ def take_moments(
         guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
         scatter = shape.from_second_moments(raw.second) - moved
         variances, lost = shape.diagonal(scatter), shape.diagonal(moved)
-        resolution = variances + floor * np.reshape(shape.support(raw.counts + 1e-9), (-1, 1))
+        resolution = variances + floor * shape.pool(raw.counts + 1e-9)[:, None]
         if (lost <= TOLERATED_LOSS * resolution).all():
             break
     variances[variances <= 8 * np.finfo(dtype).eps * lost] = 0  # nothing but rounding is left

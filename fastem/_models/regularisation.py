@@ -32,10 +32,12 @@ class Regulariser:
             return cls(shape, rows.dtype, shape.auto_floor(rows.summary.variance), True)
         return cls(shape, rows.dtype, float(reg_covar), False)
 
-    def apply(self, covariances: Array, means: Array) -> Array:
-        """Add the floor to `covariances`, in place, and return their precisions' factors."""
-        self.shape.diagonal(covariances)[...] += self.floor
-        factors = self._factor(covariances)
+    def apply(self, covariances: Array, means: Array, shares: Array | None = None) -> Array:
+        """Add the floor, or each one's share of it, to `covariances` in place. Return factors."""
+        self.shape.diagonal(covariances)[...] += self.floor * (
+            1 if shares is None else shares[:, None]
+        )
+        factors = self.factor(covariances)
         if self.dtype == np.float32 and (factors is None or not self._fits_float32(means, factors)):
             raise NeedsFloat64
         if factors is not None:
@@ -51,7 +53,8 @@ class Regulariser:
         matrices = covariances.reshape(-1, *covariances.shape[-2:])
         return np.reshape([self._raise_floor(matrix) for matrix in matrices], covariances.shape)
 
-    def _factor(self, covariances: Array) -> Array | None:
+    def factor(self, covariances: Array) -> Array | None:
+        """The precisions' factors, or None if the covariances are too near to singular."""
         try:
             factors = self.shape.factor(covariances)
         except np.linalg.LinAlgError:
@@ -72,7 +75,7 @@ class Regulariser:
         variances = diagonal.copy()
         for share in (0, *np.logspace(-12, 0, 13)):
             diagonal[:] = variances * (1 + share)
-            if (factor := self._factor(matrix)) is not None:
+            if (factor := self.factor(matrix)) is not None:
                 self.largest_raise = max(self.largest_raise, share)
                 return factor
         raise ValueError("A covariance overflowed. Rescale X or sample_weight.")

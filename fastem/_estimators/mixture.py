@@ -1,0 +1,231 @@
+"""What the Gaussian mixtures share: the course of a fit, and scoring from public attributes."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture._base import BaseMixture
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from fastem._data.rows import Rows, float_type
+from fastem._data.validation import check_labels, check_parameter
+from fastem._estimators.base import (
+    REFINE_CONSTRAINT,
+    fitting_rows,
+    remember_columns,
+    scoring_table,
+    weighted_total,
+)
+from fastem._models.covariance import SHAPES, Shape
+from fastem._models.gaussian_mixture import Mixture, draw, weighted_gaussians
+from fastem._models.gaussians import Gaussians
+from fastem._models.regularisation import NeedsFloat64, Regulariser
+from fastem._typing import Array, DType, Seed
+from fastem.em import Loop, Result, gain_below
+
+CONSTRAINTS = {
+    "reg_covar": [*BaseMixture._parameter_constraints["reg_covar"], StrOptions({"auto"})],
+    "init_params": [*BaseMixture._parameter_constraints["init_params"], "array-like"],
+    "refine": REFINE_CONSTRAINT,
+}
+
+# 2 GiB in float64. A fit holds several arrays of this size at once.
+_MOST_COVARIANCE_ENTRIES = 2**28
+
+
+class Plan(NamedTuple):
+    """A fit whose arguments have been checked."""
+
+    build_model: Callable[[Rows, Regulariser], Any]
+    is_random: bool  # whether restarts would differ
+    bound_unit: float = 1.0  # the weight for which `tol` and `lower_bound_` are stated
+
+
+class KernelMixture(ABC):
+    """Goes before one of scikit-learn's mixtures among a class's bases."""
+
+    # Set by scikit-learn's constructor.
+    n_components: int
+    covariance_type: str
+    tol: float
+    reg_covar: float | str
+    max_iter: int
+    n_init: int
+    init_params: str | ArrayLike
+    random_state: Seed
+    warm_start: bool
+    verbose: int
+    verbose_interval: int
+
+    @abstractmethod
+    def _plan(self, rows: Rows) -> Plan: ...
+
+    @abstractmethod
+    def _keep_fit(self, model: Any, params: Any, dtype: DType) -> None: ...
+
+    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
+        rows = fitting_rows(self, X, sample_weight, min_rows=2)
+        self._check_memory(rows)
+        plan, rng = self._plan(rows), check_random_state(self.random_state)
+        rows = rows.in_safe_precision()
+        rng_state = rng.get_state() if rows.dtype == np.float32 else None
+        try:
+            model, result = self._run(plan, rows, rng)
+        except NeedsFloat64:
+            result = None
+        if result is None:  # outside the handler, whose traceback holds the float32 copy
+            rng.set_state(rng_state)
+            rows = rows.widened()
+            model, result = self._run(plan, rows, rng)
+
+        remember_columns(self, X, rows.X)
+        self._keep_fit(model, result.params, rows.dtype)
+        self.converged_, self.n_iter_ = result.converged, len(result.bounds)
+        self.lower_bound_ = result.bound * plan.bound_unit
+        self.lower_bounds_ = [bound * plan.bound_unit for bound in result.bounds]
+        if model.regulariser.largest_raise:
+            warnings.warn(
+                "A covariance was singular, so reg_covar was raised by up to "
+                f"{model.regulariser.largest_raise:.0e} of each variance. Some columns may be redundant, "
+                "or a component may have fewer rows than there are features.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if not result.converged and self.max_iter > 0:
+            warnings.warn(
+                f"Best performing initialization did not converge in {self.max_iter} iterations. "
+                "Raise max_iter or tol, or try another start.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
+        """`fit`, then `predict` on the same rows."""
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def predict(self, X: Any) -> Array:
+        """The most probable component for each row."""
+        table, dtype = self._scoring_input(X)
+        return self._classifier().labels(table, dtype)
+
+    def predict_proba(self, X: Any) -> Array:
+        """Each component's posterior probability for each row."""
+        table, dtype = self._scoring_input(X)
+        return self._classifier().responsibilities(table, dtype)
+
+    def score_samples(self, X: Any) -> Array:
+        """The log density of each row."""
+        table, dtype = self._scoring_input(X)
+        return self._density().log_density(table, dtype)
+
+    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """The weighted mean log density."""
+        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
+        return log_likelihood / total_weight
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> tuple[Array, Array]:
+        """Rows in random order, and their components. The seed defaults to the estimator's."""
+        check_is_fitted(self, "means_")
+        if not isinstance(n_samples, Integral) or n_samples < 1:
+            raise ValueError(
+                f"Invalid value for 'n_samples': {n_samples}. "
+                "The sampling requires at least one sample."
+            )
+        seed = check_random_state(self.random_state if random_state is None else random_state)
+        rng = np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
+        return draw(self._shape, *self._attributes("covariances_"), n_samples, rng)
+
+    def __sklearn_tags__(self) -> Any:
+        # Skip scikit-learn's mixture, which only claims support for other array libraries.
+        return BaseMixture.__sklearn_tags__(self)
+
+    @property
+    def _shape(self) -> Shape:
+        return SHAPES[self.covariance_type]
+
+    def _check_memory(self, rows: Rows) -> None:
+        dimensions = self._shape.dimensions(self.n_components, rows.n_features)
+        if math.prod(map(int, dimensions)) > _MOST_COVARIANCE_ENTRIES:
+            raise ValueError(
+                f"Covariances of shape {dimensions} are over the limit of 2**28 numbers. Use fewer "
+                'features or components, or a cheaper covariance_type: "diag" or "spherical".'
+            )
+
+    def _check_row_count(self, rows: Rows) -> None:
+        if rows.n_weighted < self.n_components:
+            raise ValueError(
+                f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
+                f"n_samples = {rows.describe_count()}"
+            )
+
+    def _size(self, rows: Rows) -> tuple[int, int]:
+        return int(self.n_components), rows.n_features
+
+    def _split_method(self, rows: Rows) -> str | Array:
+        if isinstance(self.init_params, str):
+            return self.init_params
+        return check_labels(self.init_params, self.n_components, len(rows.X), rows.relative_weights)
+
+    def _is_warm(self) -> bool:
+        return self.warm_start and hasattr(self, "precisions_cholesky_")
+
+    def _check_warm_size(self, rows: Rows) -> None:
+        if np.shape(self.means_) != self._size(rows):
+            raise ValueError(
+                "warm_start needs the (n_components, n_features) of the current model, "
+                f"{np.shape(self.means_)}, but got {self._size(rows)}."
+            )
+
+    def _run(self, plan: Plan, rows: Rows, rng: np.random.RandomState) -> tuple[Any, Result[Any]]:
+        model = plan.build_model(rows, Regulariser.for_rows(rows, self._shape, self.reg_covar))
+        has_converged = gain_below(self.tol / plan.bound_unit)
+        loop = Loop(self.max_iter, has_converged, self.verbose and self.verbose_interval)
+        if self._is_warm():
+            bound = getattr(self, "lower_bound_", -math.inf) / plan.bound_unit
+            return model, loop.climb(model, rows, model.initialize(rows, rng), bound)
+        return model, loop.fit(model, rows, self.n_init if plan.is_random else 1, rng)
+
+    def _keep(self, params: Mixture, dtype: DType) -> None:
+        arrays = params.weights, params.means, params.covariances, params.factors
+        self.weights_, self.means_, self.covariances_, self.precisions_cholesky_ = (
+            array.astype(dtype, order="C") for array in arrays
+        )
+        self.precisions_ = params.shape.precisions(params.factors).astype(dtype)
+
+    def _attributes(self, spreads: str) -> tuple[Array, Array, Array]:
+        """Weights, means and the attribute named, checked because users may have assigned them."""
+        means = check_parameter(self.means_, "means_", (len(self.means_), len(self.means_[0])))
+        weights = check_parameter(self.weights_, "weights_", means.shape[:1])
+        if weights.min() < 0 or not weights.any():
+            raise ValueError("weights_ must be positive or zero, and not all zero.")
+        dimensions = self._shape.dimensions(*means.shape)
+        return weights, means, check_parameter(getattr(self, spreads), spreads, dimensions)
+
+    def _factored_attributes(self) -> tuple[Array, Array, Array]:
+        weights, means, factors = self._attributes("precisions_cholesky_")
+        return weights, means, self._shape.canonical(factors)
+
+    def _scoring_input(self, X: Any) -> tuple[Array, DType]:
+        table = scoring_table(self, X, "means_")
+        return table, float_type(table, np.asarray(self.means_))
+
+    def _density(self) -> Gaussians:
+        return weighted_gaussians(self._shape, *self._factored_attributes())
+
+    def _classifier(self) -> Gaussians:
+        """The scores whose softmax is the responsibilities."""
+        return self._density()
+
+    def _estimate_weighted_log_prob(self, X: Any, xp: Any = None) -> Array:
+        table, dtype = self._scoring_input(X)
+        return self._classifier().log_joint(table, dtype)

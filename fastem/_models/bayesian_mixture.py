@@ -1,0 +1,94 @@
+"""MAP-EM and variational Bayes: one update of q(θ), read as a delta or as a distribution."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastem._data.rows import Block, Rows
+from fastem._models.conjugate import Belief
+from fastem._models.gaussian_mixture import Mixture, MixtureModel, checked_moments
+from fastem._models.moments import Moments
+from fastem._models.regularisation import Regulariser
+from fastem._models.starts import Start
+from fastem._typing import Array
+
+
+class _HasPrior:
+    prior: Any
+
+    @functools.cached_property
+    def prior_log_det(self) -> Array:
+        shape, n_features = self.prior.shape, self.prior.means.shape[1]
+        return -2 * shape.log_determinants(shape.factor(self.prior.scale), n_features)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapModel(MixtureModel, _HasPrior):
+    """q(θ) is a delta, so its entropy is a constant and the E-step is that of plain EM."""
+
+    prior: Belief
+
+    def estimate(self, moments: Moments) -> tuple[Array, Array, Array]:
+        return self.prior.updated(moments).mode(self.least_count)
+
+    def penalty(self, params: Mixture) -> float:
+        point = params.weights, params.means, params.factors
+        return -self.prior.log_density(*point, self.prior_log_det)
+
+
+def starting_mode(prior: Belief) -> dict[str, Array]:
+    """The prior's mode as starting values, with some weight for every component."""
+    weights, means, covariances = prior.mode(least_count=1e-9)
+    if prior.weights.concentration.min() == 1:
+        weights = prior.weights.mean()
+    return {"weights": weights, "means": means, "factors": prior.shape.factor(covariances)}
+
+
+@dataclass(frozen=True)
+class Posterior:
+    belief: Belief
+    factors: Array  # of the expected precisions
+
+    def plug_in(self) -> Mixture:
+        """The mixture with the expected weights, means and precisions."""
+        belief, shape = self.belief, self.belief.shape
+        covariances = belief.scale / shape.support(belief.dof)
+        return Mixture(shape, belief.weights.mean(), belief.means, covariances, self.factors)
+
+
+@dataclass(frozen=True)
+class VariationalModel(_HasPrior):
+    prior: Belief
+    regulariser: Regulariser
+    start: Start | Posterior
+
+    def initialize(self, data: Rows, rng: np.random.RandomState) -> Posterior:
+        if isinstance(self.start, Posterior):
+            self.start.belief.expected_gaussians(self.start.factors).sort(data)
+            return self.start
+        return self._posterior(self.start.moments(data, self.prior.shape, rng))
+
+    def e_step(self, params: Posterior, block: Block) -> Moments:
+        belief = params.belief
+        # The prior's scale is added to every scatter, and hides errors that are small beside it.
+        floor = (
+            self.regulariser.floor + belief.shape.diagonal(self.prior.scale) / block.total_weight
+        )
+        return checked_moments(belief.expected_gaussians(params.factors), block, floor)
+
+    def m_step(self, params: Posterior, statistics: Moments) -> Posterior:
+        return self._posterior(statistics)
+
+    def penalty(self, params: Posterior) -> float:
+        return params.belief.divergence(params.factors, self.prior, self.prior_log_det)
+
+    def _posterior(self, moments: Moments) -> Posterior:
+        belief, shape = self.prior.updated(moments), self.prior.shape
+        covariances = belief.scale / shape.support(belief.dof)
+        # The floor widens the rows' covariance only, not the prior's share.
+        factors = self.regulariser.apply(
+            covariances, belief.means, shape.pool(moments.counts) / belief.dof
+        )
+        return Posterior(replace(belief, scale=covariances * shape.support(belief.dof)), factors)
