@@ -90,7 +90,7 @@ def test_the_estimate_for_models_is_seeded_and_has_an_honest_error():
 def test_models_fitted_to_frames_must_share_their_columns():
     frame = pd.DataFrame(blobs(200, 2, 1)[0], columns=["a", "b"])
     q, p = GaussianMixture().fit(frame), BayesianGaussianMixture().fit(frame)
-    assert 0 < kl_divergence(q, GaussianMixture().fit(frame + 1)).value
+    assert kl_divergence(q, GaussianMixture().fit(frame + 1)).value > 0
     assert kl_divergence(q, p).value == pytest.approx(0, abs=0.01)
     assert q.feature_names_in_.tolist() == ["a", "b"]
     with pytest.raises(ValueError, match="columns"):

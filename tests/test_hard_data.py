@@ -131,3 +131,14 @@ def test_rows_too_remote_for_float32_are_scored_in_float64(shape):
     assert model.score_samples([[1e200, 0]]) == -np.inf
     with pytest.raises(ValueError, match="overflows"):
         model.predict([[1e200, 0]])
+
+
+@pytest.mark.parametrize("size", [(100, 40), (1000, 17)], ids=str)
+def test_a_raised_floor_holds_still_so_that_em_converges(size):
+    rng = np.random.RandomState(0)
+    X = rng.randn(size[0], 2) @ rng.randn(2, size[1]) * 1e6
+    for seed in range(4):
+        with pytest.warns(RuntimeWarning, match="raised"):
+            model = GaussianMixture(5, random_state=seed).fit(X)
+        assert model.converged_
+        assert np.diff(model.lower_bounds_).min() > -0.01

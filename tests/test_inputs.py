@@ -102,6 +102,10 @@ BAD_FITS = {
     "datetime64": (X.astype(int).astype("datetime64[s]"), None),
     "'when'": (pd.DataFrame({"a": X[:, 0], "when": pd.date_range("2020", periods=700)}), None),
     "'who'": (pl.DataFrame({"a": X[:, 0], "who": ["x"] * 700}), None),
+    "'day'": (pd.DataFrame({"a": X[:, 0], "day": pd.date_range("2020", periods=700).date}), None),
+    "'note'": (pd.DataFrame({"a": X[:, 0], "note": pd.Categorical(["x"] * 700)}), None),
+    "masked values": (X, np.ma.masked_less(np.arange(700), 5)),
+    "Rescale the weights": (X, np.full(700, 1e-320)),
     "negative in row 4": (X, np.r_[np.ones(4), -1, np.ones(695)]),
     "sample_weight.shape": (X, np.ones(7)),
     "sample_weight contains NaN": (X, np.full(700, np.nan)),
@@ -134,6 +138,43 @@ def test_bad_rows_are_not_scored(model, data, cause, forbid_kernels):
     for method in (model.predict, model.score):
         with pytest.raises(ValueError, match=cause):
             method(data)
+
+
+@unconverged
+@pytest.mark.parametrize("integer", [np.int8, np.uint8, np.int64, np.uint64])
+def test_numpy_integer_arguments(model, integer):
+    data, values = np.tile(X, (13, 1)), model.get_params()
+    changed = {
+        name: integer(min(value, 100)) for name, value in values.items() if type(value) is int
+    }
+    plain = clone(model).set_params(**{name: int(value) for name, value in changed.items()})
+    np.testing.assert_equal(
+        fitted_state(model.set_params(**changed).fit(data)), fitted_state(plain.fit(data))
+    )
+    if hasattr(model, "sample"):
+        assert len(model.sample(integer(100))[0]) == 100
+
+
+@pytest.mark.parametrize(("light", "dtype"), [(1e-60, "float32"), (1e-320, "float64")])
+def test_weights_too_light_for_the_dtype_still_count(model, light, dtype):
+    weights = np.r_[1e20, 1e20, np.full(698, light)]
+    assert np.isfinite(model.fit(X.astype(dtype), sample_weight=weights).score(X[:2]))
+    assert len(set(getattr(model, "labels_", range(3)))) == 3
+
+
+def test_a_warm_start_needs_the_same_columns():
+    model = GaussianMixture(warm_start=True).fit(FORMS["pandas"])
+    with pytest.raises(ValueError, match="same order"):
+        model.fit(FORMS["pandas"][list("cba")])
+
+
+def test_a_failed_sparse_fit_changes_nothing():
+    model = KMeans(3).fit(X)
+    with pytest.raises(ValueError, match="n_samples"):
+        model.fit(sparse.csr_array(np.ones((2, 7))))
+    assert model.n_features_in_ == 3
+    with pytest.raises(ValueError, match="negative"):
+        model.score(sparse.csr_array(X), sample_weight=-X[:, 0])
 
 
 def test_columns_must_keep_their_names_and_order(model):

@@ -81,3 +81,10 @@ def test_the_sample_estimates_the_weighted_inertia_of_any_centres():
         errors = squared_distances(X, 3 * rng.normal(size=(10, 3))).min(axis=1)
         estimate = sample_weights @ errors[indices] * rows.weight_unit
         assert estimate == pytest.approx(weights @ errors, rel=0.1)
+
+
+@pytest.mark.parametrize("n_components", [4, 5, 6])
+def test_rounded_values_do_not_lure_a_mixture_into_collapse(n_components):
+    X = datasets.load_iris().data
+    models = [GaussianMixture(n_components, random_state=seed).fit(X) for seed in range(15)]
+    assert min(np.linalg.eigvalsh(model.covariances_).min() for model in models) > 1e-5

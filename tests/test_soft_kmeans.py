@@ -78,3 +78,9 @@ def test_annealing_undoes_a_poor_start():
 def test_a_bad_beta_is_refused(beta):
     with pytest.raises(ValueError, match="beta"):
         SoftKMeans(2, beta).fit(blobs(50, 2, 2)[0])
+
+
+def test_annealing_never_spoils_a_good_start():
+    X, _ = blobs(2000, 2, 30, separation=80)
+    direct, annealed = (SoftKMeans(30, 0.5, anneal=n, random_state=0).fit(X) for n in (0, 10))
+    assert annealed.score(X) >= direct.score(X) - 1e-6 * abs(direct.score(X))

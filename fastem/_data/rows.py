@@ -106,7 +106,9 @@ class Rows:
         self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
         self.total_weight = float(len(X) if weights is None else weights.sum())
         self.weight_unit = self.total_weight / self.n_weighted
-        self.relative_weights = None if weights is None else weights / self.weight_unit
+        self.relative_weights = weights
+        if weights is not None:  # a positive weight must not underflow to zero
+            self.relative_weights = np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
         # Packing and `take` give (x − shift) · scale, unless these are empty.
         self._shift = self._scale = np.empty(0)
         self._block: Block | None = None
@@ -135,8 +137,14 @@ class Rows:
         return Summary(origin + offset, np.maximum(square / self.n_weighted - offset**2, 0), reach)
 
     def in_safe_precision(self) -> Self:
-        """These rows, in float64 if their squares would overflow or vanish in float32."""
-        return self.widened() if _outside_range(self.summary.reach, self.dtype).any() else self
+        """These rows, in float64 if their squares or weights would not fit in float32."""
+        weights, is_extreme = (
+            self.relative_weights,
+            _outside_range(self.summary.reach, self.dtype).any(),
+        )
+        if weights is not None:
+            is_extreme |= weights.min(where=weights > 0, initial=1) < 1e-15
+        return self.widened() if is_extreme else self
 
     def widened(self) -> Self:
         other = self._unpacked_twin()

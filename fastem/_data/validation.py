@@ -23,29 +23,42 @@ def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
         for name, dtype in zip(X.columns, X.dtypes, strict=True):
             if _NOT_NUMBERS.match(str(dtype)):
                 raise ValueError(f"Column {name!r} holds {dtype}, not numbers. Convert or drop it.")
-    table = check_array(X, ensure_min_samples=min_rows, estimator=estimator, input_name="X")
-    if table.dtype == object:  # a list that NumPy could not type, with None in it perhaps
-        table = check_array(table, dtype=np.float64, estimator=estimator, input_name="X")
+    try:
+        table = check_array(X, ensure_min_samples=min_rows, estimator=estimator, input_name="X")
+        if table.dtype == object:  # categories, or a list that NumPy could not type
+            table = check_array(table, dtype=np.float64, estimator=estimator, input_name="X")
+    except (TypeError, ValueError):
+        for name in getattr(X, "columns", ()):
+            _check_column(name, X[name])
+        raise
     if table.dtype.kind not in "biuf":
         raise ValueError(f"Input X holds {table.dtype}, not numbers.")
     return table
 
 
+def _check_column(name: Any, column: Any) -> None:
+    try:
+        np.asarray(column.to_numpy(), object).astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Column {name!r} does not hold numbers: {error}") from None
+
+
 def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Array | None:
     if sample_weight is None:
         return None
-    weights = np.asarray(sample_weight, dtype=np.float64)
+    weights = np.ma.asarray(sample_weight, dtype=np.float64).filled(np.nan)
     if weights.ndim == 0:
         weights = np.full(n_rows, weights)
     if weights.shape != (n_rows,):
         raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_rows,)}!")
     if weights.min() < 0:
         raise ValueError(f"sample_weight is negative in row {weights.argmin()}.")
-    with np.errstate(over="ignore"):
-        if not np.isfinite(weights.sum()):
-            raise ValueError("sample_weight contains NaN or infinity, or its sum overflows.")
+    if not np.isfinite(weights).all():
+        raise ValueError("sample_weight contains NaN, infinity or masked values.")
     if not weights.any():
         raise ValueError("sample_weight is zero in every row: at least one must be non-zero.")
+    if not 1e-100 < weights.max() < 1e100:
+        raise ValueError(f"The largest sample_weight is {weights.max():.0e}. Rescale the weights.")
     return weights
 
 

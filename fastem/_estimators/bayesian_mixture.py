@@ -41,8 +41,8 @@ class BayesianGaussianMixture(KernelMixture, mixture.BayesianGaussianMixture):
     tol : float, default=1e-3
         Stop when the whole bound, not its mean over rows, changes by less than this.
     reg_covar : float or "auto", default="auto"
-        Added to the variances of each component's rows. "auto" adds nothing, unless there is no
-        `covariance_prior` and the data's covariance is singular; then it is as in `GaussianMixture`.
+        Added to the variances of each component's rows. "auto" adds nothing unless there is no
+        `covariance_prior` and the data's covariance is singular. See `GaussianMixture`.
     weight_concentration_prior_type : {"dirichlet_process", "dirichlet_distribution"}
     weight_concentration_prior : float, default=1 / n_components
         Smaller values favour fewer components.

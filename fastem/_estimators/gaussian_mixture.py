@@ -166,12 +166,12 @@ class GaussianMixture(KernelMixture, mixture.GaussianMixture):
         prior, given = self._checked_prior(rows), self._given_start(rows)
         method = "kmeans" if self._is_warm() else self._split_method(rows)
         # A prior for each component fixes which is which, so the start must agree with it.
-        has_own_means = prior is not None and np.ndim(prior.means) == 2
+        has_own_means = prior is not None and prior.means is not None and prior.means.ndim == 2
         from_prior = has_own_means and isinstance(method, str)
         if not from_prior:
             self._check_row_count(rows)
         is_random = isinstance(method, str) and "means" not in given and not from_prior
-        start: Start = Split(self.n_components, method, given.get("means"))
+        start: Start = Split(int(self.n_components), method, given.get("means"))
         if is_random and self.refine and self.max_iter > 0:
             start = Audition(int(self.n_components), str(method))
 

@@ -1,5 +1,6 @@
 """`KMeans`."""
 
+import copy
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +22,8 @@ class KMeans(cluster.KMeans):
     """k-means clustering.
 
     A subclass of `sklearn.cluster.KMeans` with all of its arguments, attributes and methods. From
-    the same centres, in float64, it takes the same steps. Sparse data is left to the parent class.
+    the same centres, in float64, it takes the same steps, unless rounding decides a tie. Sparse
+    data is left to the parent class.
 
     Parameters
     ----------
@@ -90,7 +92,11 @@ class KMeans(cluster.KMeans):
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
         if issparse(X):
-            return super().fit(X, y, check_sample_weight(sample_weight, X.shape[0]))
+            weights = check_sample_weight(sample_weight, X.shape[0])
+            self.__dict__ = vars(
+                cluster.KMeans.fit(copy.copy(self), X, y, weights)
+            )  # all or nothing
+            return self
         rows, start, self._n_init = prepare(self, X, sample_weight)
         rng = check_random_state(self.random_state)
         loop = Loop(self.max_iter, labels_or_centres_still(rows, self.tol), bool(self.verbose))
@@ -123,7 +129,8 @@ class KMeans(cluster.KMeans):
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of these rows."""
         if issparse(X):
-            return super().score(self._like_centres(X), y, sample_weight)
+            weights = check_sample_weight(sample_weight, X.shape[0])
+            return super().score(self._like_centres(X), y, weights)
         return -weighted_total(measure(self, X, "errors"), sample_weight)[0]
 
     def _like_centres(self, X: Any) -> Any:

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture._base import BaseMixture
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastem._data.rows import Rows, float_type
 from fastem._data.validation import check_labels, check_parameter
@@ -75,6 +75,8 @@ class KernelMixture(ABC):
         """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
         rows = fitting_rows(self, X, sample_weight, min_rows=2)
         self._check_memory(rows)
+        if self._is_warm() and hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=False, skip_check_array=True)
         plan, rng = self._plan(rows), check_random_state(self.random_state)
         rows = rows.in_safe_precision()
         rng_state = rng.get_state() if rows.dtype == np.float32 else None
@@ -95,8 +97,8 @@ class KernelMixture(ABC):
         if model.regulariser.largest_raise:
             warnings.warn(
                 "A covariance was singular, so reg_covar was raised by up to "
-                f"{model.regulariser.largest_raise:.0e} of each variance. Some columns may be redundant, "
-                "or a component may have fewer rows than there are features.",
+                f"{model.regulariser.largest_raise:.0e} of each variance. Some columns may be "
+                "redundant, or a component may have fewer rows than there are features.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -143,7 +145,7 @@ class KernelMixture(ABC):
             )
         seed = check_random_state(self.random_state if random_state is None else random_state)
         rng = np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
-        return draw(self._shape, *self._attributes("covariances_"), n_samples, rng)
+        return draw(self._shape, *self._attributes("covariances_"), int(n_samples), rng)
 
     def __sklearn_tags__(self) -> Any:
         # Skip scikit-learn's mixture, which only claims support for other array libraries.

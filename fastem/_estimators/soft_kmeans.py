@@ -41,7 +41,8 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         The stiffness. "auto" is 1 / (2 σ²), where σ² is the variance per feature within the
         clusters that k-means finds from the first start.
     anneal : int, default=0
-        First fit at β / 2^anneal, then at twice that, and so on: this can undo a poor start.
+        First fit at β / 2^anneal, then at twice that, and so on, which can undo a poor start.
+        The result is kept only if it beats a direct fit.
     init, n_init, max_iter, verbose, random_state, refine
         As for `KMeans`. The start with the lowest free energy is kept.
     tol : float, default=1e-4

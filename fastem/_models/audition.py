@@ -17,12 +17,14 @@ from fastem._models.moments import Moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser
 from fastem._models.seeding import representatives, sample_size
 from fastem._models.starts import Split, natural_units
+from fastem._typing import Array
 from fastem.em import Loop, gain_below
 
 _MOST_RIVALS = 8
 _MOST_STEPS = 20
 _TIE = 1e-4  # nats a row. The earlier rival wins, so that rounding does not reorder components.
 _ENOUGH_AGREEING = 4
+_SPIKE_ROWS = 200  # a collapsed component with more rows than this is a real point mass
 _CHEAP_PASS = 4e7  # multiply-adds: about a millisecond
 
 
@@ -52,12 +54,23 @@ class Audition:
                 if not rivals:
                     raise
                 continue
-            merits.append(_merit(rows, rivals[-1]))
+            merits.append(_merit(rows, rivals[-1], regulariser.floor))
             leaders = np.flatnonzero(np.array(merits) >= max(merits) - _TIE * rows.n_weighted)
             if len(leaders) == _ENOUGH_AGREEING:
                 break
-        best = rivals[leaders[0]]
-        winner = Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, best).params.gaussians()
+
+        order = [leaders[0], *(index for index in np.argsort(merits)[::-1] if index != leaders[0])]
+        for index in order:
+            regulariser.restart()
+            polished = (
+                Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, rivals[index]).params
+            )
+            costs = [
+                _spike_cost(rows, each, regulariser.floor) for each in (rivals[index], polished)
+            ]
+            if costs[1] <= 1.1 * costs[0]:  # otherwise its lead came from a collapse under way
+                break
+        winner = polished.gaussians()
         winner.sort(rows)
         return winner.moments(next(rows.blocks()), regulariser.floor)
 
@@ -89,14 +102,23 @@ class Audition:
             yield Split(size, self.method, units=natural_units(shape, stretched))
 
 
-def _merit(rows: Rows, params: Mixture) -> float:
-    """The log-likelihood, less about what new rows would lose to overfitted covariances.
-
-    The loss soars as a component's rows near the fewest that determine its covariance. That keeps
-    a spike on a handful of rows, whose likelihood is unbounded, from winning.
-    """
+def _merit(rows: Rows, params: Mixture, floor: Array | float) -> float:
+    """The log-likelihood, less about what new rows would lose to overfitted covariances."""
     densities = params.gaussians().log_density(rows.X, rows.dtype)
     n_parameters = params.shape.n_parameters(1, rows.n_features)
-    support = params.shape.support(params.weights * rows.n_weighted)
+    support = params.shape.pool(params.weights * rows.n_weighted)
     spare = np.maximum(support - 2 * n_parameters / rows.n_features - 1, 1)
-    return weighted_sum(densities, rows.relative_weights) - np.sum(n_parameters * support / spare)
+    optimism = np.sum(n_parameters * support / spare)
+    return (
+        weighted_sum(densities, rows.relative_weights) - optimism - _spike_cost(rows, params, floor)
+    )
+
+
+def _spike_cost(rows: Rows, params: Mixture, floor: Array | float) -> float:
+    """More than small components gain by collapsing onto too few rows, or onto rounded values."""
+    shape = params.shape
+    at_floor = shape.precision_diagonal(params.factors) * floor > 0.1
+    n_flat = rows.n_features * np.atleast_2d(at_floor).mean(axis=1)
+    support = shape.pool(params.weights * rows.n_weighted)
+    # What is flat in every component is flat in the data.
+    return float(15 * np.sum((n_flat - n_flat.min()) * support, where=support < _SPIKE_ROWS))

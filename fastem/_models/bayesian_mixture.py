@@ -65,6 +65,7 @@ class VariationalModel(_HasPrior):
     start: Start | Posterior
 
     def initialize(self, data: Rows, rng: np.random.RandomState) -> Posterior:
+        self.regulariser.restart()
         if isinstance(self.start, Posterior):
             self.start.belief.expected_gaussians(self.start.factors).sort(data)
             return self.start

@@ -56,6 +56,7 @@ class MixtureModel:
     factors: Array | None = None
 
     def initialize(self, data: Rows, rng: np.random.RandomState) -> Mixture:
+        self.regulariser.restart()
         weights, means, factors = self.weights, self.means, self.factors
         if weights is not None and means is not None and factors is not None:
             weighted_gaussians(self.shape, weights, means, factors).sort(data)

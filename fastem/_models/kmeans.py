@@ -64,10 +64,13 @@ def lloyd(rows: Rows, centres: Array, loop: Loop) -> Clustering:
     partition = Partition(rows, len(centres))
     result = loop.climb(KMeansModel(centres), partition, centres)
     centres = result.params
-    while (clusters := partition.assign(centres)).refills:  # each round lowers the inertia
-        centres = centres.copy()
+    clusters = partition.assign(centres)
+    for _ in centres:  # a refill can empty another cluster, but never itself again
+        if not clusters.refills:
+            break
         for k, _, _, row in clusters.refills:
             centres[k] = row
+        clusters = partition.assign(centres)
     occupied = int(np.count_nonzero(clusters.counts))
     return Clustering(
         centres, partition.labels(), -clusters.objective, occupied, len(result.bounds)

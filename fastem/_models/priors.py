@@ -58,6 +58,9 @@ class ConjugatePrior:
         return cls(means, relevance, dof, scale, concentration)
 
 
+_FIELD_NAMES = tuple(f"prior.{field.name}" for field in fields(ConjugatePrior))
+
+
 @dataclass(frozen=True)
 class PartialPrior:
     """A checked prior. Its mean and scale may be left to follow the data."""
@@ -104,9 +107,9 @@ def check_prior(
     shape: Shape,
     size: tuple[int, int],
     scale_share: float,
-    names: tuple[str, ...] = tuple(f"prior.{field.name}" for field in fields(ConjugatePrior)),
+    names: tuple[str, ...] = _FIELD_NAMES,
 ) -> PartialPrior:
-    """Check a prior whose only unset fields are the mean and scale. Errors use its fields' `names`."""
+    """Check a prior in which only the mean and scale may be unset. Errors use `names`."""
     n_components, n_features = size
     n_covariances = len(shape.pool(np.ones(n_components)))
     least_dof = shape.wishart_blocks(n_features)[0] - 1

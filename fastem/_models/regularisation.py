@@ -12,6 +12,7 @@ from fastem._typing import Array, DType
 # A feature's variance over its variance given all the others. Rounding errors in a covariance
 # are magnified this many times, so beyond these limits its thinnest direction is mostly noise.
 _MOST_INFLATION = {np.dtype(np.float32): 1e4, np.dtype(np.float64): 1e13}
+_LEAST_RAISE = 1e-12
 
 
 class NeedsFloat64(Exception):
@@ -25,6 +26,9 @@ class Regulariser:
     floor: Array | float  # added to every variance
     may_raise_floor: bool
     largest_raise: float = field(default=0.0, init=False)  # as a share of the variance
+    # What has been added to each variance. It stays: a floor that jumped about would stop EM
+    # from converging.
+    _raised: Array | float = field(default=0.0, init=False)
 
     @classmethod
     def for_rows(cls, rows: Rows, shape: Shape, reg_covar: float | str) -> Self:
@@ -37,6 +41,7 @@ class Regulariser:
         self.shape.diagonal(covariances)[...] += self.floor * (
             1 if shares is None else shares[:, None]
         )
+        self.shape.diagonal(covariances)[...] += self._raised
         factors = self.factor(covariances)
         if self.dtype == np.float32 and (factors is None or not self._fits_float32(means, factors)):
             raise NeedsFloat64
@@ -51,7 +56,19 @@ class Regulariser:
             )
         # Only matrices get here: with a floor, variances are always positive.
         matrices = covariances.reshape(-1, *covariances.shape[-2:])
-        return np.reshape([self._raise_floor(matrix) for matrix in matrices], covariances.shape)
+        before = self.shape.diagonal(covariances).copy()
+        if 2 * sum(self.factor(matrix) is None for matrix in matrices) > len(matrices):
+            # The columns themselves are redundant. Unequal floors would then be all that the
+            # components competed on, so every one gets the same, with room to grow.
+            self.shape.diagonal(covariances)[...] += _LEAST_RAISE * np.median(before, axis=0)
+            self.largest_raise = max(self.largest_raise, _LEAST_RAISE)
+        factors = np.reshape([self._raise_floor(matrix) for matrix in matrices], covariances.shape)
+        self._raised = self._raised + (self.shape.diagonal(covariances) - before)
+        return factors
+
+    def restart(self) -> None:
+        """Forget the raised floors, which belong to the last start's components."""
+        self._raised = 0.0
 
     def factor(self, covariances: Array) -> Array | None:
         """The precisions' factors, or None if the covariances are too near to singular."""
@@ -73,7 +90,7 @@ class Regulariser:
     def _raise_floor(self, matrix: Array) -> Array:
         diagonal = self.shape.diagonal(matrix)
         variances = diagonal.copy()
-        for share in (0, *np.logspace(-12, 0, 13)):
+        for share in (0, *_LEAST_RAISE * np.logspace(0, 12, 13)):
             diagonal[:] = variances * (1 + share)
             if (factor := self.factor(matrix)) is not None:
                 self.largest_raise = max(self.largest_raise, share)

@@ -59,7 +59,13 @@ def matching_beta(rows: Rows, inertia: float) -> float:
 def anneal(
     rows: Rows, centres: Array, beta: float, n_halvings: int, loop: Loop, rng: np.random.RandomState
 ) -> Result[Array]:
-    """Fit at β / 2^n_halvings, then at twice that, and so on up to β."""
+    """Fit at β / 2^n_halvings, then at twice that, and so on up to β.
+
+    Merged centres can part in the wrong numbers, so a direct fit is kept if it is better.
+    """
+    direct = loop.climb(SoftKMeansModel(centres, beta), rows, centres)
+    if n_halvings == 0:
+        return direct
     for halvings in range(n_halvings, 0, -1):
         softer = math.ldexp(beta, -halvings)
         if softer * (rows.summary.reach**2).sum() < 1e-3:  # too soft to tell any rows apart
@@ -68,4 +74,5 @@ def anneal(
         # Centres that have merged would never part again unless nudged.
         nudge = np.sqrt(np.minimum(1 / (2 * softer), rows.summary.variance))
         centres = centres + 0.1 * nudge * rng.standard_normal(centres.shape)
-    return loop.climb(SoftKMeansModel(centres, beta), rows, centres)
+    annealed = loop.climb(SoftKMeansModel(centres, beta), rows, centres)
+    return max(direct, annealed, key=lambda result: result.bound)
