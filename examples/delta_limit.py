@@ -37,15 +37,15 @@ def both_models(power):
 
 def path(model, power):
     """The first component's mean after each step."""
-    return [model.fit(X, sample_weight=power).means_[0, 0] for _ in range(25)]
+    return [model.fit(X, sample_weight=power).means_[0, 0] for _ in range(6)]
 
 
 figure, (beliefs, steps, gaps) = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
 grid = np.linspace(1.1, 1.9, 600)
 for power, colour in zip((1, 4, 64), plt.cm.viridis([0.75, 0.45, 0.1]), strict=True):
     variational, delta = both_models(power)
-    steps.plot(range(1, 26), path(variational, power), color=colour, label=f"VB, power {power}")
-    steps.plot(range(1, 26), path(delta, power), "--", color=colour, label=f"MAP, power {power}")
+    steps.plot(range(1, 7), path(variational, power), color=colour, label=f"VB, power {power}")
+    steps.plot(range(1, 7), path(delta, power), "--", color=colour, label=f"MAP, power {power}")
     spread = np.sqrt(variational.covariances_[0, 0, 0] / variational.mean_precision_[0])
     q = stats.t(variational.degrees_of_freedom_[0], variational.means_[0, 0], spread)
     beliefs.plot(grid, q.pdf(grid), color=colour, label=f"power {power}")
