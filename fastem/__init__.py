@@ -1,23 +1,35 @@
 """Expectation-maximisation for mixture models, compiled with Numba for multicore CPUs."""
 
+from fastem import contracts, em
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
+from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.kmeans import KMeans
 from fastem._estimators.soft_kmeans import SoftKMeans
+from fastem._models.family import Family
 from fastem._models.priors import ConjugatePrior
 from fastem.divergence import NormalWishart, kl_divergence
+from fastem.steps import decompose_bound, responsibilities, weighted_moments
 
 __all__ = [
     "BayesianGaussianMixture",
     "ConjugatePrior",
+    "Family",
+    "FamilyMixture",
     "GaussianMixture",
     "KMeans",
     "NormalWishart",
     "SoftKMeans",
+    "contracts",
+    "decompose_bound",
+    "em",
     "kl_divergence",
+    "responsibilities",
+    "weighted_moments",
 ]
 __version__ = "0.1.0"
 
 # Pickles name a class by its module, and only this one is sure to last.
 for _name in __all__:
-    globals()[_name].__module__ = __name__
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

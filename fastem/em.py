@@ -1,115 +1,197 @@
-"""Expectation-maximisation: what a model must provide, and the one loop that fits them all."""
+"""EM for any model: coordinate ascent on a lower bound of the log-likelihood."""
 
-import contextlib
-import functools
+import inspect
 import math
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from types import SimpleNamespace
+from typing import Any, Self
 
 import numpy as np
-from tqdm.auto import tqdm
+from numpy.typing import ArrayLike
+from sklearn.utils import check_random_state, check_scalar
 
-from fastem._kernels.threads import serial_blas
+from fastem._data.validation import check_sample_weight
+from fastem._loop import Loop, Model, NaNError, Params, Result, Step, gain_below, has_nan
+from fastem._typing import Array, Seed
 
-Params = TypeVar("Params")
-
-
-class Data(Protocol):
-    """Weighted rows, which a model sees one block at a time."""
-
-    @property
-    def total_weight(self) -> float: ...
-
-    def blocks(self) -> Iterable[Any]: ...
-
-
-class Model(Protocol[Params]):
-    """Four functions of immutable parameters. The bound is `objective − penalty`."""
-
-    def initialize(self, data: Any, rng: np.random.RandomState) -> Params: ...
-
-    def e_step(self, params: Params, block: Any) -> Any:
-        """Statistics that support `+`, and whose `objective` is the block's share of the bound."""
-
-    def m_step(self, params: Params, statistics: Any) -> Params:
-        """Parameters that are better, though not necessarily the best."""
-
-    def penalty(self, params: Params) -> float:
-        """0 for maximum likelihood, −log prior for MAP, KL(q(θ) ‖ prior) for variational Bayes."""
+__all__ = [
+    "FallingBoundWarning",
+    "Interrupted",
+    "Model",
+    "NaNError",
+    "Result",
+    "Statistics",
+    "Step",
+    "Table",
+    "fit",
+]
 
 
-@dataclass(frozen=True)
-class Step(Generic[Params]):
-    """One finished iteration. The bound is that of `before`, per unit of weight."""
+class Table:
+    """What a model is given as `data` and as a `block`: read-only rows `X`, and their `weights`."""
 
-    before: Params
-    statistics: Any
-    after: Params
-    bound: float
-    gain: float
+    def __init__(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> None:
+        self.X: Array = np.asarray(X).view()
+        if self.X.ndim == 0 or len(self.X) == 0:
+            raise ValueError(
+                f"X must be an array with at least one row, not of shape {self.X.shape}."
+            )
+        weights = check_sample_weight(sample_weight, len(self.X))
+        self.weights: Array = np.ones(len(self.X)) if weights is None else weights.view()
+        self.X.flags.writeable = self.weights.flags.writeable = False
+        self.total_weight = float(self.weights.sum())
 
-
-@dataclass(frozen=True)
-class Result(Generic[Params]):
-    params: Params
-    bounds: list[float]  # one for each iteration
-    converged: bool
-
-    @property
-    def bound(self) -> float:
-        return self.bounds[-1] if self.bounds else -math.inf
+    def blocks(self) -> Iterator[Self]:
+        yield self
 
 
-@dataclass(frozen=True)
-class Loop:
-    """When to stop iterating, and what to show meanwhile."""
+class Statistics(SimpleNamespace):
+    """Named sums over rows, which add field by field. One must be named `objective`."""
 
-    max_iter: int
-    has_converged: Callable[[Step[Any]], bool]
-    progress_interval: int = 0  # iterations between updates of the progress bar; 0 for no bar
-
-    def climb(
-        self, model: Model[Params], data: Data, params: Params, bound: float = -math.inf
-    ) -> Result[Params]:
-        """Iterate from `params`. Give the `bound` of the iteration before to resume a fit."""
-        bounds: list[float] = []
-        with serial_blas(), self._progress_bar() as bar:
-            for _ in range(self.max_iter):
-                shares = (model.e_step(params, block) for block in data.blocks())
-                statistics = functools.reduce(operator.add, shares)
-                bounds.append((statistics.objective - model.penalty(params)) / data.total_weight)
-                after = model.m_step(params, statistics)
-                step = Step(params, statistics, after, bounds[-1], bounds[-1] - bound)
-                params, bound = after, step.bound
-                if bar is not None:
-                    bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
-                    bar.update()
-                if self.has_converged(step):
-                    return Result(params, bounds, converged=True)
-        return Result(params, bounds, converged=False)
-
-    def restarts(
-        self, model: Model[Params], data: Data, n_init: int, rng: np.random.RandomState
-    ) -> Iterator[Result[Params]]:
-        for _ in range(n_init):
-            with serial_blas():
-                result = self.climb(model, data, model.initialize(data, rng))
-            yield result
-
-    def fit(
-        self, model: Model[Params], data: Data, n_init: int, rng: np.random.RandomState
-    ) -> Result[Params]:
-        """The best of `n_init` restarts."""
-        return max(self.restarts(model, data, n_init, rng), key=lambda result: result.bound)
-
-    def _progress_bar(self) -> contextlib.AbstractContextManager[Any]:
-        if not self.progress_interval:  # even a disabled bar starts a thread
-            return contextlib.nullcontext()
-        return tqdm(total=self.max_iter, desc="EM", miniters=self.progress_interval)
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: sums + vars(other)[name] for name, sums in vars(self).items()})
 
 
-def gain_below(tol: float) -> Callable[[Step[Any]], bool]:
-    """Stop when an iteration changes the bound by less than `tol`."""
-    return lambda step: abs(step.gain) < tol
+class FallingBoundWarning(RuntimeWarning):
+    """An iteration lowered the bound, which a right E-step and M-step never do."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C. `result` ends at the last whole iteration, and `finished` are earlier starts."""
+
+    def __init__(self, result: Result[Any], finished: Sequence[Result[Any]] = ()) -> None:
+        super().__init__(f"EM was interrupted after {len(result.bounds)} whole iterations.")
+        self.result, self.finished = result, list(finished)
+
+
+@dataclass
+class _Watch:
+    """Follows one start from step to step."""
+
+    params: Any
+    fall_tol: float
+    callback: Callable[[Step[Any]], Any] | None
+    bounds: list[float] = field(default_factory=list)
+    has_warned: bool = False
+
+    def __call__(self, step: Step[Any]) -> Any:
+        self.params = step.after
+        self.bounds.append(step.bound)
+        if step.gain < -self.fall_tol * (1 + abs(step.bound - step.gain)) and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"The bound fell by {-step.gain:.3g} after the m_step of iteration "
+                f"{step.iteration - 1}. Either that step made it worse, or e_step's objective is "
+                "not the one that m_step improves.",
+                FallingBoundWarning,
+                stacklevel=4,
+            )
+        return self.callback and self.callback(step)
+
+
+def fit(
+    model: Model[Params],
+    X: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    *,
+    start: Params | None = None,
+    n_init: int = 1,
+    max_iter: int = 100,
+    tol: float = 1e-3,
+    temperatures: Sequence[float] = (),
+    callback: Callable[[Step[Params]], Any] | None = None,
+    fall_tol: float | None = None,
+    verbose: bool = False,
+    random_state: Seed = None,
+) -> Result[Params]:
+    """Fit any `Model` to the rows of X.
+
+    Parameters
+    ----------
+    model : Model
+    X : array
+        Rows along the first axis, of any shape and dtype. The model sees them as a `Table`.
+    sample_weight : array of shape (n_rows,), optional
+    start : optional
+        Parameters to start from, once, in place of `model.initialize`.
+    n_init : int, default=1
+        The number of starts. The one with the highest bound is returned.
+    max_iter : int, default=100
+        Not counting those of `temperatures`.
+    tol : float, default=1e-3
+        Stop when the bound, per unit of weight, changes by less than this.
+    temperatures : sequence of float, optional
+        Anneal: first take one iteration at each of these, passing it to `e_step` as the keyword
+        `temperature`.
+    callback : callable, optional
+        Called with each `Step`. A true result stops the fit, with no more starts.
+    fall_tol : float, optional
+        Warn if the bound falls by more than this, relative to 1 + its size. The default is 1e-5 for
+        float32 rows and otherwise 1e-9. Use infinity for steps that are noisy by design.
+    verbose : bool, default=False
+        Show a progress bar.
+    random_state : int or RandomState, optional
+
+    Returns
+    -------
+    Result
+        `params`, `bounds` for every iteration at every temperature, and `stop_reason`.
+
+    Raises
+    ------
+    NaNError
+        If the bound turns NaN. The message names the step.
+    Interrupted
+        On Ctrl-C. Its `result` has the parameters of the last whole iteration.
+    """
+    _check_arguments(model, n_init, max_iter, tol, temperatures)
+    data, rng = Table(X, sample_weight), check_random_state(random_state)
+    if fall_tol is None:
+        fall_tol = 1e-5 if data.X.dtype == np.float32 else 1e-9
+    results: list[Result[Params]] = []
+    watch = None
+    try:
+        for _ in range(n_init if start is None else 1):
+            watch = _Watch(
+                model.initialize(data, rng) if start is None else start, fall_tol, callback
+            )
+            loop = Loop(max_iter, gain_below(tol), int(verbose), watch, temperatures)
+            result = loop.climb(model, data, watch.params)
+            if has_nan(result.params):
+                raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
+            # A bound from a hot iteration cannot be compared with those of earlier starts.
+            if len(result.bounds) > len(temperatures) or not results:
+                results.append(result)
+            if result.stop_reason == "callback":
+                break
+    except KeyboardInterrupt as interrupt:
+        if watch is None:
+            raise
+        raise Interrupted(Result(watch.params, watch.bounds, "interrupted"), results) from interrupt
+    best = max(results, key=lambda result: result.bound)
+    return replace(best, stop_reason="callback") if result.stop_reason == "callback" else best
+
+
+def _check_arguments(
+    model: Any, n_init: int, max_iter: int, tol: float, temperatures: Sequence[float]
+) -> None:
+    for name in ("initialize", "e_step", "m_step", "penalty"):
+        if not callable(getattr(model, name, None)):
+            raise TypeError(f"{type(model).__name__} is not a Model: it has no {name} method.")
+    check_scalar(n_init, "n_init", Integral, min_val=1)
+    check_scalar(max_iter, "max_iter", Integral, min_val=0)
+    check_scalar(tol, "tol", Real, min_val=0)
+    if not all(0 < temperature < math.inf for temperature in temperatures):
+        raise ValueError("temperatures must be positive and finite.")
+    if len(temperatures):
+        try:
+            inspect.signature(model.e_step).bind(None, None, temperature=1)
+        except TypeError:
+            raise TypeError("To anneal, e_step must take the keyword `temperature`.") from None
+
+
+# Pickles name a class by its module.
+Result.__module__ = Step.__module__ = NaNError.__module__ = __name__

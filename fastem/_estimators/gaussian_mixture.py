@@ -1,6 +1,5 @@
 """`GaussianMixture`."""
 
-import math
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from sklearn.utils._param_validation import StrOptions
 
 from fastem._data.rows import Rows
 from fastem._data.validation import check_mixing_weights, check_parameter
-from fastem._estimators.base import weighted_total
+from fastem._estimators.density import InformationCriteria
 from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.audition import Audition
 from fastem._models.bayesian_mixture import MapModel, starting_mode
@@ -24,7 +23,7 @@ from fastem._models.starts import Split, Start
 from fastem._typing import Array, DType, Seed
 
 
-class GaussianMixture(KernelMixture, mixture.GaussianMixture):
+class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixture):
     """A mixture of Gaussians, fitted by maximum likelihood or, with a prior, by MAP-EM.
 
     A subclass of `sklearn.mixture.GaussianMixture` with all of its arguments, attributes and
@@ -150,17 +149,6 @@ class GaussianMixture(KernelMixture, mixture.GaussianMixture):
         model._keep(params, np.dtype(np.float64))
         model.n_features_in_ = n_features
         return model
-
-    def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
-        """The Bayesian information criterion; lower is better. Weights count as rows."""
-        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
-        return -2 * log_likelihood + self._n_parameters() * math.log(total_weight)
-
-    def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
-        """Akaike's information criterion; lower is better. Weights count as rows."""
-        return (
-            -2 * weighted_total(self.score_samples(X), sample_weight)[0] + 2 * self._n_parameters()
-        )
 
     def _plan(self, rows: Rows) -> Plan:
         prior, given = self._checked_prior(rows), self._given_start(rows)

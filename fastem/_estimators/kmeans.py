@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from fastem._data.validation import check_sample_weight
 from fastem._estimators.base import REFINE_CONSTRAINT, remember_columns, weighted_total
 from fastem._estimators.centres import measure, prepare, warn_if_unoccupied
+from fastem._loop import Loop
 from fastem._models.kmeans import labels_or_centres_still, lloyd, neighbours
 from fastem._typing import Array, Seed
-from fastem.em import Loop
 
 
 class KMeans(cluster.KMeans):

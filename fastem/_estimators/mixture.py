@@ -4,41 +4,36 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture._base import BaseMixture
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastem._data.rows import Rows, float_type
-from fastem._data.validation import check_labels, check_parameter
+from fastem._data.validation import check_parameter
 from fastem._estimators.base import (
     REFINE_CONSTRAINT,
     fitting_rows,
     remember_columns,
     scoring_table,
-    weighted_total,
 )
+from fastem._estimators.density import MixtureMethods
+from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, draw, weighted_gaussians
 from fastem._models.gaussians import Gaussians
 from fastem._models.regularisation import NeedsFloat64, Regulariser
 from fastem._typing import Array, DType, Seed
-from fastem.em import Loop, Result, gain_below
 
 CONSTRAINTS = {
     "reg_covar": [*BaseMixture._parameter_constraints["reg_covar"], StrOptions({"auto"})],
     "init_params": [*BaseMixture._parameter_constraints["init_params"], "array-like"],
     "refine": REFINE_CONSTRAINT,
 }
-
-# 2 GiB in float64. A fit holds several arrays of this size at once.
-_MOST_COVARIANCE_ENTRIES = 2**28
 
 
 class Plan(NamedTuple):
@@ -49,18 +44,14 @@ class Plan(NamedTuple):
     bound_unit: float = 1.0  # the weight for which `tol` and `lower_bound_` are stated
 
 
-class KernelMixture(ABC):
+class KernelMixture(MixtureMethods, ABC):
     """Goes before one of scikit-learn's mixtures among a class's bases."""
 
     # Set by scikit-learn's constructor.
-    n_components: int
     covariance_type: str
     tol: float
     reg_covar: float | str
-    max_iter: int
     n_init: int
-    init_params: str | ArrayLike
-    random_state: Seed
     warm_start: bool
     verbose: int
     verbose_interval: int
@@ -74,7 +65,7 @@ class KernelMixture(ABC):
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
         rows = fitting_rows(self, X, sample_weight, min_rows=2)
-        self._check_memory(rows)
+        self._shape.check_size(*self._size(rows))
         if self._is_warm() and hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
             validate_data(self, X, reset=False, skip_check_array=True)
         plan, rng = self._plan(rows), check_random_state(self.random_state)
@@ -91,9 +82,6 @@ class KernelMixture(ABC):
 
         remember_columns(self, X, rows.X)
         self._keep_fit(model, result.params, rows.dtype)
-        self.converged_, self.n_iter_ = result.converged, len(result.bounds)
-        self.lower_bound_ = result.bound * plan.bound_unit
-        self.lower_bounds_ = [bound * plan.bound_unit for bound in result.bounds]
         if model.regulariser.largest_raise:
             warnings.warn(
                 "A covariance was singular, so reg_covar was raised by up to "
@@ -102,18 +90,8 @@ class KernelMixture(ABC):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        if not result.converged and self.max_iter > 0:
-            warnings.warn(
-                f"Best performing initialization did not converge in {self.max_iter} iterations. "
-                "Raise max_iter or tol, or try another start.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        self._record(result, plan.bound_unit)
         return self
-
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
-        """`fit`, then `predict` on the same rows."""
-        return self.fit(X, y, sample_weight).predict(X)
 
     def predict(self, X: Any) -> Array:
         """The most probable component for each row."""
@@ -130,21 +108,10 @@ class KernelMixture(ABC):
         table, dtype = self._scoring_input(X)
         return self._density().log_density(table, dtype)
 
-    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
-        """The weighted mean log density."""
-        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
-        return log_likelihood / total_weight
-
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> tuple[Array, Array]:
         """Rows in random order, and their components. The seed defaults to the estimator's."""
         check_is_fitted(self, "means_")
-        if not isinstance(n_samples, Integral) or n_samples < 1:
-            raise ValueError(
-                f"Invalid value for 'n_samples': {n_samples}. "
-                "The sampling requires at least one sample."
-            )
-        seed = check_random_state(self.random_state if random_state is None else random_state)
-        rng = np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
+        rng = self._sampler(n_samples, random_state)
         return draw(self._shape, *self._attributes("covariances_"), int(n_samples), rng)
 
     def __sklearn_tags__(self) -> Any:
@@ -155,28 +122,8 @@ class KernelMixture(ABC):
     def _shape(self) -> Shape:
         return SHAPES[self.covariance_type]
 
-    def _check_memory(self, rows: Rows) -> None:
-        dimensions = self._shape.dimensions(self.n_components, rows.n_features)
-        if math.prod(map(int, dimensions)) > _MOST_COVARIANCE_ENTRIES:
-            raise ValueError(
-                f"Covariances of shape {dimensions} are over the limit of 2**28 numbers. Use fewer "
-                'features or components, or a cheaper covariance_type: "diag" or "spherical".'
-            )
-
-    def _check_row_count(self, rows: Rows) -> None:
-        if rows.n_weighted < self.n_components:
-            raise ValueError(
-                f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
-                f"n_samples = {rows.describe_count()}"
-            )
-
     def _size(self, rows: Rows) -> tuple[int, int]:
         return int(self.n_components), rows.n_features
-
-    def _split_method(self, rows: Rows) -> str | Array:
-        if isinstance(self.init_params, str):
-            return self.init_params
-        return check_labels(self.init_params, self.n_components, len(rows.X), rows.relative_weights)
 
     def _is_warm(self) -> bool:
         return self.warm_start and hasattr(self, "precisions_cholesky_")

@@ -20,10 +20,10 @@ from fastem._data.rows import Rows
 from fastem._estimators.base import remember_columns, weighted_total
 from fastem._estimators.centres import measure, prepare, scoring_input
 from fastem._estimators.kmeans import KMeans
+from fastem._loop import Loop
 from fastem._models.kmeans import centres_still, labels_or_centres_still, lloyd, neighbours
 from fastem._models.soft_kmeans import anneal, free_energy, matching_beta, soft_gaussians
 from fastem._typing import Array, Seed
-from fastem.em import Loop
 
 _AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "tol", "verbose", "random_state", "refine"
 

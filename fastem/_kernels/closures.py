@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fastem._kernels.compiler import kernel
+from fastem._kernels.compiler import kernel, uncached_kernel
 from fastem._kernels.simd import Typed
 from fastem._typing import Array
 
@@ -28,7 +28,8 @@ def bind(worker: Any, leading: Any, arguments: tuple[Any, ...]) -> Array:
     It points into the arrays among `arguments`: keep them alive for as long as it is used.
     """
     closure = np.empty(_WORDS, np.intp)
-    closure[0] = caller = _freeze(closure[2:], leading, arguments)
+    freeze = _freeze if worker.stats.cache_path else _freeze_uncached
+    closure[0] = caller = freeze(closure[2:], leading, arguments)
     if (worker, caller) not in _entry_points:  # there is one caller for each list of types
         signature = tuple(numba.typeof(argument) for argument in (leading, *arguments))
         worker.compile(signature)
@@ -71,6 +72,9 @@ def _store_and_define_caller(_: Any, words: Any, leading: Any, arguments: Any) -
 @kernel
 def _freeze(words: Array, leading: Any, arguments: tuple[Any, ...]) -> int:
     return _store_and_define_caller(words, leading, arguments)
+
+
+_freeze_uncached = uncached_kernel(_freeze.py_func)
 
 
 @intrinsic

@@ -29,11 +29,16 @@ def inlined(function: Compiled) -> Compiled:
     return register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
+def uncached_kernel(function: Compiled, **options: Any) -> Any:
+    """For kernels that name users' functions or types, which another process could not find."""
+    return numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)
+
+
 def kernel(function: Compiled, **options: bool) -> Any:
     """Compile `function` on its first call from Python, and keep the machine code on disk."""
     # Numba's cache notices edits to the function's own file only. The name is part of its key.
     function.__qualname__ += f"_{_EDITION}"
-    compiled = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)
+    compiled = uncached_kernel(function, **options)
     with contextlib.suppress(RuntimeError):  # raised where no folder is writable
         compiled.enable_caching()
     return compiled

@@ -8,8 +8,8 @@ from fastem._kernels.compiler import kernel
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import TRIANGULAR, Components, score, spare_rows
-from fastem._kernels.simd import any_lane, fill, load, maximum, store, where
-from fastem._kernels.softmax import softmax
+from fastem._kernels.simd import any_lane, fill, load, maximum, where
+from fastem._kernels.softmax import normalise, softmax
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
 
@@ -52,10 +52,7 @@ def _scoring_pass(
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         write_column(evidence + components.offset, spare, outputs.evidence[start:stop])
         if len(outputs.responsibilities):
-            for k in range(n_components - 1, -1, -1):
-                is_live = n_live > 0 and live[n_live - 1] == k
-                store(scores, k, load(scores, k) * scale if is_live else fill(scores, 0))
-                n_live -= is_live
+            normalise(scores, n_components, live[:n_live], scale)
             write_table(scores, outputs.responsibilities[start:stop])
 
 

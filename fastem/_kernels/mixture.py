@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import inlined, kernel
+from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.moments import (
     DISTANCES,
     POOLED_PRODUCTS,
@@ -16,9 +16,10 @@ from fastem._kernels.moments import (
     block_layout,
     claim,
 )
+from fastem._kernels.packing import Batch, read_strip
 from fastem._kernels.processor import BLOCK, PARTS
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
-from fastem._kernels.simd import fill, load, store, total, where
+from fastem._kernels.simd import any_lane, fill, load, store, total, where
 from fastem._kernels.softmax import softmax
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
@@ -30,11 +31,25 @@ def _tile_strips(kind: int) -> int:
     return (64 if kind < PRODUCTS else 32) // PARTS
 
 
+Source = Components | Batch | Array
+_NO_TABLE = {np.dtype(kind): Batch(np.frombuffer(b"", kind), 0, 0, 0, 0) for kind in "fd"}
+
+
 class RawMoments(NamedTuple):
     objective: float  # Σ w logsumexp(scores)
     counts: Array  # (K,)
     first: Array  # (K, D)
     second: Array  # (K, D, D) products, (1, D, D) pooled ones, or (K, D) with distances first
+
+
+@micro_kernel
+def _read_shares(table: Batch, s: int, shares: Array, live: Array) -> int:
+    read_strip(table, s * shares.shape[1], shares)
+    n_live = 0
+    for k in range(table.n_features):
+        live[n_live] = k
+        n_live += any_lane(load(shares, k) > 0)
+    return n_live
 
 
 @kernel
@@ -43,6 +58,7 @@ def _mixture_pass(
     strips: Array,
     weights: Array,
     labels: Array,
+    table: Batch,
     components: Components,
     origins: Array,
     kind: int,
@@ -58,12 +74,21 @@ def _mixture_pass(
     for k in range(len(origins)):
         claims.lengths[k] = 0
     for s in range(slab.start, slab.stop):
-        if len(labels):
-            for k in range(len(origins)):
-                store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
+        if table.n_rows:
+            n_live, scale, evidence = (
+                _read_shares(table, s, scores, live),
+                fill(scores, 1),
+                fill(scores, 0),
+            )
         else:
-            favourite = score(strips[s], components, favourite, spare, scores, strips.strides[0])
-        n_live, scale, evidence = softmax(scores, components.cutoffs, live)
+            if len(labels):
+                for k in range(len(origins)):
+                    store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
+            else:
+                favourite = score(
+                    strips[s], components, favourite, spare, scores, strips.strides[0]
+                )
+            n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         weight = load(weights, s)
         objective += total(weight * evidence) + components.offset * total(weight)
         claim(scores, live[:n_live], weight * scale, s * strips.shape[1] * PARTS, claims)
@@ -75,21 +100,23 @@ def _mixture_pass(
 
 
 def mixture_pass(
-    strips: Array, weights: Array, source: Components | Array, origins: Array, kind: int
+    strips: Array, weights: Array, source: Source, origins: Array, kind: int
 ) -> RawMoments:
     """Each component's moments of one `kind` about its row of `origins` (K, D).
 
     `strips` is (strips, D, lanes) and `weights` (strips, lanes). Responsibilities come from
-    `source`: components to score, or labels laid out like the weights.
+    `source`: components to score, labels laid out like the weights, or a table of them (N, K)
+    in the order of the strips.
     """
     n_strips, _, lanes = strips.shape
     (n_components, n_features), dtype = origins.shape, strips.dtype
+    labels = source if isinstance(source, np.ndarray) else weights[:0]
+    table = source if isinstance(source, Batch) else _NO_TABLE[dtype]
     if isinstance(source, Components):
-        components, labels = source, weights[:0]
-    else:
+        components = source
+    else:  # only the cutoffs are read
         cutoffs = np.full(n_components, -1, dtype)
-        unread = Components(DIAGONAL, 0.0, cutoffs, origins, strips[:0], origins[0], cutoffs)
-        components, labels = unread, source
+        components = Components(DIAGONAL, 0.0, cutoffs, origins, strips[:0], origins[0], cutoffs)
 
     n_blocks = -(-n_features // BLOCK)
     n_panels = 0 if kind < PRODUCTS else n_blocks + 1
@@ -117,7 +144,17 @@ def mixture_pass(
     )
     objectives = np.empty(schedule.n_slabs)
     schedule.run(
-        _mixture_pass, strips, weights, labels, components, origins, kind, scratch, objectives, sums
+        _mixture_pass,
+        strips,
+        weights,
+        labels,
+        table,
+        components,
+        origins,
+        kind,
+        scratch,
+        objectives,
+        sums,
     )
 
     second = sums.second.sum(axis=0)

@@ -34,3 +34,13 @@ def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Ve
         store(scores, k, share)
         mass += share
     return n_live, where(mass > 0, 1 / mass, 0), best + log(maximum(mass, 1))
+
+
+@micro_kernel
+def normalise(shares: Array, n_components: int, live: Array, scale: Vector) -> None:
+    """Finish what `softmax` began: every component's responsibilities, with zeros for the dead."""
+    n_left = len(live)
+    for k in range(n_components - 1, -1, -1):
+        is_live = n_left > 0 and live[n_left - 1] == k
+        store(shares, k, load(shares, k) * scale if is_live else fill(shares, 0))
+        n_left -= is_live

@@ -70,18 +70,22 @@ class Schedule:
     def run(self, worker: Any, *arguments: Any) -> None:
         """Call the kernel `worker(slab, *arguments)` for each `Slab`."""
         # The workqueue layer aborts on concurrent calls, and the cores are taken in any case.
-        if self.n_threads == 1 or not _state.pool.acquire(blocking=False):
-            for number in range(self.n_slabs):
-                worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
-            return
-        try:
-            closure = bind(worker, Slab(0, 0, 0, 0), arguments)
-            tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
-            _run_slabs(closure, self.n_slabs, self.n_items, tickets)
-            if tickets[:, 1].any():
-                raise RuntimeError(f"The kernel {worker.__name__} raised an exception.")
-        finally:
-            _state.pool.release()
+        if self.n_threads > 1 and _state.pool.acquire(blocking=False):
+            try:
+                closure = bind(worker, Slab(0, 0, 0, 0), arguments)
+                tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
+                _run_slabs(closure, self.n_slabs, self.n_items, tickets)
+            finally:
+                _state.pool.release()
+            if not tickets[:, 1].any():
+                return
+            self._run_serially(worker, arguments)  # to raise what vanished inside `prange`
+            raise RuntimeError(f"The kernel {worker.__name__} raised an exception.")
+        self._run_serially(worker, arguments)
+
+    def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
+        for number in range(self.n_slabs):
+            worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
 
 
 @inlined

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastem._data.rows import Rows, weighted_sum
+from fastem._loop import Loop, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, MixtureModel
 from fastem._models.gaussians import LEAST_COUNT
@@ -18,7 +19,6 @@ from fastem._models.regularisation import NeedsFloat64, Regulariser
 from fastem._models.seeding import representatives, sample_size
 from fastem._models.starts import Split, natural_units
 from fastem._typing import Array
-from fastem.em import Loop, gain_below
 
 _MOST_RIVALS = 8
 _MOST_STEPS = 20

@@ -4,6 +4,7 @@ A precision is factored as U Uᵀ with U upper triangular, or is the square of U
 """
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -11,6 +12,9 @@ from scipy.linalg.lapack import dtrtri
 
 from fastem._kernels import moments, scores
 from fastem._typing import Array
+
+# 2 GiB in float64. A fit holds several arrays of this size at once.
+_MOST_ENTRIES = 2**28
 
 
 class Shape(ABC):
@@ -89,6 +93,14 @@ class Shape(ABC):
     def pool(self, counts: Array) -> Array:
         """The weight behind each covariance: (K,), or (1,) if there is only one."""
         return np.ravel(self.support(counts))
+
+    def check_size(self, n_components: int, n_features: int) -> None:
+        dimensions = self.dimensions(n_components, n_features)
+        if math.prod(dimensions) > _MOST_ENTRIES:
+            raise ValueError(
+                f"Covariances of shape {dimensions} are over the limit of 2**28 numbers. Use fewer "
+                'features or components, or a cheaper covariance_type: "diag" or "spherical".'
+            )
 
     def check(self, array: Array, name: str) -> None:
         """Raise a ValueError unless the array could be covariances or precisions."""

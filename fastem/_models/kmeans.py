@@ -7,9 +7,9 @@ import numpy as np
 
 from fastem._data.rows import Rows
 from fastem._kernels.nearest import Neighbours, nearest_pass
+from fastem._loop import Loop, Step
 from fastem._models.partition import Clusters, Partition
 from fastem._typing import Array
-from fastem.em import Loop, Step
 
 
 @dataclass(frozen=True)

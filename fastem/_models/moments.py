@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from fastem._data.rows import Block
-from fastem._kernels.mixture import RawMoments, mixture_pass
+from fastem._kernels.mixture import RawMoments, Source, mixture_pass
 from fastem._kernels.moments import DISTANCES
 from fastem._kernels.scores import ISOTROPIC, WHITENED, Components
 from fastem._models.covariance import Shape
@@ -40,9 +40,9 @@ class Moments:
 
 
 def take_moments(
-    block: Block, shape: Shape, source: Components | Array, guess: Array, floor: Array | float = 0
+    block: Block, shape: Shape, source: Source, guess: Array, floor: Array | float = 0
 ) -> Moments:
-    """The block's moments under components to score, or labels in the block's layout.
+    """The block's moments under any `source` of responsibilities that `mixture_pass` takes.
 
     Sums are taken about a `guess` at the means, and again about the true means if the guess
     was so far off that digits were lost. Variances much below `floor` need not be accurate.

@@ -17,9 +17,17 @@ _LEAST_STRIPS_TO_SORT = 64
 class Clusters:
     objective: float  # −inertia
     n_moved: int
-    counts: Array  # (K,), in units of the mean weight
+    counts: Array  # (K,)
     means: Array  # (K, D)
     refills: list[tuple[int, int, float, Array]]  # an empty cluster; a row's cluster, weight and x
+
+    def __add__(self, other: Self) -> Self:
+        counts = self.counts + other.counts
+        share = other.counts / np.where(counts > 0, counts, 1)
+        means = self.means + share[:, None] * (other.means - self.means)
+        refills = {each[0]: each for each in other.refills + self.refills if counts[each[0]] == 0}
+        objective, n_moved = self.objective + other.objective, self.n_moved + other.n_moved
+        return type(self)(objective, n_moved, counts, means, list(refills.values()))
 
 
 class Partition:
@@ -40,7 +48,7 @@ class Partition:
 
     def labels(self) -> Array:
         """The last `assign`'s labels, in the user's order. Weightless rows get any label."""
-        return self._block.in_user_order(self._pass.memory.labels).astype(np.int32)
+        return self._block.in_user_order(self._pass.memory.labels.astype(np.int32))
 
     def errors(self) -> Array:
         """Likewise, each row's squared distance from its centre."""
@@ -55,7 +63,8 @@ class Partition:
             self._pass.memory.labels.fill(-1)
             self._counts = self._peak_counts = np.zeros(len(centres))
             self._update(self._centres)
-        return Clusters(objective, n_moved, self._counts, self._means, self._refills())
+        counts = self._counts * self.rows.weight_unit
+        return Clusters(objective, n_moved, counts, self._means, self._refills())
 
     def _update(self, centres: Array) -> tuple[float, int]:
         steps = np.subtract(centres, self._centres, dtype=np.float64)
@@ -96,6 +105,9 @@ class Partition:
         errors = memory.errors.ravel()[places]
         furthest = np.argpartition(errors, -n_empty)[: -n_empty - 1 : -1]
         places = places[furthest[errors[furthest] > 0]]
-        labels, weights = memory.labels.ravel()[places], self._block.weights.ravel()[places]
+        labels, weights = (
+            memory.labels.ravel()[places],
+            self._block.weights.ravel()[places] * np.float64(self.rows.weight_unit),
+        )
         empty, rows = np.flatnonzero(self._counts == 0).tolist(), self._block.rows_at(places)
         return list(zip(empty, labels.astype(int), weights, rows, strict=False))

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastem._data.rows import Rows
+from fastem._loop import Loop, Step
 from fastem._models.kmeans import KMeansModel, neighbours
 from fastem._models.partition import Partition
 from fastem._typing import Array
-from fastem.em import Loop, Step
 
 _MOST_ROUNDS = 20
 _MOST_LLOYD_STEPS = 10

@@ -57,7 +57,7 @@ def representatives(
         return None if size == len(rows.X) else (kept, weights[kept])
     pilot = rows.subset(draw_rows(rows, max(1024, 32 * n_clusters), rng), None)
     partition = Partition(rows, n_clusters)
-    counts = partition.assign(plus_plus_centres(pilot, n_clusters, rng)).counts
+    counts = partition.assign(plus_plus_centres(pilot, n_clusters, rng)).counts / rows.weight_unit
     errors = weights * partition.errors()
     chances = weights * (size / 2 / n_clusters / np.maximum(counts, 1e-300))[partition.labels()]
     chances += errors * (size / 2 / (errors.sum() or 1))

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastem._data.rows import Block, Rows
+from fastem._loop import Loop, Result
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import Gaussians
 from fastem._models.moments import Moments
 from fastem._typing import Array
-from fastem.em import Loop, Result
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Protocol
 import numpy as np
 
 from fastem._data.rows import Rows
+from fastem._loop import Loop
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussians import Gaussians
 from fastem._models.kmeans import labels_or_centres_still, lloyd
 from fastem._models.moments import Moments, take_moments
 from fastem._models.seeding import CentreStart, plus_plus_centres, plus_plus_seeds, random_seeds
 from fastem._typing import Array
-from fastem.em import Loop
 
 
 class Start(Protocol):
@@ -31,7 +31,7 @@ class Split:
     units: Array | None = None  # in which to measure each feature, if not `natural_units`
 
     def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
-        labels, seeds = self._split(rows, shape, rng)
+        labels, seeds = self.labels(rows, shape, rng)
         block = rows.pack(labels)
         block_labels = block.lay_out(labels)
         # Any member is near enough to take sums about. Sorting has put each label in one run.
@@ -42,7 +42,7 @@ class Split:
             moments += _one_vague_row_each(moments, rows)
         return moments if seeds is None else replace(moments, means=seeds)
 
-    def _split(
+    def labels(
         self, rows: Rows, shape: Shape, rng: np.random.RandomState
     ) -> tuple[Array, Array | None]:
         """A label for each row, and the means to start from if they are not those of the labels."""

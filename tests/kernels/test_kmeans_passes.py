@@ -24,7 +24,7 @@ def test_pruned_assignment_equals_brute_force_however_the_centres_move(size, dty
         np.testing.assert_array_equal(partition.labels(), labels)
         assert_close(-clusters.objective, weights @ distances.min(axis=1), tolerance)
         counts = np.bincount(labels, weights, len(centres))
-        assert_close(clusters.counts * weights.mean(), counts, tolerance)
+        assert_close(clusters.counts, counts, tolerance)
         sums = np.array([np.bincount(labels, weights * column, len(centres)) for column in X.T])
         assert_close(clusters.means * counts[:, None], sums.T, tolerance)
         centres = clusters.means.astype(dtype)

@@ -1,0 +1,87 @@
+"""Methods that follow from `score_samples`, and the bookkeeping of any fitted mixture."""
+
+import math
+import warnings
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+
+from fastem._data.rows import Rows
+from fastem._data.validation import check_labels
+from fastem._estimators.base import weighted_total
+from fastem._loop import Result
+from fastem._typing import Array, Seed
+
+
+class MixtureMethods:
+    # From the estimator.
+    n_components: int
+    init_params: str | ArrayLike
+    max_iter: int
+    random_state: Seed
+    fit: Any
+    predict: Any
+    score_samples: Any
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
+        """`fit`, then `predict` on the same rows."""
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """The weighted mean log density."""
+        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
+        return log_likelihood / total_weight
+
+    def _check_row_count(self, rows: Rows) -> None:
+        if rows.n_weighted < self.n_components:
+            raise ValueError(
+                f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
+                f"n_samples = {rows.describe_count()}"
+            )
+
+    def _split_method(self, rows: Rows) -> str | Array:
+        if isinstance(self.init_params, str):
+            return self.init_params
+        return check_labels(self.init_params, self.n_components, len(rows.X), rows.relative_weights)
+
+    def _record(self, result: Result[Any], bound_unit: float = 1.0) -> None:
+        self.converged_, self.n_iter_ = result.converged, len(result.bounds)
+        self.lower_bound_ = result.bound * bound_unit
+        self.lower_bounds_ = [bound * bound_unit for bound in result.bounds]
+        if not result.converged and self.max_iter > 0:
+            warnings.warn(
+                f"Best performing initialization did not converge in {self.max_iter} iterations. "
+                "Raise max_iter or tol, or try another start.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+
+    def _sampler(self, n_samples: int, random_state: Seed) -> np.random.Generator:
+        if not isinstance(n_samples, Integral) or n_samples < 1:
+            raise ValueError(
+                f"Invalid value for 'n_samples': {n_samples}. "
+                "The sampling requires at least one sample."
+            )
+        seed = check_random_state(self.random_state if random_state is None else random_state)
+        return np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
+
+
+class InformationCriteria:
+    # From the estimator.
+    score_samples: Any
+    _n_parameters: Any
+
+    def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
+        """The Bayesian information criterion; lower is better. Weights count as rows."""
+        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
+        return -2 * log_likelihood + self._n_parameters() * math.log(total_weight)
+
+    def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
+        """Akaike's information criterion; lower is better. Weights count as rows."""
+        return (
+            -2 * weighted_total(self.score_samples(X), sample_weight)[0] + 2 * self._n_parameters()
+        )

@@ -1,0 +1,75 @@
+"""One table of contracts, run over every model."""
+
+from dataclasses import replace
+
+import pytest
+
+from examples import bernoulli_digits, linear_vae, student_mixture
+from fastem import BayesianGaussianMixture, GaussianMixture, em
+from fastem._data.rows import Rows
+from fastem._models.covariance import SHAPES
+from fastem._models.family import FamilyModel
+from fastem._models.kmeans import KMeansModel
+from fastem._models.partition import Partition
+from fastem._models.regularisation import Regulariser
+from fastem._models.soft_kmeans import SoftKMeansModel
+from fastem._models.starts import Split
+from fastem.contracts import check_model
+from tests import test_em
+from tests.reference import blobs
+
+X = blobs(400, 3, 3, separation=4)[0]
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [GaussianMixture(3), GaussianMixture(3, prior="auto"), BayesianGaussianMixture(n_components=3)],
+    ids=["ML", "MAP", "VB"],
+)
+def test_gaussian_mixtures(estimator, shape):
+    rows, regulariser = Rows(X), Regulariser.for_rows(Rows(X), SHAPES[shape], 0)
+    model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
+    model = replace(model, start=Split(3, "kmeans"))
+    check_model(model, X, make_data=Rows, follows_units=not hasattr(model, "prior"), tol=1e-12)
+
+
+def test_hard_and_soft_kmeans():
+    check_model(
+        KMeansModel(X[:4]), X, make_data=lambda *table: Partition(Rows(*table), 4), tol=1e-12
+    )
+    check_model(SoftKMeansModel(X[:4], 0.5), X, make_data=Rows, tol=1e-12)
+
+
+def test_the_examples():
+    check_model(FamilyModel(bernoulli_digits.bernoulli, Split(3, "kmeans")), X > 0)
+    check_model(student_mixture.StudentMixture(3), X, follows_units=True)
+    check_model(linear_vae.LinearVAE(2), X - X.mean(axis=0))
+
+
+def in_place(self, params, sums):
+    params[:] = sums.x / sums.n
+    return params
+
+
+def unweighted(self, params, block):
+    return test_em.Means().e_step(params, em.Table(block.X))
+
+
+def averaged(self, params, block):
+    sums = test_em.Means().e_step(params, block)
+    return em.Statistics(**vars(sums) | {"objective": sums.objective / block.total_weight})
+
+
+@pytest.mark.parametrize(
+    ("methods", "contract"),
+    [
+        ({"m_step": lambda self, params, sums: params + 3}, "never falls"),
+        ({"m_step": in_place}, "leave their parameters alone"),
+        ({"e_step": averaged}, "split blocks"),
+        ({"e_step": unweighted}, "integer weights"),
+        ({}, "change of units"),  # its variance is fixed at 1
+    ],
+)
+def test_a_broken_model_is_caught(methods, contract):
+    with pytest.raises(AssertionError, match=contract):
+        check_model(test_em.altered(**methods), test_em.X, follows_units=True)
