@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from matplotlib.image import imread
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,7 +21,7 @@ PAGES = [
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example_writes_its_picture(example, run_python, tmp_path):
     assert f"{example.stem}.png" in run_python(example.read_text("utf-8"), MPLBACKEND="agg")
-    assert (tmp_path / f"{example.stem}.png").stat().st_size > 10_000
+    assert imread(tmp_path / f"{example.stem}.png")[..., :3].std() > 0.05  # it is not blank
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)

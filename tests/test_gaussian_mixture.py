@@ -138,6 +138,12 @@ class TestStarts:
         assert model.fit(X).weights_[1] == pytest.approx(1 / 301)
         assert as_matrices(model.covariances_, shape, 2, 2)[1, 0, 0] > 0.3
 
+    def test_a_given_mean_with_one_row_does_not_start_collapsed(self, shape):
+        X = np.r_[blobs(300, 2, 1)[0], [[9, 9]]]
+        options = {"means_init": [[0, 0], [9, 9]], "max_iter": 0, "reg_covar": 0}
+        model = GaussianMixture(2, covariance_type=shape, **options).fit(X)
+        assert as_matrices(model.covariances_, shape, 2, 2)[1, 0, 0] > 0.3
+
     def test_restarts_keep_the_best(self):
         X = np.random.default_rng(0).uniform(size=(200, 2))
         rng = np.random.RandomState(0)

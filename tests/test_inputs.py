@@ -162,6 +162,11 @@ def test_weights_too_light_for_the_dtype_still_count(model, light, dtype):
     assert len(set(getattr(model, "labels_", range(3)))) == 3
 
 
+def test_unit_weights_equal_no_weights(model):
+    weighted = clone(model).fit(X, sample_weight=np.ones(len(X)))
+    np.testing.assert_equal(fitted_state(weighted), fitted_state(model.fit(X)))
+
+
 def test_a_warm_start_needs_the_same_columns():
     model = GaussianMixture(warm_start=True).fit(FORMS["pandas"])
     with pytest.raises(ValueError, match="same order"):

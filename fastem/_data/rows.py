@@ -106,8 +106,9 @@ class Rows:
         self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
         self.total_weight = float(len(X) if weights is None else weights.sum())
         self.weight_unit = self.total_weight / self.n_weighted
-        self.relative_weights = weights
-        if weights is not None:  # a positive weight must not underflow to zero
+        self.relative_weights: Array | None = None  # if all are equal
+        if weights is not None and weights.min() < weights.max():
+            # A positive weight must not underflow to zero.
             self.relative_weights = np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
         # Packing and `take` give (x − shift) · scale, unless these are empty.
         self._shift = self._scale = np.empty(0)

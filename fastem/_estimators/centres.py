@@ -27,7 +27,7 @@ def prepare(
     seeder: Seeder
     if isinstance(init, str):
         seeder = plus_plus_centres if init == "k-means++" else random_centres
-        usual_n_init = 1 if init == "k-means++" or refine else 10
+        usual_n_init = 1 if init == "k-means++" else 10
     elif callable(init):
         seeder, usual_n_init = _CalledSeeder(init), 10
     else:

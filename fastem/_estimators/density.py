@@ -54,8 +54,8 @@ class MixtureMethods:
         self.lower_bounds_ = [bound * bound_unit for bound in result.bounds]
         if not result.converged and self.max_iter > 0:
             warnings.warn(
-                f"Best performing initialization did not converge in {self.max_iter} iterations. "
-                "Raise max_iter or tol, or try another start.",
+                "Best performing initialization did not converge. Try different init parameters, "
+                "or increase max_iter, tol, or check for degenerate data.",
                 ConvergenceWarning,
                 stacklevel=3,
             )

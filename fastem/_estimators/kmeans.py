@@ -31,8 +31,8 @@ class KMeans(cluster.KMeans):
     init : {"k-means++", "random"}, callable or array of shape (n_clusters, n_features)
         A callable is called as `init(X, n_clusters, random_state=rng)`.
     n_init : int or "auto", default="auto"
-        The number of starts; the lowest inertia is kept. "auto" is 10 for a callable and for
-        unrefined "random" starts, and otherwise 1.
+        The number of starts; the lowest inertia is kept. "auto" is 10 for "random" and for a
+        callable, and otherwise 1.
     max_iter : int, default=300
     tol : float, default=1e-4
         Stop when the centres' squared movement is at most this times the features' mean variance,
@@ -93,9 +93,8 @@ class KMeans(cluster.KMeans):
         """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
         if issparse(X):
             weights = check_sample_weight(sample_weight, X.shape[0])
-            self.__dict__ = vars(
-                cluster.KMeans.fit(copy.copy(self), X, y, weights)
-            )  # all or nothing
+            twin = copy.copy(self)  # so that a fit that fails changes nothing
+            self.__dict__ = vars(super(KMeans, twin).fit(X, y, weights))
             return self
         rows, start, self._n_init = prepare(self, X, sample_weight)
         rng = check_random_state(self.random_state)

@@ -38,8 +38,10 @@ class Split:
         firsts = np.searchsorted(block_labels.ravel()[: rows.n_weighted], range(self.n_components))
         members = block.rows_at(np.minimum(firsts, rows.n_weighted - 1))
         moments = take_moments(block, shape, block_labels, members)
-        if not moments.counts.all():
-            moments += _one_vague_row_each(moments, rows)
+        # Nothing made the seeds' cells large enough to have a covariance.
+        fewest = 0 if seeds is None else shape.wishart_blocks(rows.n_features)[0] + 0.5
+        if (starved := moments.counts <= fewest * rows.weight_unit).any():
+            moments += _one_vague_row_each(starved, moments, rows)
         return moments if seeds is None else replace(moments, means=seeds)
 
     def labels(
@@ -67,9 +69,9 @@ def natural_units(shape: Shape, variance: Array) -> Array:
     return np.where(spread > 0, spread, 1)
 
 
-def _one_vague_row_each(moments: Moments, rows: Rows) -> Moments:
-    """For each empty component, one row's weight with the whole data's variance: a chance."""
-    shape, counts = moments.shape, rows.weight_unit * (moments.counts == 0)
+def _one_vague_row_each(starved: Array, moments: Moments, rows: Rows) -> Moments:
+    """For each starved component, one row's weight with the whole data's variance: a chance."""
+    shape, counts = moments.shape, rows.weight_unit * starved
     spread = np.broadcast_to(np.sqrt(rows.summary.variance), moments.means.shape)
     scatter = np.zeros_like(moments.scatter)
     shape.diagonal(scatter)[...] = shape.diagonal(shape.outer(counts, spread))
