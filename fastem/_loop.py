@@ -8,7 +8,6 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -102,7 +101,7 @@ class Loop:
         """Iterate from `params`. Give the `bound` of the iteration before to resume a fit."""
         bounds: list[float] = []
         schedule = itertools.chain(self.temperatures, itertools.repeat(1.0, int(self.max_iter)))
-        last_temperature = 1.0
+        last_temperature, last_statistics = 1.0, None
         with serial_blas(), self._progress_bar() as bar:
             for iteration, temperature in enumerate(schedule, 1):
                 if temperature != last_temperature:  # the bounds cannot be compared
@@ -113,15 +112,15 @@ class Loop:
                     statistics = functools.reduce(operator.add, shares)
                 except ValueError as error:  # many functions refuse NaN, but cannot say whose it is
                     if has_nan(params):
-                        raise _blame(params, math.nan, iteration) from error
+                        raise _blame(params, last_statistics, math.nan, iteration) from error
                     raise
                 objective = float(statistics.objective)
                 bounds.append((objective - float(model.penalty(params))) / data.total_weight)
                 if math.isnan(bounds[-1]):
-                    raise _blame(params, objective, iteration)
+                    raise _blame(params, last_statistics, objective, iteration)
                 after, gain = model.m_step(params, statistics), bounds[-1] - bound
                 step = Step(params, statistics, after, bounds[-1], gain, iteration, temperature)
-                params, bound = after, step.bound
+                params, bound, last_statistics = after, step.bound, statistics
                 if bar is not None:
                     bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
                     bar.update()
@@ -152,7 +151,9 @@ def gain_below(tol: float) -> Callable[[Step[Any]], bool]:
     return lambda step: abs(step.gain) < tol
 
 
-def _blame(params: Any, objective: float, iteration: int) -> NaNError:
+def _blame(params: Any, last_statistics: Any, objective: float, iteration: int) -> NaNError:
+    if has_nan(params) and has_nan(last_statistics):
+        return NaNError(f"The bound is NaN, because e_step gave NaN in iteration {iteration - 1}.")
     if has_nan(params):
         source = f"m_step in iteration {iteration - 1}" if iteration > 1 else "the start"
         return NaNError(f"The bound is NaN, because {source} gave parameters with NaN in them.")
@@ -164,14 +165,16 @@ def has_nan(params: Any) -> bool:
     return any(np.any(numbers != numbers) for numbers in numbers_in(params))
 
 
-def numbers_in(value: Any) -> Iterator[Any]:
-    """The numbers and arrays inside the usual kinds of container."""
-    if dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif isinstance(value, SimpleNamespace):
-        value = vars(value)
-    if isinstance(value, Mapping | tuple | list):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from numbers_in(part)
-    elif isinstance(value, int | float | np.number | np.ndarray):
+def numbers_in(value: Any, depth: int = 6) -> Iterator[Any]:
+    """The numbers and arrays inside containers and objects, down to a depth that ends cycles."""
+    if isinstance(value, int | float | np.number | np.ndarray):
         yield value
+        return
+    if isinstance(value, Mapping | tuple | list):
+        parts = value.values() if isinstance(value, Mapping) else value
+    elif dataclasses.is_dataclass(value):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        parts = () if callable(value) else getattr(value, "__dict__", {}).values()
+    for part in parts if depth else ():
+        yield from numbers_in(part, depth - 1)

@@ -1,6 +1,7 @@
 """The Kullback-Leibler divergence, KL(q ‖ p) = E_q[log q − log p], in nats."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,18 +58,25 @@ def kl_divergence(q: Any, p: Any, *, n_samples: int = 100_000, random_state: See
         raise ValueError("q and p must have the same dimension.")
     if not all(np.isfinite(each).all() for each in (*of_q, *of_p)):
         raise ValueError("The parameters of q and p must be finite.")
-    return max(0.0, float(formula(of_q, of_p)))
+    with np.errstate(invalid="ignore"):
+        divergence = float(formula(of_q, of_p))
+    _require(not math.isnan(divergence), "The parameters of q or p are too extreme for float64.")
+    return max(0.0, divergence)
 
 
 def _sampled(q: Any, p: Any, n_samples: int, random_state: Seed) -> Estimate:
     if n_samples < 2:
         raise ValueError("n_samples must be at least 2.")
-    q, p = copy.copy(q).set_params(random_state=random_state), copy.copy(p)
+    q, p = copy.copy(q), copy.copy(p)
     # Samples have no column names, so compare the models' own and then set them aside.
     q_names, p_names = (vars(model).pop("feature_names_in_", None) for model in (q, p))
     if q_names is not None and p_names is not None and list(q_names) != list(p_names):
         raise ValueError("q and p were fitted to different columns, or in another order.")
-    drawn = q.sample(n_samples)
+    if "random_state" in inspect.signature(q.sample).parameters:
+        drawn = q.sample(n_samples, random_state=random_state)
+    else:  # scikit-learn's mixtures use their own
+        q.random_state = random_state
+        drawn = q.sample(n_samples)
     X = drawn[0] if isinstance(drawn, tuple) else drawn
     log_ratios = q.score_samples(X) - p.score_samples(X)
     return Estimate(float(log_ratios.mean()), float(log_ratios.std(ddof=1)) / math.sqrt(n_samples))

@@ -66,6 +66,9 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(f"EM was interrupted after {len(result.bounds)} whole iterations.")
         self.result, self.finished = result, list(finished)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.result, self.finished)
+
 
 @dataclass
 class _Watch:
@@ -163,7 +166,7 @@ def fit(
             if has_nan(result.params):
                 raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
             # A bound from a hot iteration cannot be compared with those of earlier starts.
-            if len(result.bounds) > len(temperatures) or not results:
+            if len(result.bounds) >= len(temperatures) + bool(max_iter) or not results:
                 results.append(result)
             if result.stop_reason == "callback":
                 break
@@ -179,7 +182,8 @@ def _check_arguments(
     model: Any, n_init: int, max_iter: int, tol: float, temperatures: Sequence[float]
 ) -> None:
     for name in ("initialize", "e_step", "m_step", "penalty"):
-        if not callable(getattr(model, name, None)):
+        is_stub = name != "penalty" and getattr(type(model), name, None) is getattr(Model, name)
+        if is_stub or not callable(getattr(model, name, None)):
             raise TypeError(f"{type(model).__name__} is not a Model: it has no {name} method.")
     check_scalar(n_init, "n_init", Integral, min_val=1)
     check_scalar(max_iter, "max_iter", Integral, min_val=0)

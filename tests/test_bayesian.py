@@ -294,3 +294,20 @@ def test_constant_and_redundant_columns(fit, shape, scale, dtype):
     model = fit(X, shape)
     assert same_partition(model.predict(X), y)
     assert np.isfinite([model.score(X), model.lower_bound_]).all()
+
+
+def test_float32_stops_where_float64_does_however_great_the_weight():
+    X = datasets.load_iris().data.astype(np.float32)
+    single, double = (
+        BayesianGaussianMixture(n_components=3, random_state=0).fit(data, sample_weight=1e4)
+        for data in (X, X.astype(float))
+    )
+    assert (single.lower_bounds_, single.means_.dtype) == (double.lower_bounds_, np.float32)
+
+
+def test_a_centred_prior_suits_one_row_but_no_other_shape():
+    X = datasets.load_iris().data
+    prior = ConjugatePrior.centred_on(GaussianMixture(4, covariance_type="tied").fit(X))
+    assert GaussianMixture(4, covariance_type="tied", prior=prior).fit(X[:1]).converged_
+    with pytest.raises(ValueError, match="covariance_type"):
+        GaussianMixture(4, covariance_type="diag", prior=prior).fit(X)

@@ -73,3 +73,24 @@ def averaged(self, params, block):
 def test_a_broken_model_is_caught(methods, contract):
     with pytest.raises(AssertionError, match=contract):
         check_model(test_em.altered(**methods), test_em.X, follows_units=True)
+
+
+def test_changes_to_a_plain_object_are_seen():
+    class Box:
+        value = None
+
+    class Counting(em.Model):
+        def initialize(self, data, rng):
+            box = Box()
+            box.value, box.itself = 0.0, box
+            return box
+
+        def e_step(self, params, block):
+            return em.Statistics(objective=params.value)
+
+        def m_step(self, params, statistics):
+            params.value += 1
+            return params
+
+    with pytest.raises(AssertionError, match="leave their parameters alone"):
+        check_model(Counting(), X, splits=False)

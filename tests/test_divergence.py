@@ -2,6 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn import mixture
+from sklearn.neighbors import KernelDensity
 
 from fastem import BayesianGaussianMixture, GaussianMixture, NormalWishart, kl_divergence
 from tests.reference import blobs
@@ -87,6 +89,13 @@ def test_the_estimate_for_models_is_seeded_and_has_an_honest_error():
     assert q.random_state is None
 
 
+def test_scikit_learns_density_models():
+    rows, p = np.zeros((2, 1)), GaussianMixture.from_parameters([1], [[1]], [[[1]]])
+    for q in (KernelDensity().fit(rows), mixture.GaussianMixture(reg_covar=1).fit(rows)):
+        assert kl_divergence(q, p) == kl_divergence(q, p)
+        assert kl_divergence(q, p).value == pytest.approx(0.5, abs=0.02)
+
+
 def test_models_fitted_to_frames_must_share_their_columns():
     frame = pd.DataFrame(blobs(200, 2, 1)[0], columns=["a", "b"])
     q, p = GaussianMixture().fit(frame), BayesianGaussianMixture().fit(frame)
@@ -108,6 +117,7 @@ def test_models_fitted_to_frames_must_share_their_columns():
         (stats.norm(np.nan), stats.norm(), ValueError, "finite"),
         (stats.norm(0, -1), stats.norm(), ValueError, "scale"),
         (stats.gamma(2, loc=1), stats.gamma(2), ValueError, "loc"),
+        (stats.beta(1e-320, 1), stats.beta(1, 1), ValueError, "extreme"),
         (stats.beta(-1, 2), stats.beta(1, 2), ValueError, "positive"),
         (NormalWishart([0, 0], 1, 3, -A), NORMAL_WISHARTS[0], ValueError, "positive definite"),
         (NormalWishart([0, 0], 1, 1, A), NORMAL_WISHARTS[0], ValueError, "degrees_of_freedom"),

@@ -1,5 +1,6 @@
 """The open engine, on a small model written as a user would."""
 
+import pickle
 import signal
 
 import numpy as np
@@ -114,6 +115,14 @@ def test_nan_parameters_are_named_even_if_the_e_step_refuses_them():
         em.fit(altered(m_step=lambda *_: np.full(4, np.nan)), X)
 
 
+def test_a_nan_statistic_is_blamed_on_the_e_step():
+    def e_step(self, params, block):
+        return em.Statistics(objective=params.sum(), x=np.full(4, np.nan), n=1)
+
+    with pytest.raises(em.NaNError, match="e_step gave NaN in iteration 1"):
+        em.fit(altered(e_step=e_step), X)
+
+
 def test_ctrl_c_leaves_the_last_whole_iteration():
     calls = []
 
@@ -125,7 +134,10 @@ def test_ctrl_c_leaves_the_last_whole_iteration():
 
     with pytest.raises(KeyboardInterrupt) as caught:
         em.fit(altered(m_step=m_step), X, start=TRUTH + 2, tol=0)
-    result, expected = caught.value.result, em.fit(Means(), X, start=TRUTH + 2, tol=0, max_iter=2)
+    result, expected = (
+        pickle.loads(pickle.dumps(caught.value)).result,
+        em.fit(Means(), X, start=TRUTH + 2, tol=0, max_iter=2),
+    )
     np.testing.assert_array_equal(result.params, expected.params)
     assert (result.bounds, result.stop_reason) == (expected.bounds, "interrupted")
 
@@ -144,6 +156,7 @@ def test_progress(capsys):
 @pytest.mark.parametrize(
     ("model", "options", "error", "cause"),
     [
+        (altered(m_step=em.Model.m_step), {}, TypeError, "no m_step"),
         (object(), {}, TypeError, "no initialize"),
         (altered(e_step=naive_e_step), {"temperatures": [2]}, TypeError, "keyword `temperature`"),
         (Means(), {"temperatures": [0]}, ValueError, "temperatures"),

@@ -115,6 +115,11 @@ def returns_a_row(x, k, params):
     return x
 
 
+def shifts_its_row(x, k, params):
+    x -= 1
+    return 0.0
+
+
 def overruns(x, out):
     out[len(x)] = 1
 
@@ -142,19 +147,32 @@ def raises_rarely(x, k, params):
             r"(?s)compile log_density \(uses_python\).*object",
         ),
         ({"log_density": returns_a_row}, TypeError, r"returns_a_row\) must return a number"),
-        ({"log_density": gives_nan}, em.NaNError, "e_step gave NaN"),
+        ({"log_density": gives_nan}, em.NaNError, "log_density gave NaN"),
         ({"log_density": rules_rows_out}, ValueError, "no density"),
         ({"log_density": raises_rarely}, ZeroDivisionError, "a row of ones"),
         ({"statistics": overruns}, ValueError, r"statistics \(overruns\) fails"),
         ({"statistics": lambda x: None}, TypeError, "statistics must take"),
         ({"statistics": centred_moments}, ValueError, "needs a start"),
         ({"m_step": lambda *_: None}, TypeError, "m_step returned None"),
-        ({"m_step": lambda *_: {"a": 1}}, TypeError, "log_density"),
+        ({"m_step": lambda *_: {"a": 1}}, TypeError, "not dict"),
+        ({"m_step": lambda counts, averages, _: [averages]}, TypeError, "not list"),
+        ({"statistics": lambda x, out: x}, TypeError, "must write into out"),
+        ({"log_density": shifts_its_row}, ValueError, "changes x"),
     ],
 )
 def test_a_faulty_family_is_explained(change, error, cause):
     with pytest.raises(error, match=cause):
         FamilyMixture(replace(bernoulli, **change), 5, init_params=LABELS).fit(BITS)
+
+
+def test_a_logarithm_of_zero_is_no_fault():
+    def poisson(x, k, rates):
+        log_rate = math.log(rates[k])
+        return (x[0] * log_rate if x[0] else 0) - rates[k] - math.lgamma(x[0] + 1)
+
+    family = Family(poisson, bernoulli.statistics, 1, lambda counts, averages, _: averages[:, 0])
+    model = FamilyMixture(family, 2, init_params=[0, 0, 1, 1]).fit([[0], [0], [40], [60]])
+    assert model.params_ == pytest.approx([0, 50])
 
 
 def test_a_wrong_m_step_is_caught():

@@ -180,8 +180,10 @@ covariance_prior_
         self.weight_concentration_prior_ = float(prior.weights.concentration.flat[-1])
         self.mean_precision_prior_ = float(prior.mean_precision[0])
         self.degrees_of_freedom_prior_ = float(prior.dof[0])
-        self.mean_prior_ = prior.means[0].astype(dtype)
-        self.covariance_prior_ = (prior.scale if is_tied else prior.scale[0]).astype(dtype)
+        self.mean_prior_ = prior.means[0].astype(self.means_.dtype)
+        self.covariance_prior_ = (prior.scale if is_tied else prior.scale[0]).astype(
+            self.means_.dtype
+        )
 
     def _posterior(self) -> Posterior:
         """From the public attributes, checked because users may have assigned them."""

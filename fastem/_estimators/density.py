@@ -64,7 +64,7 @@ class MixtureMethods:
         if not isinstance(n_samples, Integral) or n_samples < 1:
             raise ValueError(
                 f"Invalid value for 'n_samples': {n_samples}. "
-                "The sampling requires at least one sample."
+                "The sampling requires at least one sample, counted by an integer."
             )
         seed = check_random_state(self.random_state if random_state is None else random_state)
         return np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))

@@ -26,7 +26,7 @@ from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, draw, weighted_gaussians
 from fastem._models.gaussians import Gaussians
-from fastem._models.regularisation import NeedsFloat64, Regulariser
+from fastem._models.regularisation import NeedsFloat64, Regulariser, fits_float32
 from fastem._typing import Array, DType, Seed
 
 CONSTRAINTS = {
@@ -34,6 +34,10 @@ CONSTRAINTS = {
     "init_params": [*BaseMixture._parameter_constraints["init_params"], "array-like"],
     "refine": REFINE_CONSTRAINT,
 }
+
+
+# A smaller gain a row is lost in float32's rounding, and stopping would be left to luck.
+_LEAST_FLOAT32_TOL = 1e-6
 
 
 class Plan(NamedTuple):
@@ -64,12 +68,17 @@ class KernelMixture(MixtureMethods, ABC):
 
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows = fitting_rows(self, X, sample_weight, min_rows=2)
+        rows = fitting_rows(
+            self, X, sample_weight, min_rows=1 if getattr(self, "prior", None) else 2
+        )
         self._shape.check_size(*self._size(rows))
         if self._is_warm() and hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
             validate_data(self, X, reset=False, skip_check_array=True)
         plan, rng = self._plan(rows), check_random_state(self.random_state)
         rows = rows.in_safe_precision()
+        dtype = rows.dtype
+        if 0 < self.tol / plan.bound_unit < _LEAST_FLOAT32_TOL:
+            rows = rows.widened()
         rng_state = rng.get_state() if rows.dtype == np.float32 else None
         try:
             model, result = self._run(plan, rows, rng)
@@ -77,11 +86,11 @@ class KernelMixture(MixtureMethods, ABC):
             result = None
         if result is None:  # outside the handler, whose traceback holds the float32 copy
             rng.set_state(rng_state)
-            rows = rows.widened()
+            rows, dtype = rows.widened(), np.dtype(np.float64)
             model, result = self._run(plan, rows, rng)
 
         remember_columns(self, X, rows.X)
-        self._keep_fit(model, result.params, rows.dtype)
+        self._keep_fit(model, result.params, dtype)
         if model.regulariser.largest_raise:
             warnings.warn(
                 "A covariance was singular, so reg_covar was raised by up to "
@@ -145,6 +154,10 @@ class KernelMixture(MixtureMethods, ABC):
         return model, loop.fit(model, rows, self.n_init if plan.is_random else 1, rng)
 
     def _keep(self, params: Mixture, dtype: DType) -> None:
+        if dtype == np.float32 and not fits_float32(
+            params.shape, params.means, params.covariances, params.factors
+        ):
+            dtype = np.dtype(np.float64)
         arrays = params.weights, params.means, params.covariances, params.factors
         self.weights_, self.means_, self.covariances_, self.precisions_cholesky_ = (
             array.astype(dtype, order="C") for array in arrays

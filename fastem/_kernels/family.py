@@ -78,15 +78,20 @@ class FamilyPass:
         if n_statistics < 1:
             raise ValueError(f"n_statistics must be at least 1, not {n_statistics}.")
         self.n_statistics = n_statistics
-        self.functions = {"log_density": _compile(log_density), "statistics": _compile(statistics)}
-        n_arguments = len(inspect.signature(self.functions["statistics"].py_func).parameters)
+        given = {"log_density": log_density, "statistics": statistics}
+        self._trials = {
+            role: _compile(function, boundscheck=True) for role, function in given.items()
+        }
+        n_arguments = len(inspect.signature(self._trials["statistics"].py_func).parameters)
         if n_arguments not in (2, 4):
             raise TypeError("statistics must take (x, out) or (x, k, params, out).")
         self.needs_params = n_arguments == 4
-        self._worker = _make_worker(self.needs_params, n_features, n_statistics, **self.functions)
+        self._worker = _make_worker(
+            self.needs_params, n_features, n_statistics, _compile(log_density), _compile(statistics)
+        )
 
     def check(self, x: Array, n_components: int, params: Any) -> None:
-        """Compile the user's functions, and run them in Python, where indices are checked."""
+        """Try the user's functions on one row, with indices checked."""
         x, params = x.astype(np.float64), _realigned(params)
         calls: list[tuple[str, Any]] = []
         if not self.needs_params:
@@ -96,19 +101,7 @@ class FamilyPass:
             if self.needs_params:
                 calls.append(("statistics", (x, k, params, np.zeros(self.n_statistics))))
         for role, arguments in calls:
-            function = self.functions[role]
-            name = f"{role} ({function.py_func.__name__})"
-            try:
-                function.compile(tuple(map(numba.typeof, arguments)))
-            except (NumbaError, TypeError, ValueError) as error:
-                raise TypeError(f"Numba cannot compile {name}: {error}") from None
-            try:
-                with np.errstate(all="ignore"):
-                    value = function.py_func(*arguments)
-            except (IndexError, ValueError) as error:
-                raise ValueError(f"{name} fails on a row of X: {error}") from error
-            if role == "log_density" and not isinstance(value, Real):
-                raise TypeError(f"{name} must return a number, not {value!r}.")
+            _try(role, self._trials[role], arguments)
 
     def sums(
         self, X: Array, weights: Array, params: Any, log_weights: Array, labels: Array
@@ -153,21 +146,56 @@ class FamilyPass:
 family_pass = functools.lru_cache(maxsize=32)(FamilyPass)
 
 
+def _try(role: str, function: Any, arguments: tuple[Any, ...]) -> None:
+    name, is_density = f"{role} ({function.py_func.__name__})", role == "log_density"
+    try:
+        function.compile(tuple(map(numba.typeof, arguments)))
+    except (NumbaError, TypeError, ValueError) as error:
+        raise TypeError(f"Numba cannot compile {name}: {error}") from None
+    inputs = arguments if is_density else arguments[:-1]
+    before = _contents(inputs)
+    try:
+        value = function(*arguments)
+    except (IndexError, ValueError) as error:
+        raise ValueError(f"{name} fails on a row of X: {error}") from error
+    if is_density and not isinstance(value, Real):
+        raise TypeError(f"{name} must return a number, not {value!r}.")
+    if not is_density and value is not None:
+        raise TypeError(f"{name} must write into out, and return nothing.")
+    if _contents(inputs) != before:
+        raise ValueError(f"{name} changes x or params, which all components share.")
+
+
+def _contents(value: Any) -> Any:
+    return (
+        [_contents(each) for each in value]
+        if isinstance(value, tuple)
+        else np.asarray(value).tobytes()
+    )
+
+
 def _realigned(params: Any) -> Any:
     """Copies in C order that start on a cache line: loads that straddle two take twice as long."""
     if isinstance(params, tuple):
         return getattr(params, "_make", tuple)(map(_realigned, params))
-    if not isinstance(params, np.ndarray):
+    if params is None or isinstance(params, Real | np.generic):
         return params
+    if not isinstance(params, np.ndarray) or params.dtype.kind not in "biufc":
+        found = type(params).__name__
+        raise TypeError(
+            f"params must be arrays of numbers, or numbers, or tuples of them: not {found}."
+        )
     copy = aligned(params.shape, params.dtype)
     copy[...] = params
     return copy
 
 
-def _compile(function: Compiled) -> Any:
+def _compile(function: Compiled, boundscheck: bool | None = None) -> Any:
     # Sums may be reordered, so that loops over features vectorise. NaN and infinity stay exact.
     options = {"fastmath": {"reassoc", "contract"}, "forceinline": True, "error_model": "numpy"}
-    return numba.njit(nogil=True, _nrt=True, **options)(getattr(function, "py_func", function))
+    return numba.njit(nogil=True, _nrt=True, boundscheck=boundscheck, **options)(
+        getattr(function, "py_func", function)
+    )
 
 
 def _make_worker(

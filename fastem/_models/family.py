@@ -8,6 +8,7 @@ import numpy as np
 
 from fastem._data.rows import Rows
 from fastem._kernels.family import FamilyPass, family_pass
+from fastem._loop import NaNError, has_nan
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.starts import Split
@@ -89,6 +90,8 @@ class FamilyModel:
                 FamilyParams(np.empty(0), None),
                 self._sums(data, None, np.zeros(n_components), labels),
             )
+        if params.components is None:
+            raise TypeError("start returned None. It must return the params.")
         kernel.check(row, n_components, params.components)
         return params
 
@@ -100,6 +103,8 @@ class FamilyModel:
 
     def e_step(self, params: FamilyParams, block: Table) -> Statistics:
         sums = self._sums(block, params.components, np.log(params.weights), np.empty(0, np.intp))
+        if np.isnan(sums.objective) and not has_nan(params):
+            raise NaNError("log_density gave NaN or +inf for some row of X.")
         if sums.objective == -np.inf:
             raise ValueError("log_density gives some row of X no density under any component.")
         return sums
@@ -123,6 +128,8 @@ class FamilyModel:
     def _sums(self, block: Table, components: Any, log_weights: Array, labels: Array) -> Statistics:
         kernel = compiled(self.family, block.X)
         found = kernel.sums(block.X, block.weights, components, log_weights, labels)
+        if np.isnan(found[2]).any() and not np.isnan(found[0]):
+            raise NaNError("statistics gave NaN or infinity for some row of X.")
         return Statistics(objective=found[0], counts=found[1], sums=found[2])
 
 

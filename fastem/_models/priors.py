@@ -35,6 +35,8 @@ class ConjugatePrior:
         By default the data's covariance divided by K^(2/D).
     weight_concentration : float or array of shape (K,), optional
         Of the Dirichlet prior on the weights: at least 1, the default, which is flat.
+    covariance_type : str, optional
+        If given, the prior is refused by a mixture of any other shape.
     """
 
     mean: ArrayLike | None = None
@@ -42,6 +44,7 @@ class ConjugatePrior:
     degrees_of_freedom: ArrayLike | None = None
     scale: ArrayLike | None = None
     weight_concentration: ArrayLike | None = None
+    covariance_type: str | None = None
 
     @classmethod
     def centred_on(cls, model: Any, relevance: float = 16) -> Self:
@@ -55,7 +58,7 @@ class ConjugatePrior:
         dof = max(least_dof, float((relevance * shape.pool(np.ones(n_components)) - beyond)[0]))
         scale = np.asarray(model.covariances_, float) * (dof + beyond[0])
         concentration = 1 + relevance * n_components * np.asarray(model.weights_, float)
-        return cls(means, relevance, dof, scale, concentration)
+        return cls(means, relevance, dof, scale, concentration, shape.name)
 
 
 _FIELD_NAMES = tuple(f"prior.{field.name}" for field in fields(ConjugatePrior))
@@ -110,6 +113,8 @@ def check_prior(
     names: tuple[str, ...] = _FIELD_NAMES,
 ) -> PartialPrior:
     """Check a prior in which only the mean and scale may be unset. Errors use `names`."""
+    if prior.covariance_type not in (None, shape.name):
+        raise ValueError(f"prior.covariance_type is {prior.covariance_type!r}, not {shape.name!r}.")
     n_components, n_features = size
     n_covariances = len(shape.pool(np.ones(n_components)))
     least_dof = shape.wishart_blocks(n_features)[0] - 1

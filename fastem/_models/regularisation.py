@@ -19,6 +19,18 @@ class NeedsFloat64(Exception):
     """float32 cannot hold this model. The fit should be run again on widened rows."""
 
 
+def _is_too_thin(shape: Shape, covariances: Array, factors: Array, dtype: DType) -> bool:
+    inflation = shape.diagonal(covariances) * shape.precision_diagonal(factors)
+    return not inflation.max() <= _MOST_INFLATION[dtype]
+
+
+def fits_float32(shape: Shape, means: Array, covariances: Array, factors: Array) -> bool:
+    precisions = shape.precision_diagonal(factors)
+    rounding = (means - means.astype(np.float32)) ** 2 * precisions  # in variances
+    is_in_range = precisions.max() < 1e30 and rounding.max() < 1e-5
+    return is_in_range and not _is_too_thin(shape, covariances, factors, np.dtype(np.float32))
+
+
 @dataclass
 class Regulariser:
     shape: Shape
@@ -43,7 +55,9 @@ class Regulariser:
         )
         self.shape.diagonal(covariances)[...] += self._raised
         factors = self.factor(covariances)
-        if self.dtype == np.float32 and (factors is None or not self._fits_float32(means, factors)):
+        if self.dtype == np.float32 and (
+            factors is None or not fits_float32(self.shape, means, covariances, factors)
+        ):
             raise NeedsFloat64
         if factors is not None:
             return factors
@@ -76,16 +90,11 @@ class Regulariser:
             factors = self.shape.factor(covariances)
         except np.linalg.LinAlgError:
             return None
-        if self.may_raise_floor or self.dtype == np.float32:
-            inflation = self.shape.diagonal(covariances) * self.shape.precision_diagonal(factors)
-            if not inflation.max() <= _MOST_INFLATION[self.dtype]:
-                return None
-        return factors
-
-    def _fits_float32(self, means: Array, factors: Array) -> bool:
-        precisions = self.shape.precision_diagonal(factors)
-        rounding = (means - means.astype(np.float32)) ** 2 * precisions  # in variances
-        return bool(precisions.max() < 1e30 and rounding.max() < 1e-5)
+        return (
+            None
+            if self.may_raise_floor and _is_too_thin(self.shape, covariances, factors, self.dtype)
+            else factors
+        )
 
     def _raise_floor(self, matrix: Array) -> Array:
         diagonal = self.shape.diagonal(matrix)
