@@ -71,6 +71,7 @@ class KernelMixture(MixtureMethods, ABC):
         rows = fitting_rows(
             self, X, sample_weight, min_rows=1 if getattr(self, "prior", None) else 2
         )
+        self._refuse_own_steps()
         self._shape.check_size(*self._size(rows))
         if self._is_warm() and hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
             validate_data(self, X, reset=False, skip_check_array=True)
@@ -130,6 +131,14 @@ class KernelMixture(MixtureMethods, ABC):
     @property
     def _shape(self) -> Shape:
         return SHAPES[self.covariance_type]
+
+    def _refuse_own_steps(self) -> None:
+        for name in ("_e_step", "_m_step"):
+            if not getattr(type(self), name).__module__.startswith("sklearn."):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {name}, which the fused pass would skip. "
+                    "Subclass scikit-learn's class instead, or write a model for fastem.em.fit."
+                )
 
     def _size(self, rows: Rows) -> tuple[int, int]:
         return int(self.n_components), rows.n_features
