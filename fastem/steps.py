@@ -12,7 +12,7 @@ from fastem._data.rows import Rows, batches, float_type, weighted_sum
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._kernels.tempered import tempered_pass
 from fastem._models.covariance import SHAPES
-from fastem._models.moments import take_moments
+from fastem._models.moments import per_count, take_moments
 from fastem._typing import Array
 
 _BATCH_SIZE = 2**21  # numbers of X or of the responsibilities, whichever is wider
@@ -96,8 +96,7 @@ def weighted_moments(
             moments = part if moments is None else moments + part
             guess = moments.means
     assert moments is not None
-    support = shape.support(moments.counts)
-    return moments.counts, moments.means, moments.scatter / np.where(support > 0, support, 1)
+    return moments.counts, moments.means, per_count(moments.scatter, shape.support(moments.counts))
 
 
 class Decomposition(NamedTuple):

@@ -1,5 +1,6 @@
 """What hard and soft k-means share: their starting arguments, and distances from centres."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -29,7 +30,7 @@ def prepare(
         seeder = plus_plus_centres if init == "k-means++" else random_centres
         usual_n_init = 1 if init == "k-means++" else 10
     elif callable(init):
-        seeder, usual_n_init = _CalledSeeder(init), 10
+        seeder, usual_n_init = functools.partial(_call_init, init), 10
     else:
         centres = _check_centres(init, n_clusters, rows.n_features)
         if n_init not in ("auto", 1):
@@ -44,15 +45,11 @@ def prepare(
     return rows.in_safe_precision(), start, usual_n_init if n_init == "auto" else n_init
 
 
-class _CalledSeeder:
-    def __init__(self, init: Any) -> None:
-        self.init = init
-
-    def __call__(self, rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Array:
-        # A copy, which the function may change, without the rows that must have no say.
-        kept = slice(None) if rows.relative_weights is None else rows.relative_weights > 0
-        centres = self.init(rows.X[kept].astype(rows.dtype), n_clusters, random_state=rng)
-        return _check_centres(centres, n_clusters, rows.n_features)
+def _call_init(init: Any, rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Array:
+    # A copy, which the function may change, without the rows that must have no say.
+    kept = slice(None) if rows.relative_weights is None else rows.relative_weights > 0
+    centres = init(rows.X[kept].astype(rows.dtype), n_clusters, random_state=rng)
+    return _check_centres(centres, n_clusters, rows.n_features)
 
 
 def _check_centres(centres: ArrayLike, n_clusters: int, n_features: int) -> Array:

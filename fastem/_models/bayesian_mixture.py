@@ -1,8 +1,6 @@
 """MAP-EM and variational Bayes: one update of q(θ), read as a delta or as a distribution."""
 
-import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,17 +13,8 @@ from fastem._models.starts import Start
 from fastem._typing import Array
 
 
-class _HasPrior:
-    prior: Any
-
-    @functools.cached_property
-    def prior_log_det(self) -> Array:
-        shape, n_features = self.prior.shape, self.prior.means.shape[1]
-        return -2 * shape.log_determinants(shape.factor(self.prior.scale), n_features)
-
-
 @dataclass(frozen=True, kw_only=True)
-class MapModel(MixtureModel, _HasPrior):
+class MapModel(MixtureModel):
     """q(θ) is a delta, so its entropy is a constant and the E-step is that of plain EM."""
 
     prior: Belief
@@ -34,8 +23,7 @@ class MapModel(MixtureModel, _HasPrior):
         return self.prior.updated(moments).mode(self.least_count)
 
     def penalty(self, params: Mixture) -> float:
-        point = params.weights, params.means, params.factors
-        return -self.prior.log_density(*point, self.prior_log_det)
+        return -self.prior.log_density(params.weights, params.means, params.factors)
 
 
 def starting_mode(prior: Belief) -> dict[str, Array]:
@@ -59,7 +47,7 @@ class Posterior:
 
 
 @dataclass(frozen=True)
-class VariationalModel(_HasPrior):
+class VariationalModel:
     prior: Belief
     regulariser: Regulariser
     start: Start | Posterior
@@ -83,7 +71,7 @@ class VariationalModel(_HasPrior):
         return self._posterior(statistics)
 
     def penalty(self, params: Posterior) -> float:
-        return params.belief.divergence(params.factors, self.prior, self.prior_log_det)
+        return params.belief.divergence(params.factors, self.prior)
 
     def _posterior(self, moments: Moments) -> Posterior:
         belief, shape = self.prior.updated(moments), self.prior.shape

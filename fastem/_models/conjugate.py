@@ -7,6 +7,7 @@ Variational Bayes reads a posterior as a distribution (`expected_gaussians`, `di
 MAP holds it to a delta at its mode (`mode`, `log_density`).
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -40,6 +41,10 @@ class Belief:
         weights = self.weights.updated(moments.counts)
         return type(self)(self.shape, weights, pooled.counts, pooled.means, dof, pooled.scatter)
 
+    @functools.cached_property
+    def _scale_log_det(self) -> Array:
+        return -2 * self.shape.log_determinants(self.shape.factor(self.scale), self.means.shape[1])
+
     # As a delta
 
     def mode(self, least_count: float) -> tuple[Array, Array, Array]:
@@ -48,17 +53,15 @@ class Belief:
         divisor = self.dof + dof_beyond_mode(self.shape, *self.means.shape)
         return counts / counts.sum(), self.means, self.scale / self.shape.support(divisor)
 
-    def log_density(
-        self, weights: Array, means: Array, factors: Array, own_log_det: Array
-    ) -> float:
-        """At these parameters, as a density over covariances. `own_log_det` is that of `scale`."""
+    def log_density(self, weights: Array, means: Array, factors: Array) -> float:
+        """At these parameters, as a density over covariances."""
         n_components, n_features = means.shape
         size, repeats, n_blocks = self.shape.wishart_blocks(n_features)
         log_det = 2 * self.shape.log_determinants(factors, n_features)
         exponent = self.dof + dof_beyond_mode(self.shape, n_components, n_features)
         of_covariances = (
             exponent * log_det
-            + self.dof * (own_log_det + n_features * math.log(repeats / 2))
+            + self.dof * (self._scale_log_det + n_features * math.log(repeats / 2))
             - self.shape.trace(self.scale, factors, n_features)
         ) / 2 - n_blocks * log_multigamma(size, repeats * self.dof)
         of_means = (
@@ -79,15 +82,17 @@ class Belief:
         doubt = n_features / 2 * (jensen_gap - 1 / self.mean_precision)
         return Gaussians(self.shape, self.weights.expected_logs() + doubt, self.means, factors)
 
-    def divergence(self, factors: Array, prior: Self, prior_log_det: Array) -> float:
-        """KL(self ‖ prior). `prior_log_det` is that of the prior's `scale`."""
+    def divergence(self, factors: Array, prior: Self) -> float:
+        """KL(self ‖ prior)."""
         shape, n_features = self.shape, self.means.shape[1]
         size, repeats, n_blocks = shape.wishart_blocks(n_features)
         trace = shape.trace(prior.scale, factors, n_features) / self.dof
         log_det = 2 * shape.log_determinants(factors, n_features) - n_features * np.log(self.dof)
         share = size / n_features  # of the trace and log-determinant, in the average block
         dofs = repeats * self.dof, repeats * prior.dof
-        of_precisions = kl_wishart(size, *dofs, share * trace, share * (log_det + prior_log_det))
+        of_precisions = kl_wishart(
+            size, *dofs, share * trace, share * (log_det + prior._scale_log_det)
+        )
         ratio = prior.mean_precision / self.mean_precision
         distance = prior.mean_precision * shape.distances(self.means - prior.means, factors)
         of_means = kl_gaussian(n_features, n_features * ratio, n_features * np.log(ratio), distance)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastem._data.rows import Rows
 from fastem._kernels.family import FamilyPass, family_pass
-from fastem._loop import NaNError, has_nan
+from fastem._loop import Model, NaNError, has_nan
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.starts import Split
@@ -71,7 +71,7 @@ class FamilyParams(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FamilyModel:
+class FamilyModel(Model[FamilyParams]):
     family: Family
     split: Split
 
@@ -121,9 +121,6 @@ class FamilyModel:
         if params.components is not None and _shapes(components) != _shapes(params.components):
             raise ValueError("m_step must return params of the same shapes as it was given.")
         return FamilyParams(shares, components)
-
-    def penalty(self, params: FamilyParams) -> float:
-        return 0.0
 
     def _sums(self, block: Table, components: Any, log_weights: Array, labels: Array) -> Statistics:
         kernel = compiled(self.family, block.X)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastem._data.rows import Block, Rows
+from fastem._loop import Model
 from fastem._models.covariance import Shape
 from fastem._models.gaussians import Gaussians
 from fastem._models.moments import Moments
@@ -45,7 +46,7 @@ def draw(
 
 
 @dataclass(frozen=True)
-class MixtureModel:
+class MixtureModel(Model[Mixture]):
     shape: Shape
     regulariser: Regulariser
     least_count: float
@@ -73,9 +74,6 @@ class MixtureModel:
 
     def m_step(self, params: Mixture, statistics: Moments) -> Mixture:
         return self._mixture(*self.estimate(statistics))
-
-    def penalty(self, params: Mixture) -> float:
-        return 0.0
 
     def estimate(self, moments: Moments) -> tuple[Array, Array, Array]:
         """The best weights, means and covariances for these moments."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from fastem._data.rows import Rows
 from fastem._kernels.nearest import Neighbours, nearest_pass
-from fastem._loop import Loop, Step
+from fastem._loop import Loop, Model, Step
 from fastem._models.partition import Clusters, Partition
 from fastem._typing import Array
 
 
 @dataclass(frozen=True)
-class KMeansModel:
+class KMeansModel(Model[Array]):
     """The parameters are the centres, (K, D) in float64."""
 
     centres: Array  # to start from
@@ -33,9 +33,6 @@ class KMeansModel:
             if counts[donor] > 1e-6 * weight:
                 centres[donor] += weight / counts[donor] * (centres[donor] - row)
         return centres
-
-    def penalty(self, params: Array) -> float:
-        return 0.0
 
 
 def centres_still(rows: Rows, tol: float) -> Callable[[Step[Array]], bool]:

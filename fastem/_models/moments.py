@@ -29,7 +29,7 @@ class Moments:
     def __add__(self, other: Self) -> Self:
         """Pool two sets of rows: the scatter gains that of their means about the joint mean."""
         counts, gap = self.counts + other.counts, other.means - self.means
-        share = _divide(other.counts, counts)
+        share = per_count(other.counts, counts)
         return replace(
             self,
             counts=counts,
@@ -57,7 +57,7 @@ def take_moments(
     for kind in (DISTANCES if has_distances else shape.moment_kind, shape.moment_kind):
         origins = guess.astype(dtype)
         raw = mixture_pass(block.strips, block.weights, source, origins, kind)
-        shifts = _divide(raw.first, raw.counts[:, None])
+        shifts = per_count(raw.first, raw.counts[:, None])
         guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
         scatter = shape.from_second_moments(raw.second) - moved
         variances, lost = shape.diagonal(scatter), shape.diagonal(moved)
@@ -78,7 +78,7 @@ def _by_subtraction(block: Block, shape: Shape, source: Components, guess: Array
     dtype = block.strips.dtype
     origins, centre = guess.astype(dtype), block.summary.mean.astype(dtype)
     raw = mixture_pass(block.strips, block.weights, source, origins, DISTANCES)
-    means = origins + _divide(raw.first, raw.counts[:, None])
+    means = origins + per_count(raw.first, raw.counts[:, None])
     scatter = block.whole_moments.second[0] - shape.outer(raw.counts, means - centre)
     largest = np.diagonal(block.whole_moments.second[0] + shape.outer(raw.counts, means - origins))
     if (largest > TOLERATED_LOSS * np.diagonal(scatter)).any():
@@ -93,6 +93,6 @@ def _in_user_weights(
     return Moments(shape, raw.counts * unit, means, scatter * unit, raw.objective * unit)
 
 
-def _divide(sums: Array, counts: Array) -> Array:
+def per_count(sums: Array, counts: Array) -> Array:
     """sums / counts, and 0 for an empty component."""
     return sums / np.where(counts > 0, counts, 1)

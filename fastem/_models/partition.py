@@ -8,6 +8,7 @@ import numpy as np
 
 from fastem._data.rows import Rows
 from fastem._kernels.lloyd import LloydPass
+from fastem._models.moments import per_count
 from fastem._typing import Array
 
 _LEAST_STRIPS_TO_SORT = 64
@@ -23,7 +24,7 @@ class Clusters:
 
     def __add__(self, other: Self) -> Self:
         counts = self.counts + other.counts
-        share = other.counts / np.where(counts > 0, counts, 1)
+        share = per_count(other.counts, counts)
         means = self.means + share[:, None] * (other.means - self.means)
         refills = {each[0]: each for each in other.refills + self.refills if counts[each[0]] == 0}
         objective, n_moved = self.objective + other.objective, self.n_moved + other.n_moved
@@ -75,7 +76,7 @@ class Partition:
         self._work += moves.n_measured / len(self._block.strips) * (centres.shape[1] + 4)
         self._disorder += moves.n_rows / self.rows.n_weighted
         self._peak_counts = np.maximum(self._peak_counts, self._counts)
-        self._means = origins + moves.first / np.where(self._counts > 0, self._counts, 1)[:, None]
+        self._means = origins + per_count(moves.first, self._counts[:, None])
         return -moves.inertia * self.rows.weight_unit, moves.n_rows
 
     def _sorting_is_due(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastem._data.rows import Block, Rows
-from fastem._loop import Loop, Result
+from fastem._loop import Loop, Model, Result
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import Gaussians
 from fastem._models.moments import Moments
@@ -14,7 +14,7 @@ from fastem._typing import Array
 
 
 @dataclass(frozen=True)
-class SoftKMeansModel:
+class SoftKMeansModel(Model[Array]):
     """The parameters are the centres. The bound is minus the free energy."""
 
     centres: Array  # to start from
@@ -30,9 +30,6 @@ class SoftKMeansModel:
 
     def m_step(self, params: Array, statistics: Moments) -> Array:
         return statistics.means
-
-    def penalty(self, params: Array) -> float:
-        return 0.0
 
 
 def soft_gaussians(centres: Array, beta: float) -> Gaussians:
