@@ -1,10 +1,12 @@
 """Expectation-maximisation for mixture models, compiled with Numba for multicore CPUs."""
 
-from fastem import contracts, em
+from fastem import contracts, em, plot
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
 from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.kmeans import KMeans
+from fastem._estimators.mixture_sources import IndependentFactorAnalysis, MixtureSourcePPCA
+from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._models.family import Family
 from fastem._models.priors import ConjugatePrior
@@ -12,18 +14,23 @@ from fastem.divergence import NormalWishart, kl_divergence
 from fastem.steps import decompose_bound, responsibilities, weighted_moments
 
 __all__ = [
+    "PPCA",
     "BayesianGaussianMixture",
     "ConjugatePrior",
     "Family",
     "FamilyMixture",
     "GaussianMixture",
+    "IndependentFactorAnalysis",
     "KMeans",
+    "MixtureOfPPCA",
+    "MixtureSourcePPCA",
     "NormalWishart",
     "SoftKMeans",
     "contracts",
     "decompose_bound",
     "em",
     "kl_divergence",
+    "plot",
     "responsibilities",
     "weighted_moments",
 ]

@@ -90,6 +90,7 @@ class Loop:
     progress_interval: int = 0  # iterations between updates of the progress bar; 0 for no bar
     callback: Callable[[Step[Any]], Any] | None = None  # returns True to stop
     temperatures: Sequence[float] = ()  # an iteration at each, before `max_iter` at 1
+    undoes_falls: bool = False  # for inexact steps: end at the last one that raised the bound
 
     def climb(
         self,
@@ -101,7 +102,7 @@ class Loop:
         """Iterate from `params`. Give the `bound` of the iteration before to resume a fit."""
         bounds: list[float] = []
         schedule = itertools.chain(self.temperatures, itertools.repeat(1.0, int(self.max_iter)))
-        last_temperature, last_statistics = 1.0, None
+        last_temperature, last_statistics, last_params = 1.0, None, params
         with serial_blas(), self._progress_bar() as bar:
             for iteration, temperature in enumerate(schedule, 1):
                 if temperature != last_temperature:  # the bounds cannot be compared
@@ -118,9 +119,12 @@ class Loop:
                 bounds.append((objective - float(model.penalty(params))) / data.total_weight)
                 if math.isnan(bounds[-1]):
                     raise _blame(params, last_statistics, objective, iteration)
+                if self.undoes_falls and bounds[-1] < bound:
+                    return Result(last_params, bounds[:-1], "converged")
                 after, gain = model.m_step(params, statistics), bounds[-1] - bound
                 step = Step(params, statistics, after, bounds[-1], gain, iteration, temperature)
-                params, bound, last_statistics = after, step.bound, statistics
+                last_params, last_statistics = params, statistics
+                params, bound = after, step.bound
                 if bar is not None:
                     bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
                     bar.update()

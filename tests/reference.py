@@ -107,3 +107,33 @@ def grid_clusters(side, rows_each, units=(1, 1), seed=0):
 def missed_clusters(found, truth):
     """How many true centres are nearest to no found one."""
     return len(truth) - len(set(squared_distances(found, truth).argmin(axis=1)))
+
+
+def mixed(n_rows, n_features, n_sources, noise, seed=0):
+    """Laplace sources of unit variance, mixed at random, and their mixing matrix."""
+    rng = np.random.default_rng(seed)
+    mixing = rng.normal(size=(n_features, n_sources))
+    X = rng.laplace(0, 0.5**0.5, (n_rows, n_sources)) @ mixing.T
+    return X + noise * rng.normal(size=X.shape), mixing
+
+
+def amari_index(found, truth):
+    """0 if two mixing matrices differ only in the order and scale of their columns; at most 1."""
+    match = np.abs(np.linalg.pinv(found) @ truth)
+    excess = (
+        (match / match.max(axis=0)).sum() + (match.T / match.max(axis=1)).sum() - 2 * len(match)
+    )
+    return excess / (2 * len(match) * (len(match) - 1))
+
+
+def with_gaps(X, share, seed=0):
+    return np.where(np.random.default_rng(seed).random(X.shape) < share, np.nan, X)
+
+
+def condition(x, mean, covariance):
+    """For a row with gaps: the log density of the rest, and the whole row's mean and covariance."""
+    seen = ~np.isnan(x)
+    inner, error = covariance[np.ix_(seen, seen)], (x - mean)[seen]
+    gain = np.linalg.solve(inner, covariance[seen]).T
+    log_density = multivariate_normal(mean[seen], inner).logpdf(x[seen]) if seen.any() else 0.0
+    return log_density, mean + gain @ error, covariance - gain @ covariance[seen]

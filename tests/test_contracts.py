@@ -10,13 +10,20 @@ from fastem._data.rows import Rows
 from fastem._models.covariance import SHAPES
 from fastem._models.family import FamilyModel
 from fastem._models.kmeans import KMeansModel
+from fastem._models.linear import LinearModel, Noise
+from fastem._models.linear_starts import (
+    GaussianStart,
+    IndependentStart,
+    SharedStart,
+    SubspacesStart,
+)
 from fastem._models.partition import Partition
 from fastem._models.regularisation import Regulariser
 from fastem._models.soft_kmeans import SoftKMeansModel
 from fastem._models.starts import Split
 from fastem.contracts import check_model
 from tests import test_em
-from tests.reference import blobs
+from tests.reference import blobs, mixed
 
 X = blobs(400, 3, 3, separation=4)[0]
 
@@ -31,6 +38,25 @@ def test_gaussian_mixtures(estimator, shape):
     model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
     model = replace(model, start=Split(3, "kmeans"))
     check_model(model, X, make_data=Rows, follows_units=not hasattr(model, "prior"), tol=1e-12)
+
+
+@pytest.mark.parametrize("is_diagonal", [False, True])
+@pytest.mark.parametrize(
+    "start",
+    [
+        GaussianStart(2),
+        SubspacesStart(2, Split(3, "kmeans")),
+        SharedStart(2, Split(3, "kmeans")),
+        SharedStart(5, Split(2, "kmeans")),
+        IndependentStart(3, 2, is_exact=True),
+        IndependentStart(3, 2, is_exact=False),
+    ],
+    ids=repr,
+)
+def test_linear_models(start, is_diagonal):
+    rows = mixed(500, 5, 3, noise=0.3)[0]
+    model = LinearModel(Noise(is_diagonal, rows.var(axis=0)), 1e-15, start)
+    check_model(model, rows, make_data=Rows, follows_units=True, tol=1e-10)
 
 
 def test_hard_and_soft_kmeans():

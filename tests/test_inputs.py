@@ -10,7 +10,17 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 
-from fastem import BayesianGaussianMixture, GaussianMixture, KMeans, SoftKMeans
+from fastem import (
+    PPCA,
+    BayesianGaussianMixture,
+    GaussianMixture,
+    IndependentFactorAnalysis,
+    KMeans,
+    MixtureOfPPCA,
+    MixtureSourcePPCA,
+    SoftKMeans,
+)
+from fastem._kernels import packing
 from fastem._kernels.threads import Schedule
 from tests.conftest import unconverged
 from tests.reference import blobs
@@ -24,6 +34,10 @@ MODELS = {
     "variational": BayesianGaussianMixture(n_components=3, max_iter=1000),
     "k-means": KMeans(3),
     "soft k-means": SoftKMeans(3),
+    "PPCA": PPCA(2),
+    "subspaces": MixtureOfPPCA(3, 1, tol=1e-2),
+    "shared sources": MixtureSourcePPCA(2, 3, tol=1e-2),
+    "independent sources": IndependentFactorAnalysis(2, tol=1e-2),
 }
 
 
@@ -35,6 +49,10 @@ def model(request):
 def fitted_state(model):
     names = [name for name in vars(model) if name.endswith("_") and name != "feature_names_in_"]
     return {name: copy.deepcopy(getattr(model, name)) for name in names}
+
+
+def apply(model, data):
+    return model.transform(data) if isinstance(model, PPCA) else model.predict(data)
 
 
 def read_only(array):
@@ -67,7 +85,7 @@ FORMS = {
 def test_every_form_gives_the_same_bits_and_is_left_alone(model, form):
     data, expected = FORMS[form], clone(model).fit(X)
     np.testing.assert_equal(fitted_state(model.fit(data)), fitted_state(expected))
-    np.testing.assert_array_equal(model.predict(data), expected.predict(X))
+    np.testing.assert_array_equal(apply(model, data), apply(expected, X))
     assert model.score(data) == expected.score(X)
     np.testing.assert_array_equal(np.asarray(data), X)
 
@@ -116,7 +134,14 @@ BAD_FITS = {
 
 @pytest.fixture
 def forbid_kernels(monkeypatch):
-    return lambda: monkeypatch.setattr(Schedule, "run", lambda *_: pytest.fail("a kernel ran"))
+    """But for the one that does the checking."""
+    run = Schedule.run
+
+    def guarded(schedule, worker, *arguments):
+        assert worker is packing._probe, "a kernel ran"
+        run(schedule, worker, *arguments)
+
+    return lambda: monkeypatch.setattr(Schedule, "run", guarded)
 
 
 @pytest.mark.parametrize("cause", BAD_FITS)
@@ -124,6 +149,8 @@ def test_a_bad_fit_names_its_cause_and_changes_nothing(model, cause, forbid_kern
     before = fitted_state(model.fit(X[:, :2]))
     forbid_kernels()
     data, weights = BAD_FITS[cause]
+    if isinstance(model, PPCA) and cause in ("n_samples", "weight zero"):  # two rows will do for it
+        data, weights, cause = X[:1], None, "1 sample"
     with pytest.raises(ValueError, match=cause):
         model.fit(data, sample_weight=weights)
     np.testing.assert_equal(fitted_state(model), before)
@@ -135,7 +162,7 @@ def test_a_bad_fit_names_its_cause_and_changes_nothing(model, cause, forbid_kern
 def test_bad_rows_are_not_scored(model, data, cause, forbid_kernels):
     model.fit(X)
     forbid_kernels()
-    for method in (model.predict, model.score):
+    for method in (lambda rows: apply(model, rows), model.score):
         with pytest.raises(ValueError, match=cause):
             method(data)
 
@@ -152,7 +179,7 @@ def test_numpy_integer_arguments(model, integer):
         fitted_state(model.set_params(**changed).fit(data)), fitted_state(plain.fit(data))
     )
     if hasattr(model, "sample"):
-        assert len(model.sample(integer(100))[0]) == 100
+        np.testing.assert_equal(model.sample(integer(100)), model.sample(100))
 
 
 @pytest.mark.parametrize(("light", "dtype"), [(1e-60, "float32"), (1e-320, "float64")])
@@ -186,9 +213,9 @@ def test_columns_must_keep_their_names_and_order(model):
     frame = FORMS["pandas"]
     assert model.fit(frame).feature_names_in_.tolist() == list("abc")
     with pytest.raises(ValueError, match="same order"):
-        model.predict(frame[list("cba")])
+        apply(model, frame[list("cba")])
     with pytest.warns(UserWarning, match="feature names"):
-        model.predict(X)
+        apply(model, X)
     assert not hasattr(model.fit(X), "feature_names_in_")
 
 

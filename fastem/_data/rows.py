@@ -63,14 +63,33 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """Packed rows. Those of weight zero are left out, and weightless copies pad the last strip."""
+    """Rows as a pass takes them. None has weight zero, but for those that pad the last strip."""
 
-    strips: Array  # (strips, D or more, lanes)
+    strips: Array | Batch  # (strips, D or more, lanes), or rows to be read where they lie
     weights: Array  # (strips, lanes), in units of `weight_unit`
-    places: Array  # (N,): where each of the user's rows went, or −1
     weight_unit: float  # the mean weight, so that any scale of weights suits float32
     total_weight: float
-    summary: Summary
+    centre: Array  # (D,): some point in the midst of the data
+
+    @property
+    def dtype(self) -> DType:
+        return self.weights.dtype
+
+    @functools.cached_property
+    def whole_moments(self) -> RawMoments:
+        """The moments of all rows as one component, about the centre rounded to their dtype."""
+        origin = self.centre[None].astype(self.dtype)
+        return mixture_pass(
+            self.strips, self.weights, np.zeros_like(self.weights), origin, PRODUCTS
+        )
+
+
+@dataclass(frozen=True)
+class Packed(Block):
+    """A copy of the rows in strips, in any order."""
+
+    strips: Array
+    places: Array  # (N,): where each of the user's rows went, or −1
 
     def lay_out(self, values: Array) -> Array:
         """One value for each of the user's rows, arranged like the weights."""
@@ -86,15 +105,7 @@ class Block:
 
     def rows_at(self, places: Array) -> Array:
         strip, lane = np.divmod(places, self.strips.shape[2])
-        return self.strips[strip, : len(self.summary.mean), lane].astype(np.float64)
-
-    @functools.cached_property
-    def whole_moments(self) -> RawMoments:
-        """The moments of all rows as one component, about the mean rounded to their dtype."""
-        origin = self.summary.mean[None].astype(self.strips.dtype)
-        return mixture_pass(
-            self.strips, self.weights, np.zeros_like(self.weights), origin, PRODUCTS
-        )
+        return self.strips[strip, : len(self.centre), lane].astype(np.float64)
 
 
 class Rows:
@@ -112,7 +123,7 @@ class Rows:
             self.relative_weights = np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
         # Packing and `take` give (x − shift) · scale, unless these are empty.
         self._shift = self._scale = np.empty(0)
-        self._block: Block | None = None
+        self._block: Packed | None = None
 
     def describe_count(self) -> str:
         left_out = "" if self.n_weighted == len(self.X) else " (not counting rows of weight zero)"
@@ -123,7 +134,7 @@ class Rows:
         weights = self.relative_weights
         origin = self.X[0 if weights is None else weights.argmax()].astype(np.float64)
         linear, square, reach = np.zeros((3, self.n_features))
-        for rows, batch in batches(self.X, self.dtype):
+        for rows, batch in batches(self.X, float_type(self.X)):
             sums = packing.summarise(
                 batch, np.empty(0) if weights is None else weights[rows], origin
             )
@@ -180,10 +191,31 @@ class Rows:
         other._shift, other._scale = self._shift, self._scale
         return other
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Packed]:
         yield self._block or self.pack()
 
-    def pack(self, labels: Array | None = None) -> Block:
+    def rough_centre(self) -> Array:
+        """The median of a few rows, which is exact for a constant feature, and takes no pass."""
+        weights = self.relative_weights
+        rows = np.arange(len(self.X)) if weights is None else np.flatnonzero(weights)
+        return np.median(self.X[rows[:: 1 + len(rows) // 32]].astype(np.float64), axis=0)
+
+    def unpacked_blocks(self, centre: Array) -> Iterator[Block]:
+        """For a single pass, which would not repay a packed copy."""
+        lanes, unit = strip_rows(self.dtype), self.weight_unit
+        for rows, batch in batches(self.X, float_type(self.X)):
+            relative = None if self.relative_weights is None else self.relative_weights[rows]
+            if relative is not None and not relative.all():
+                if (kept := relative > 0).any():
+                    part = Rows(self.X[rows][kept], relative[kept] * unit, self.dtype)
+                    yield from part.unpacked_blocks(centre)
+                continue
+            weights = aligned((-(-batch.n_rows // lanes), lanes), self.dtype)
+            weights[-1] = 0
+            weights.ravel()[: batch.n_rows] = 1 if relative is None else relative
+            yield Block(batch, weights, unit, unit * weights.sum(dtype=np.float64), centre)
+
+    def pack(self, labels: Array | None = None) -> Packed:
         """Pack the rows over any earlier copy, sorted by `labels` so that strips can be pruned."""
         places = self._places(labels)
         lanes = strip_rows(self.dtype)
@@ -193,11 +225,12 @@ class Rows:
             strips, weights = self._block.strips, self._block.weights
         else:
             strips, weights = aligned(shape, self.dtype), aligned((n_strips, lanes), self.dtype)
-        for rows, batch in batches(self.X, self.dtype):
+        for rows, batch in batches(self.X, float_type(self.X)):
             packing.pack(batch, places[rows], self._shift, self._scale, strips)
         strips[-1, :, lanes - spare :] = strips[-1, :, :1]
 
-        block = Block(strips, weights, places, self.weight_unit, self.total_weight, self.summary)
+        totals = self.weight_unit, self.total_weight
+        block = Packed(strips, weights, *totals, self.summary.mean, places)
         weights[:] = 1 if self.relative_weights is None else block.lay_out(self.relative_weights)
         weights[-1, lanes - spare :] = 0
         self._block = block

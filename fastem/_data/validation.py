@@ -1,12 +1,15 @@
 """Checks on what users pass. Kernels check nothing, so everything comes through here first."""
 
 import re
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
+from fastem._data.rows import batches, float_type
+from fastem._kernels.packing import is_finite
 from fastem._typing import Array
 
 _NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNORECASE)
@@ -14,8 +17,8 @@ _NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNO
 
 def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     """X as a finite, two-dimensional array of numbers, in its own dtype and layout."""
-    is_small_array = type(X) is np.ndarray and X.ndim == 2 and 0 < X.size < 50_000
-    if is_small_array and X.dtype.kind == "f" and len(X) >= min_rows and np.isfinite(X).all():
+    is_table = type(X) is np.ndarray and X.ndim == 2 and X.size and len(X) >= min_rows
+    if is_table and X.dtype.kind == "f" and _is_finite(X):
         return X  # the general check would take as long as scoring it
     if np.ma.is_masked(X):
         raise ValueError("Input X has masked cells. Fill or drop them first.")
@@ -36,11 +39,38 @@ def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     return table
 
 
+def _is_finite(X: Array) -> bool:
+    if X.size < 50_000:
+        return bool(np.isfinite(X).all())
+    parts = (batch for _, batch in batches(X, float_type(X)))
+    return all(is_finite(batch) for batch in parts)
+
+
 def _check_column(name: Any, column: Any) -> None:
     try:
         np.asarray(column.to_numpy(), object).astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"Column {name!r} does not hold numbers: {error}") from None
+
+
+def check_features(features: Any, n_features: int, names: Array | None) -> Array:
+    """The positions of some distinct columns, given by name, by position or by a mask."""
+    wanted: list[Any] = [features] if isinstance(features, str | Integral) else list(features)
+    if len(wanted) == n_features and all(isinstance(each, bool | np.bool_) for each in wanted):
+        wanted = np.flatnonzero(wanted).tolist()
+    known = {} if names is None else {name: position for position, name in enumerate(names)}
+    positions = []
+    for each in wanted:
+        is_position = isinstance(each, Integral) and not isinstance(each, bool)
+        if not (-n_features <= each < n_features if is_position else each in known):
+            also = "" if names is None else ", or a name in feature_names_in_"
+            raise ValueError(
+                f"There is no feature {each!r}. Give a number below {n_features}{also}."
+            )
+        positions.append(int(each) % n_features if is_position else known[each])
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"features must name at least one column, and none twice; got {wanted}.")
+    return np.array(positions)
 
 
 def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Array | None:

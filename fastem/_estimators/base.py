@@ -30,12 +30,15 @@ def remember_columns(estimator: Any, X: Any, table: Array) -> None:
 def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
     """Check X against the columns seen in the fit, and the width of the attribute `locations`."""
     check_is_fitted(estimator, locations)
+    return checked_table(estimator, X, len(getattr(estimator, locations)[0]))
+
+
+def checked_table(estimator: Any, X: Any, n_features: int) -> Array:
     if has_names := hasattr(X, "columns"):
         validate_data(estimator, X, reset=False, skip_check_array=True)
     table = check_table(X, estimator)
     if not has_names and hasattr(estimator, "feature_names_in_"):
         validate_data(estimator, table, reset=False, skip_check_array=True)
-    n_features = len(getattr(estimator, locations)[0])
     if table.shape[1] != n_features:
         raise ValueError(
             f"X has {table.shape[1]} features, but {type(estimator).__name__} is expecting "

@@ -1,4 +1,4 @@
-"""Methods that follow from `score_samples`, and the bookkeeping of any fitted mixture."""
+"""Methods that follow from `score_samples`, and the bookkeeping of any fitted density."""
 
 import math
 import warnings
@@ -17,36 +17,16 @@ from fastem._loop import Result
 from fastem._typing import Array, Seed
 
 
-class MixtureMethods:
+class DensityMethods:
     # From the estimator.
-    n_components: int
-    init_params: str | ArrayLike
     max_iter: int
     random_state: Seed
-    fit: Any
-    predict: Any
     score_samples: Any
-
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
-        """`fit`, then `predict` on the same rows."""
-        return self.fit(X, y, sample_weight).predict(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """The weighted mean log density."""
         log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
         return log_likelihood / total_weight
-
-    def _check_row_count(self, rows: Rows) -> None:
-        if rows.n_weighted < self.n_components:
-            raise ValueError(
-                f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
-                f"n_samples = {rows.describe_count()}"
-            )
-
-    def _split_method(self, rows: Rows) -> str | Array:
-        if isinstance(self.init_params, str):
-            return self.init_params
-        return check_labels(self.init_params, self.n_components, len(rows.X), rows.relative_weights)
 
     def _record(self, result: Result[Any], bound_unit: float = 1.0) -> None:
         self.converged_, self.n_iter_ = result.converged, len(result.bounds)
@@ -68,6 +48,30 @@ class MixtureMethods:
             )
         seed = check_random_state(self.random_state if random_state is None else random_state)
         return np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
+
+
+class MixtureMethods(DensityMethods):
+    # From the estimator.
+    n_components: int
+    init_params: str | ArrayLike
+    fit: Any
+    predict: Any
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
+        """`fit`, then `predict` on the same rows."""
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def _check_row_count(self, rows: Rows) -> None:
+        if rows.n_weighted < self.n_components:
+            raise ValueError(
+                f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
+                f"n_samples = {rows.describe_count()}"
+            )
+
+    def _split_method(self, rows: Rows) -> str | Array:
+        if isinstance(self.init_params, str):
+            return self.init_params
+        return check_labels(self.init_params, self.n_components, len(rows.X), rows.relative_weights)
 
 
 class InformationCriteria:

@@ -16,7 +16,7 @@ from fastem._kernels.moments import (
     block_layout,
     claim,
 )
-from fastem._kernels.packing import Batch, read_strip
+from fastem._kernels.packing import Batch, Strips, as_strips, fetch, no_rows, read_strip
 from fastem._kernels.processor import BLOCK, PARTS
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, store, total, where
@@ -32,7 +32,6 @@ def _tile_strips(kind: int) -> int:
 
 
 Source = Components | Batch | Array
-_NO_TABLE = {np.dtype(kind): Batch(np.frombuffer(b"", kind), 0, 0, 0, 0) for kind in "fd"}
 
 
 class RawMoments(NamedTuple):
@@ -55,7 +54,7 @@ def _read_shares(table: Batch, s: int, shares: Array, live: Array) -> int:
 @kernel
 def _mixture_pass(
     slab: Slab,
-    strips: Array,
+    rows: Strips,
     weights: Array,
     labels: Array,
     table: Batch,
@@ -69,11 +68,13 @@ def _mixture_pass(
     thread = slab.thread
     spare, scores, live = scratch[0][thread], scratch[1][thread], scratch[2][thread]
     claims = Claims(scratch[3][thread], scratch[4][thread], scratch[5][thread])
-    panels = scratch[6][thread]
+    panels, strips = scratch[6][thread], rows.packed
     favourite, objective = 0, 0.0
     for k in range(len(origins)):
         claims.lengths[k] = 0
     for s in range(slab.start, slab.stop):
+        slot = (slab.stop - 1 - s) & (_tile_strips(kind) - 1)
+        at = fetch(rows, s, slot, slab)
         if table.n_rows:
             n_live, scale, evidence = (
                 _read_shares(table, s, scores, live),
@@ -85,38 +86,37 @@ def _mixture_pass(
                 for k in range(len(origins)):
                     store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
             else:
-                favourite = score(
-                    strips[s], components, favourite, spare, scores, strips.strides[0]
-                )
+                ahead = 0 if rows.batch.n_rows else strips.strides[0]
+                favourite = score(strips[at], components, favourite, spare, scores, ahead)
             n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         weight = load(weights, s)
         objective += total(weight * evidence) + components.offset * total(weight)
-        claim(scores, live[:n_live], weight * scale, s * strips.shape[1] * PARTS, claims)
+        claim(scores, live[:n_live], weight * scale, at * strips.shape[1] * PARTS, claims)
         if kind == DISTANCES and components.form == ISOTROPIC:
             add_distances(scores, live[:n_live], weight * scale, spare, sums.second[slab.number])
-        if (slab.stop - 1 - s) & (_tile_strips(kind) - 1) == 0:
+        if slot == 0:
             add_moments(strips, claims, origins, kind, panels, sums, slab.number)
     objectives[slab.number] = objective
 
 
 def mixture_pass(
-    strips: Array, weights: Array, source: Source, origins: Array, kind: int
+    strips: Array | Batch, weights: Array, source: Source, origins: Array, kind: int
 ) -> RawMoments:
     """Each component's moments of one `kind` about its row of `origins` (K, D).
 
-    `strips` is (strips, D, lanes) and `weights` (strips, lanes). Responsibilities come from
-    `source`: components to score, labels laid out like the weights, or a table of them (N, K)
-    in the order of the strips.
+    `strips` is (strips, D, lanes), or a batch to read them from, and `weights` (strips, lanes).
+    Responsibilities come from `source`: components to score, labels laid out like the weights,
+    or a table of them (N, K) in the order of the strips.
     """
-    n_strips, _, lanes = strips.shape
-    (n_components, n_features), dtype = origins.shape, strips.dtype
+    n_strips, lanes = weights.shape
+    (n_components, n_features), dtype = origins.shape, weights.dtype
     labels = source if isinstance(source, np.ndarray) else weights[:0]
-    table = source if isinstance(source, Batch) else _NO_TABLE[dtype]
+    table = source if isinstance(source, Batch) else no_rows(dtype)
     if isinstance(source, Components):
         components = source
     else:  # only the cutoffs are read
         cutoffs = np.full(n_components, -1, dtype)
-        components = Components(DIAGONAL, 0.0, cutoffs, origins, strips[:0], origins[0], cutoffs)
+        components = Components(DIAGONAL, 0.0, cutoffs, origins, origins[None], origins[0], cutoffs)
 
     n_blocks = -(-n_features // BLOCK)
     n_panels = 0 if kind < PRODUCTS else n_blocks + 1
@@ -124,7 +124,7 @@ def mixture_pass(
     second_size = n_blocks * BLOCK if kind < PRODUCTS else n_blocks * n_panels // 2 * BLOCK**2
     work = n_strips * lanes * n_components * (2 * second_size + 60)
     sums_size = n_components * n_features + n_seconds * second_size
-    schedule = Schedule(n_strips, work, 8 * sums_size, strips.nbytes)
+    schedule = Schedule(n_strips, work, 8 * sums_size, weights.nbytes * n_features)
 
     # One register more than a tile, so that the components' lists fall in different cache sets.
     registers, register = _tile_strips(kind) * PARTS + 1, lanes // PARTS
@@ -145,7 +145,7 @@ def mixture_pass(
     objectives = np.empty(schedule.n_slabs)
     schedule.run(
         _mixture_pass,
-        strips,
+        as_strips(strips, dtype, schedule, _tile_strips(kind)),
         weights,
         labels,
         table,

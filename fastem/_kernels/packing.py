@@ -1,14 +1,26 @@
 """Kernels that move numbers between the user's rows and strips."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
-from fastem._kernels.processor import strip_rows
-from fastem._kernels.simd import largest, load, maximum, store, total, where
+from fastem._kernels.processor import PARTS, REGISTER_BYTES, strip_height, strip_rows
+from fastem._kernels.simd import (
+    fill,
+    fma,
+    largest,
+    load,
+    maximum,
+    prefetch,
+    store,
+    total,
+    transpose,
+    where,
+)
 from fastem._kernels.threads import Schedule, Slab
-from fastem._typing import Array, Vector
+from fastem._typing import Array, DType, Vector
 
 # Moving a number to or from a strided place takes about as long as this many multiply-adds.
 MOVE_WORK = 20
@@ -24,21 +36,60 @@ class Batch(NamedTuple):
     feature_step: int
 
 
+@functools.cache
+def no_rows(dtype: DType) -> Batch:
+    return Batch(np.frombuffer(b"", dtype), 0, 0, 0, 0)
+
+
 @micro_kernel
 def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
     """Transpose rows into strip (D, lanes), and return how many. The last fills spare lanes."""
-    lanes = strip.shape[1]
+    lanes, width = strip.shape[1], REGISTER_BYTES // strip.itemsize
     n_rows = min(lanes, batch.n_rows - first_row)
+    if n_rows == lanes and batch.feature_step == 1 and batch.n_features >= width:
+        for part in range(PARTS):
+            start = (first_row + part * width) * batch.row_step
+            later = (start + lanes * batch.row_step) * batch.values.itemsize
+            for next_feature in range(0, batch.n_features, width):
+                j = min(next_feature, batch.n_features - width)  # the last square may overlap
+                for line in range(width):  # of the next strip, in the order of memory
+                    prefetch(batch.values, later + (j + line) * REGISTER_BYTES)
+                transpose(batch.values, start + j, batch.row_step, strip, j * PARTS + part)
+        return n_rows
     for j in range(batch.n_features):
-        feature, column = (
-            strip[j],
-            batch.values[first_row * batch.row_step + j * batch.feature_step :],
-        )
+        feature = strip[j]
+        column = batch.values[first_row * batch.row_step + j * batch.feature_step :]
         for lane in range(n_rows):
             feature[lane] = column[np.uintp(lane * batch.row_step)]
         for lane in range(n_rows, lanes):
             feature[lane] = feature[n_rows - 1]
     return n_rows
+
+
+class Strips(NamedTuple):
+    """The rows of a pass: packed already, or else a batch to be read a tile at a time."""
+
+    packed: Array  # (strips, D or more, lanes); or room for each thread's tile
+    batch: Batch
+    tile_step: int  # from one thread's tile to the next
+
+
+def as_strips(rows: Array | Batch, dtype: DType, schedule: Schedule, tile_strips: int) -> Strips:
+    if not isinstance(rows, Batch):
+        return Strips(rows, no_rows(dtype), 0)
+    shape = (tile_strips, strip_height(rows.n_features), strip_rows(dtype))
+    tiles = schedule.scratch(shape, dtype)
+    return Strips(tiles.reshape(-1, *shape[1:]), rows, tiles.shape[1])
+
+
+@inlined
+def fetch(strips: Strips, s: int, slot: int, slab: Slab) -> int:
+    """Where strip `s` is in `strips.packed`. If need be, it is read into a `slot` of the tile."""
+    if strips.batch.n_rows == 0:
+        return s
+    place = slab.thread * strips.tile_step + slot
+    read_strip(strips.batch, s * strips.packed.shape[2], strips.packed[place])
+    return place
 
 
 @inlined
@@ -105,6 +156,30 @@ def sort_places(labels: Array, places: Array) -> None:
     schedule.run(_count_labels, labels, places, counts)
     ends = counts.T.cumsum().reshape(n_labels, -1).T
     schedule.run(_assign_places, labels, places, np.subtract(ends, counts, order="C"))
+
+
+@kernel
+def _probe(slab: Slab, batch: Batch, probes: Array) -> None:
+    """Multiply every number by zero, which gives NaN for an infinity too."""
+    is_by_row = batch.feature_step == 1
+    n_runs = 1 if is_by_row else batch.n_features
+    length = (slab.stop - slab.start) * (batch.n_features if is_by_row else 1)
+    lanes = PARTS * REGISTER_BYTES // batch.values.itemsize
+    probe, rest = fill(batch.values, 0), 0.0
+    for j in range(n_runs):
+        run = batch.values[slab.start * batch.row_step + j * batch.feature_step :]
+        for s in range(length // lanes):
+            probe = fma(load(run, s), 0, probe)
+        for i in range(length // lanes * lanes, length):
+            rest += 0 * run[i]
+    probes[slab.number] = total(probe) + rest
+
+
+def is_finite(batch: Batch) -> bool:
+    schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK / 8)
+    probes = schedule.accumulators()
+    schedule.run(_probe, batch, probes)
+    return bool(probes.sum() == 0)
 
 
 @kernel

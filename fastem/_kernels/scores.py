@@ -47,14 +47,14 @@ def share_of(ahead: int, turn: int) -> int:
 
 
 @inlined
-def _read(strip: Array, j: int, ahead: int) -> Vector:
+def read_ahead(strip: Array, j: int, ahead: int) -> Vector:
     prefetch(strip, ahead + j * PARTS * REGISTER_BYTES)
     return load(strip, j)
 
 
 @inlined
 def _centre(strip: Array, mean: Array, j: int, centred: Array | None, ahead: int) -> Vector:
-    error = _read(strip, j, ahead) - mean[j]
+    error = read_ahead(strip, j, ahead) - mean[j]
     if centred is not None:
         store(centred, j, error)
     return error
@@ -103,7 +103,7 @@ def _project_block(
 
 
 @micro_kernel
-def _score_triangular(
+def score_triangular(
     strip: Array, components: Components, favourite: int, centred: Array, scores: Array, ahead: int
 ) -> int:
     """Write scores (K, lanes), and return the component that suits the last row best.
@@ -139,7 +139,7 @@ def _score_triangular(
 
 @micro_kernel
 def _score_narrow(strip: Array, components: Components, scores: Array, ahead: int) -> None:
-    """`_score_triangular` for less than a block of features, where pruning could save nothing."""
+    """`score_triangular` for less than a block of features, where pruning could save nothing."""
     n_components, n_features = components.means.shape
     for k in range(n_components):
         factor = components.factors[k if len(components.factors) > 1 else 0]
@@ -173,7 +173,7 @@ def squared_distances(
     if scales is not None:
         u0, u1 = scales[k0, 0], scales[k1, 0]
     for j in range(centres.shape[1]):
-        x = _read(strip, j, ahead)
+        x = read_ahead(strip, j, ahead)
         e0, e1 = x - c0[j], x - c1[j]
         if scales is not None:
             e0, e1 = e0 * u0[j], e1 * u1[j]
@@ -214,7 +214,7 @@ def score(
     if components.form == TRIANGULAR and len(components.origin) < BLOCK:
         _score_narrow(strip, components, scores, ahead)
     elif components.form == TRIANGULAR:
-        favourite = _score_triangular(strip, components, favourite, spare, scores, ahead)
+        favourite = score_triangular(strip, components, favourite, spare, scores, ahead)
     elif components.form == DIAGONAL:
         _score_diagonal(strip, components, components.factors, spare, scores, ahead)
     else:

@@ -132,6 +132,44 @@ def store(_: Any, array: Any, slot: Any, vector: Any) -> Typed:
 
 
 @intrinsic
+def transpose(_: Any, source: Any, start: Any, step: Any, target: Any, slot: Any) -> Typed:
+    """Turn a square of numbers, as wide as a register, whose rows lie `step` apart in `source`.
+
+    Its columns go to register `slot` of `target`, and to the same part of the strips after it.
+    """
+    register = _registers(target.dtype, 1)
+    width = register.lanes
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        array = context.make_array(source)(context, builder, values[0])
+        row_type = context.get_value_type(VectorType(source.dtype, width)).as_pointer()
+        rows = []
+        for row in range(width):
+            first = builder.add(values[1], builder.mul(values[2], cgutils.intp_t(row)))
+            if context.enable_boundscheck:
+                last = builder.add(first, cgutils.intp_t(width - 1))
+                cgutils.do_boundscheck(context, builder, last, array.nitems)
+            found = builder.load(
+                builder.bitcast(builder.gep(array.data, [first]), row_type), align=4
+            )
+            rows.append(found if source.dtype == target.dtype else _in_float64(builder, found))
+        for span in (1 << level for level in range(width.bit_length() - 1)):
+            lower = [lane - span + width if lane & span else lane for lane in range(width)]
+            rows = [
+                _shuffle(
+                    builder, rows[i & ~span], rows[i | span], [lane + (i & span) for lane in lower]
+                )
+                for i in range(width)
+            ]
+        for column, vector in enumerate(rows):
+            place = builder.add(values[4], cgutils.intp_t(column * PARTS))
+            pointer = _pointer(context, builder, target, register, values[3], place)
+            builder.store(vector, pointer, align=4)
+
+    return types.void(source, types.intp, types.intp, target, types.intp), emit
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, byte: Any) -> Typed:
     """Start to fetch the cache line at this offset, which may lie past the array's end."""
 

@@ -27,7 +27,7 @@ from fastem._kernels.simd import Typed
 from fastem._typing import Array
 
 _MOST_SLABS = 256  # four each for 64 threads
-_SLAB_WORK = 4_000_000  # multiply-adds: enough to be worth waking a thread for
+SLAB_WORK = 4_000_000  # multiply-adds: enough to be worth waking a thread for
 _MOST_ACCUMULATOR_BYTES = 2**30
 
 
@@ -50,7 +50,7 @@ class Schedule:
     ) -> None:
         affordable = max(8, max(data_bytes // 8, 2**20) // accumulator_bytes)
         affordable = min(affordable, _MOST_ACCUMULATOR_BYTES // accumulator_bytes)
-        most = max(1, min(_MOST_SLABS, n_items, int(work // _SLAB_WORK), affordable))
+        most = max(1, min(_MOST_SLABS, n_items, int(work // SLAB_WORK), affordable))
         self.n_items = n_items
         self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
         self.n_threads = min(self.n_slabs, _usable_threads()) if self.n_slabs > 1 else 1

@@ -86,6 +86,15 @@ class Shape(ABC):
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         """Rows of standard normal noise, given component k's covariance."""
 
+    def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
+        """The covariances of some features, as (K, features, features)."""
+        found = self.select(covariances, features)
+        return np.broadcast_to(found, (n_components, len(features), len(features)))
+
+    def select(self, covariances: Array, features: Array) -> Array:
+        """The covariances of some features, in this shape."""
+        return covariances[..., features[:, None], features]
+
     def one_component(self, n_features: int) -> tuple[int, ...]:
         """The dimensions of a single covariance."""
         return self.dimensions(1, n_features)[1:]
@@ -276,6 +285,12 @@ class Diagonal(Shape):
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
         return noise * np.sqrt(covariances[k])
 
+    def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
+        return self.diagonal(self.select(covariances, features))[..., None] * np.eye(len(features))
+
+    def select(self, covariances: Array, features: Array) -> Array:
+        return covariances[:, features]
+
 
 class Spherical(Diagonal):
     name, score_form = "spherical", scores.ISOTROPIC
@@ -294,6 +309,9 @@ class Spherical(Diagonal):
 
     def wishart_blocks(self, n_features: int) -> tuple[int, int, int]:
         return 1, n_features, 1
+
+    def select(self, covariances: Array, features: Array) -> Array:
+        return covariances
 
     def natural_variance(self, variance: Array) -> Array:
         return np.full_like(variance, variance.mean())  # this model itself compares the features

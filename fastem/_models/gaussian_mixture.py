@@ -88,7 +88,7 @@ class MixtureModel(Model[Mixture]):
 def checked_moments(gaussians: Gaussians, block: Block, floor: Array | float) -> Moments:
     moments = gaussians.moments(block, floor)
     if not math.isfinite(moments.objective):
-        if block.strips.dtype == np.float32:
+        if block.dtype == np.float32:
             raise NeedsFloat64
         raise ValueError("The start gives some row of X a density that overflows float64.")
     return moments

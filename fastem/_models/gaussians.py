@@ -19,7 +19,7 @@ from fastem._typing import Array, DType
 LEAST_COUNT = 10 * np.finfo(float).eps
 
 # With fewer rows, sorting them costs more than pruning saves.
-_LEAST_ROWS_TO_SORT = 4096
+LEAST_ROWS_TO_SORT = 4096
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Gaussians:
         A responsibility is skipped when it is below rounding error times the component's weight,
         so that all those skipped add up to no more than the rounding of the component's count.
         """
-        dtype = block.strips.dtype
+        dtype = block.dtype
         least = LEAST_COUNT * block.weight_unit / block.total_weight
         log_shares = np.clip(self.log_weights, math.log(least), 0)
         for _ in range(2):  # again if a count fell so far that what was skipped could matter
@@ -51,7 +51,7 @@ class Gaussians:
 
     def sort(self, rows: Rows) -> None:
         """Pack the rows by their best component, so that the E-step can skip the others."""
-        if rows.n_weighted >= _LEAST_ROWS_TO_SORT and len(self.means) > 1:
+        if rows.n_weighted >= LEAST_ROWS_TO_SORT and len(self.means) > 1:
             rows.pack(self.rough_labels(rows.X, rows.dtype))
 
     def labels(self, X: Array, dtype: DType) -> Array:

@@ -51,7 +51,7 @@ def take_moments(
         moments = _by_subtraction(block, shape, source, guess)
         if moments is not None:
             return moments
-    dtype = block.strips.dtype
+    dtype = block.dtype
     # Isotropic scoring finds the squared distances from the means, which the guess then is.
     has_distances = isinstance(source, Components) and source.form == ISOTROPIC
     for kind in (DISTANCES if has_distances else shape.moment_kind, shape.moment_kind):
@@ -75,8 +75,8 @@ def _by_subtraction(block: Block, shape: Shape, source: Components, guess: Array
     """
     if (2 * source.means**2).max() > TOLERATED_LOSS:
         return None
-    dtype = block.strips.dtype
-    origins, centre = guess.astype(dtype), block.summary.mean.astype(dtype)
+    dtype = block.dtype
+    origins, centre = guess.astype(dtype), block.centre.astype(dtype)
     raw = mixture_pass(block.strips, block.weights, source, origins, DISTANCES)
     means = origins + per_count(raw.first, raw.counts[:, None])
     scatter = block.whole_moments.second[0] - shape.outer(raw.counts, means - centre)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from fastem._data import rows as rows_module
-from fastem._data.rows import Rows
+from fastem._data.rows import Rows, batches
+from fastem._kernels.packing import is_finite
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +38,27 @@ def test_summary_is_weighted_and_exact_for_constant_features(dtype):
     np.testing.assert_allclose(summary.mean, mean, rtol=1e-12)
     variance = np.average((X - mean) ** 2, axis=0, weights=weights)
     np.testing.assert_allclose(summary.variance, variance * [1, 0, 1], rtol=1e-10)
+
+
+@pytest.mark.parametrize("n_features", [3, 8, 16, 21])
+@pytest.mark.parametrize("arrange", [np.array, np.asfortranarray])
+def test_unpacked_rows_give_the_moments_of_packed_ones(dtype, arrange, n_features, monkeypatch):
+    monkeypatch.setattr(rows_module, "_VIEW_SIZE", 8000)
+    rng = np.random.default_rng(0)
+    X = arrange(rng.normal(size=(1501, n_features)).astype(dtype))
+    weights = rng.integers(1, 3, size=len(X)) * (np.arange(len(X)) % 1000 > 300.0)
+    blocks = Rows(X, weights.astype(float), np.dtype(float)).unpacked_blocks(np.zeros(n_features))
+    found = sum(block.whole_moments.second[0] * block.weight_unit for block in blocks)
+    np.testing.assert_allclose(found, weights * X.T.astype(float) @ X, atol=1e-9)
+
+
+@pytest.mark.parametrize("arrange", [np.array, np.asfortranarray])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_every_cell_is_probed(dtype, arrange, value):
+    X = arrange(np.full((75, 3), np.finfo(dtype).max))
+    batch = next(batches(X, dtype))[1]
+    assert is_finite(batch)
+    for cell in np.ndindex(X.shape):
+        X[cell] = value
+        assert not is_finite(batch)
+        X[cell] = 0

@@ -1,0 +1,269 @@
+"""What the linear models share: the course of a fit, and scoring from public attributes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.mixture._base import BaseMixture
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from fastem._data.rows import Rows, float_type
+from fastem._data.validation import check_parameter, check_table
+from fastem._estimators import mixture
+from fastem._estimators.base import checked_table, fitting_rows, remember_columns
+from fastem._estimators.density import DensityMethods, InformationCriteria, MixtureMethods
+from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._loop import Loop, Result, gain_below
+from fastem._models.gaussians import LEAST_COUNT
+from fastem._models.linear import LinearModel, Noise
+from fastem._models.posterior import Linear
+from fastem._models.sources import SharedSources, Sources
+from fastem._typing import Array, Seed
+
+COUNT = [Interval(Integral, 1, None, closed="left")]
+_AS_MIXTURES = "tol", "max_iter", "random_state", "warm_start", "verbose"
+CONSTRAINTS = {
+    **{name: BaseMixture._parameter_constraints[name] for name in _AS_MIXTURES},
+    "noise": [StrOptions({"isotropic", "diagonal"})],
+}
+SPLIT_CONSTRAINTS = {
+    **CONSTRAINTS,
+    "n_components": COUNT,
+    "n_init": COUNT,
+    **{name: mixture.CONSTRAINTS[name] for name in ("init_params", "refine")},
+}
+
+LinearStart = Callable[[Rows, Noise, np.random.RandomState], Linear]
+
+
+class LinearEstimator(
+    DensityMethods,
+    InformationCriteria,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+    BaseEstimator,
+    ABC,
+):
+    """x = mean + A s + noise. Subclasses say what the sources s are drawn from."""
+
+    # Set by the constructor.
+    noise: str
+    tol: float
+    n_init: int
+    warm_start: bool
+    verbose: int
+
+    _leading_axes = 0  # 1 if each component has a mixing matrix, mean and noise of its own
+
+    @abstractmethod
+    def _size(self) -> tuple[int | None, int]:
+        """The numbers of sources and of components that the arguments ask for."""
+
+    @abstractmethod
+    def _resize(self, n_sources: int, n_components: int) -> None: ...
+
+    @abstractmethod
+    def _start(self, rows: Rows, n_sources: int) -> LinearStart:
+        """Check what is particular to the model, and say how it starts."""
+
+    @abstractmethod
+    def _sources(self, n_sources: int) -> Sources:
+        """From the public attributes, checked because users may have assigned them."""
+
+    @abstractmethod
+    def _keep_sources(self, sources: Any) -> None: ...
+
+    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
+        rows = fitting_rows(self, X, sample_weight, min_rows=2).widened()
+        n_sources = int(self._size()[0] or rows.n_features)
+        if n_sources > rows.n_features:
+            raise ValueError(
+                f"{n_sources} sources are too many for n_features = {rows.n_features}."
+            )
+        start = self._start(rows, n_sources)
+        current = (
+            self._current(X, n_sources) if self.warm_start and hasattr(self, "mixing_") else None
+        )
+        result = self._run(rows, start, current)
+        remember_columns(self, X, rows.X)
+        self._keep(result.params)
+        self._record(result)
+        return self
+
+    def score_samples(self, X: Any) -> Array:
+        """The log density of each row."""
+        return self._infer(X, "evidence")
+
+    def transform(self, X: Any) -> Array:
+        """The sources' posterior mean for each row, E[s | x]."""
+        return self._infer(X, "sources")
+
+    def inverse_transform(self, S: Any) -> Array:
+        """The mean of x given the sources, mean + A s."""
+        params = self._params()
+        weights = params.sources.states.weights[:, 0] if self._leading_axes else np.ones(1)
+        mixing = np.tensordot(weights, params.mixing, 1)
+        return self._checked_sources(S) @ mixing.T + weights @ params.means
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Any:
+        """Rows in random order, and their labels. The seed defaults to the estimator's."""
+        params, rng = self._params(), self._sampler(n_samples, random_state)
+        sources, labels = params.sources.draw(int(n_samples), rng)
+        X = rng.standard_normal((len(sources), params.means.shape[1]))
+        for c, (mixing, mean, noise) in enumerate(
+            zip(params.mixing, params.means, params.noise, strict=True)
+        ):
+            own = labels == c if self._leading_axes else slice(None)
+            X[own] *= np.sqrt(noise)
+            X[own] += sources[own] @ mixing.T + mean
+        return X, labels
+
+    def to_mixture(self) -> GaussianMixture:
+        """The same density as a `GaussianMixture`, with a full covariance for each joint state."""
+        params = self._params()
+        mixture = GaussianMixture.from_parameters(
+            *params.marginal(np.arange(params.means.shape[1]))
+        )
+        if hasattr(self, "feature_names_in_"):
+            mixture.feature_names_in_ = self.feature_names_in_.copy()
+        return mixture
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = "density_estimator"
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return np.shape(self.mixing_)[-1]
+
+    def _run(self, rows: Rows, start: LinearStart, current: Linear | None) -> Result[Linear]:
+        noise = Noise(self.noise == "diagonal", rows.summary.variance)
+        model = LinearModel(noise, LEAST_COUNT * rows.weight_unit, start)
+        is_exact = getattr(start, "is_exact", True)
+        loop = Loop(
+            self.max_iter, gain_below(self.tol), bool(self.verbose), undoes_falls=not is_exact
+        )
+        if current is not None:
+            current.sort(rows)
+            return loop.climb(model, rows, current)
+        return loop.fit(model, rows, self.n_init, check_random_state(self.random_state))
+
+    def _current(self, X: Any, n_sources: int) -> Linear:
+        params = self._params()
+        checked_table(self, X, params.means.shape[1])
+        if (params.mixing.shape[2], params.sources.label_shape[1]) != (n_sources, self._size()[1]):
+            raise ValueError(
+                "warm_start needs as many sources and components as the current model has."
+            )
+        return params
+
+    def _keep(self, params: Linear) -> None:
+        own = slice(None) if self._leading_axes else 0
+        self.mixing_: Array = params.mixing[own].copy()
+        self.mean_: Array = params.means[own].copy()
+        self.noise_variance_: Any = (
+            params.noise if self.noise == "diagonal" else params.noise[:, 0]
+        )[own].copy()
+        self._keep_sources(params.sources)
+
+    def _params(self) -> Linear:
+        check_is_fitted(self, "mixing_")
+        size = np.shape(self.mixing_)
+        if len(size) != 2 + self._leading_axes or not 0 < size[-1] <= size[-2] or 0 in size:
+            axes = "n_components, " * self._leading_axes + "n_features, n_sources"
+            raise ValueError(
+                f"mixing must be ({axes}), with no more sources than features, not {size}."
+            )
+        mixing = check_parameter(self.mixing_, "mixing", size).reshape(-1, *size[-2:])
+        means = check_parameter(self.mean_, "mean", size[:-1]).reshape(mixing.shape[:2])
+        is_diagonal = np.ndim(self.noise_variance_) > self._leading_axes
+        noise = check_parameter(
+            self.noise_variance_, "noise_variance", size[: -1 if is_diagonal else -2]
+        )
+        if noise.min() < 1e-300:
+            raise ValueError("noise_variance must be positive.")
+        noise = np.broadcast_to(noise.reshape(len(mixing), -1), means.shape)
+        return Linear(mixing, means, noise, self._sources(size[-1]))
+
+    def _adopt(
+        self,
+        mixing: ArrayLike,
+        noise_variance: ArrayLike,
+        mean: ArrayLike | None,
+        **sources: ArrayLike,
+    ) -> Self:
+        """The end of `from_parameters`."""
+        self.mixing_ = np.asarray(mixing)
+        self.mean_ = np.zeros(self.mixing_.shape[:-1]) if mean is None else np.asarray(mean)
+        is_shared = self._leading_axes and np.ndim(noise_variance) == 0
+        self.noise_variance_ = (
+            np.full(len(self.mixing_), noise_variance) if is_shared else noise_variance
+        )
+        for name, value in sources.items():
+            setattr(self, f"{name}_", value)
+        params = self._params()
+        self.noise = "diagonal" if np.ndim(noise_variance) > self._leading_axes else "isotropic"
+        self._resize(params.mixing.shape[2], params.sources.label_shape[1])
+        self._validate_params()
+        self._keep(params)
+        self.n_features_in_ = params.means.shape[1]
+        return self
+
+    def _infer(self, X: Any, wanted: str) -> Array:
+        params = self._params()
+        table = checked_table(self, X, params.means.shape[1])
+        return params.infer(table, wanted, float_type(table))
+
+    def _checked_sources(self, S: Any) -> Array:
+        sources = check_table(S)
+        if sources.shape[1] != self._n_features_out:
+            raise ValueError(
+                f"S has {sources.shape[1]} columns, but there are {self._n_features_out} sources."
+            )
+        return sources
+
+    def _n_parameters(self) -> int:
+        """Less those that a change of the sources' coordinates would undo."""
+        params = self._params()
+        (n_subspaces, n_features, n_sources), sources = params.mixing.shape, params.sources
+        n_noises = n_features if self.noise == "diagonal" else 1
+        each = n_features * (1 + n_sources) + n_noises
+        if not isinstance(sources, SharedSources) and sources.weights.shape[1] > 1:
+            return each + 3 * n_sources * (sources.weights.shape[1] - 1)
+        n_states = sources.weights.shape[1]
+        each += n_states * _gaussian_size(n_sources) - n_sources * (1 + n_sources)
+        return n_subspaces * (min(each, n_states * _gaussian_size(n_features)) + n_states) - 1
+
+
+class LabelledLinear(MixtureMethods, LinearEstimator):
+    """A linear model whose rows belong to components."""
+
+    n_sources: int | None
+
+    def predict(self, X: Any) -> Array:
+        """The most probable component for each row."""
+        return self._infer(X, "labels")[:, 0]
+
+    def predict_proba(self, X: Any) -> Array:
+        """Each component's posterior probability for each row."""
+        return self._infer(X, "probabilities")
+
+    def _size(self) -> tuple[int | None, int]:
+        return self.n_sources, self.n_components
+
+    def _resize(self, n_sources: int, n_components: int) -> None:
+        self.n_sources, self.n_components = n_sources, n_components
+
+
+def _gaussian_size(n_dimensions: int) -> int:
+    return n_dimensions + math.comb(n_dimensions + 1, 2)

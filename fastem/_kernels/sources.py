@@ -1,0 +1,331 @@
+"""The source pass: linear models for which no projection of a row is enough.
+
+That is so for rows with gaps, and for mean field. Both work from what the seen features say of the
+sources: a curvature J = AᵀΨ⁻¹A and a pull h = AᵀΨ⁻¹(x − mean).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastem._kernels import mean_field
+from fastem._kernels.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.lanewise import at, either, factor, invert, solve
+from fastem._kernels.linear import (
+    FILLED,
+    SEEN,
+    SQUARED,
+    TILE_REGISTERS,
+    TILE_STRIPS,
+    Findings,
+    Subspaces,
+    add_cross,
+    by_feature,
+    clear,
+    lay_columns,
+    misfit,
+    multiply,
+    report,
+    whole_blocks,
+)
+from fastem._kernels.mean_field import Field, SourceMixtures
+from fastem._kernels.moments import Claims, claim
+from fastem._kernels.packing import Batch, Strips, as_strips, fetch
+from fastem._kernels.processor import BLOCK, PARTS
+from fastem._kernels.simd import fill, fma, load, store, total, where
+from fastem._kernels.softmax import softmax
+from fastem._kernels.threads import SLAB_WORK, Schedule, Slab
+from fastem._typing import Array, Vector
+
+
+class Priors(NamedTuple):
+    """C × K Gaussian states of the sources, subspace by subspace."""
+
+    constants: Array  # (states,): log weight + ½ log det precision
+    means: Array  # (states, q)
+    precisions: Array  # (states, lower triangle)
+    cutoffs: Array  # (states,)
+    groups: Array  # (states, G): the entries of `Findings.probabilities` that each adds to
+
+
+class SourceSums(NamedTuple):
+    """The *columns* are w [1, E s, E s sᵀ as a lower triangle]; w includes the responsibility."""
+
+    objective: float
+    states: Array  # each one's columns, about its own mean
+    squares: Array  # (C, D): Σ w z², where z is x − mean, or 0 for a gap
+    cross: Array  # (C, D, 1 + q): Σ z × the first columns
+    columns: Array  # (C, D, columns): over the rows that have each feature; (C, 1, …) if all do
+
+
+class _Work(NamedTuple):
+    features: Array  # (2, D): z, and 1 where it was seen
+    pulls: Array  # (C, q)
+    curvatures: Array  # (C, a lower triangle and the noise's log normaliser)
+    matrices: Array  # (2, a lower triangle)
+    vectors: Array  # (2, q): a posterior mean, and the same less the prior's
+    columns: Array
+    scores: Array
+    totals: Array
+    live: Array
+
+
+@micro_kernel
+def _observe(strip: Array, subspaces: Subspaces, c: int, outers: Array, work: _Work) -> None:
+    """Find h, and J unless `outers` is empty."""
+    mean = subspaces.means[c]
+    for j in range(len(mean)):
+        x = load(strip, j)
+        store(work.features[0], j, where(x == x, x - mean[j], 0))
+        store(work.features[1], j, where(x == x, fill(x, 1), 0))
+    multiply(work.features[0], subspaces.gains[c], work.pulls[c])
+    multiply(work.features[1], outers, work.curvatures[c])
+
+
+@inlined
+def _log_likelihood(
+    strip: Array, subspaces: Subspaces, c: int, n_sources: int, work: _Work
+) -> Vector:
+    """log p(x | s) at the posterior mean."""
+    normaliser = load(work.curvatures[c], at(n_sources, 0))
+    return fma(misfit(strip, subspaces, c, work.vectors[0]), -0.5, normaliser)
+
+
+@micro_kernel
+def _condition(priors: Priors, c: int, k: int, work: _Work) -> Vector:
+    """Find state k's posterior mean and factor its precision. Return its score less log p(x|s)."""
+    prior_mean, precision, curvature = priors.means[k], priors.precisions[k], work.curvatures[c]
+    n_sources, matrix, shift = len(prior_mean), work.matrices[0], work.vectors[1]
+    for entry in range(len(precision)):
+        store(matrix, entry, load(curvature, entry) + precision[entry])
+    for i in range(n_sources):
+        pull = load(work.pulls[c], i)
+        for j in range(n_sources):
+            pull = fma(either(curvature, i, j), -prior_mean[j], pull)
+        store(shift, i, pull)
+    found = priors.constants[k] - factor(matrix, n_sources)
+    solve(matrix, n_sources, shift)
+    for i in range(n_sources):
+        row = load(shift, i) * (0.5 * precision[at(i, i)])
+        for j in range(i):
+            row = fma(load(shift, j), precision[at(i, j)], row)
+        found -= row * load(shift, i)
+        store(work.vectors[0], i, load(shift, i) + prior_mean[i])
+    return found
+
+
+@micro_kernel
+def _add_columns(
+    weight: Vector, mean: Array, n_sources: int, spread: Array, columns: Array
+) -> None:
+    """Add w [1, mean, mean meanᵀ + spread]. An empty `spread` counts as zero."""
+    store(columns, 0, load(columns, 0) + weight)
+    products = columns[1 + n_sources :]
+    for i in range(n_sources):
+        weighted = weight * load(mean, i)
+        store(columns, 1 + i, load(columns, 1 + i) + weighted)
+        for j in range(i + 1):
+            entry = fma(weighted, load(mean, j), load(products, at(i, j)))
+            store(
+                products,
+                at(i, j),
+                fma(weight, load(spread, at(i, j)), entry) if len(spread) else entry,
+            )
+
+
+@micro_kernel
+def _tally_state(priors: Priors, c: int, k: int, weight: Vector, work: _Work, sums: Array) -> None:
+    n_sources, spread, own = priors.means.shape[1], work.matrices[1], work.columns[1]
+    _condition(priors, c, k, work)  # again, since keeping every state's could take much room
+    invert(work.matrices[0], n_sources, spread)
+    _add_columns(weight, work.vectors[0], n_sources, spread, work.columns[0])
+    clear(own, len(sums))
+    _add_columns(weight, work.vectors[1], n_sources, spread, own)
+    for entry in range(len(sums)):
+        sums[entry] += total(load(own, entry))
+
+
+@micro_kernel
+def _enter(c: int, place: int, work: _Work, claims: Claims, panels: Array) -> None:
+    """List the strip at `place`, with its columns, for subspace c's regression."""
+    lay_columns(work.columns[0], work.columns.shape[1], claims, c, panels)
+    store(work.totals, c, load(work.columns[0], 0))
+    work.live[-1] = c
+    claim(work.totals, work.live[-1:], fill(work.totals, 1), place, claims)
+
+
+@micro_kernel
+def _report_states(
+    priors: Priors, n_each: int, n_live: int, scale: Vector, work: _Work, out: Findings
+) -> None:
+    """Leave the findings in `work.columns[0]` and `work.totals`."""
+    n_sources, sources = priors.means.shape[1], work.columns[0]
+    clear(sources, n_sources)
+    clear(work.totals, out.probabilities.shape[1])
+    for k in work.live[:n_live]:
+        share = load(work.scores, k) * scale
+        for entry in priors.groups[k]:
+            store(work.totals, entry, load(work.totals, entry) + share)
+        if len(out.sources):
+            _condition(priors, np.intp(k) // n_each, np.intp(k), work)
+            for i in range(n_sources):
+                store(sources, i, fma(share, load(work.vectors[0], i), load(sources, i)))
+
+
+@kernel
+def _source_pass(
+    slab: Slab,
+    rows: Strips,
+    weights: Array,
+    subspaces: Subspaces,
+    outers: Array,
+    has_gaps: bool,
+    priors: Priors | None,
+    mixtures: SourceMixtures | None,
+    scratch: tuple[Array, ...],
+    sums: tuple[Array, ...],
+    out: Findings,
+) -> None:
+    t, strips, is_fit = slab.thread, rows.packed, len(weights) > 0
+    work = _Work(
+        scratch[0][t], scratch[1][t], scratch[2][t], scratch[3][t], scratch[4][t],
+        scratch[5][t], scratch[6][t], scratch[7][t], scratch[8][t],
+    )  # fmt: skip
+    claims, panels = Claims(scratch[9][t], scratch[10][t], scratch[11][t]), scratch[12][t]
+    matrices = work.matrices
+    field = Field(
+        matrices[0], matrices[1], matrices[2], work.vectors[2:], scratch[13][t], work.live
+    )
+    objectives, of_states = sums[0], sums[1][slab.number]
+    n_subspaces, n_sources, n_columns = (
+        len(subspaces.means),
+        out.sources.shape[1],
+        work.columns.shape[1],
+    )
+    claims.lengths.fill(0)
+    for s in range(slab.start, slab.stop):
+        slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
+        strip_number = fetch(rows, s, slot, slab)
+        strip, place = strips[strip_number], strip_number * strips.shape[1] * PARTS
+        is_new = has_gaps or s == slab.start
+        for c in range(n_subspaces):
+            _observe(strip, subspaces, c, outers[c] if is_new else outers[c, :0], work)
+        weight = load(weights, s) if is_fit else fill(strip, 0)
+        evidence = fill(strip, 0)
+
+        if priors is not None:
+            n_each = len(priors.means) // n_subspaces
+            for k in range(len(priors.means)):
+                c = k // n_each
+                found = _condition(priors, c, k, work)
+                store(work.scores, k, found + _log_likelihood(strip, subspaces, c, n_sources, work))
+            n_live, scale, evidence = softmax(work.scores, priors.cutoffs, work.live)
+            if not is_fit:
+                _report_states(priors, n_each, n_live, scale, work, out)
+                report(evidence, work.columns[0], work.totals, work.vectors[1], s, out)
+                continue
+            clear(work.columns[0], n_columns)
+            for index in range(n_live):
+                k = int(np.intp(work.live[index]))
+                c, share = k // n_each, load(work.scores, k) * scale * weight
+                _tally_state(priors, c, k, share, work, of_states[k])
+                if index == n_live - 1 or np.intp(work.live[index + 1]) // n_each != c:
+                    _enter(c, place, work, claims, panels)
+                    clear(work.columns[0], n_columns)
+
+        if mixtures is not None:
+            if is_new:
+                mean_field.prepare(work.curvatures[0], mixtures, field)
+            evidence = mean_field.infer(work.pulls[0], mixtures, field, work.vectors[0])
+            evidence += _log_likelihood(strip, subspaces, 0, n_sources, work)
+            if not is_fit:
+                shares = field.tables[mean_field.SHARES]
+                report(evidence, work.vectors[0], shares, work.vectors[1], s, out)
+                continue
+            mean_field.tally(weight, mixtures, field, of_states)
+            clear(work.columns[0], n_columns)
+            _add_columns(weight, work.vectors[0], n_sources, field.root[:0], work.columns[0])
+            if has_gaps or s == slab.stop - 1:
+                mean_field.add_covariance(field, n_sources, work.columns[0, 1 + n_sources :])
+            _enter(0, place, work, claims, panels)
+
+        objectives[slab.number] += total(weight * evidence)
+        for c in range(n_subspaces if slot == 0 else 0):
+            places, mean = claims.places[c, : claims.lengths[c]], subspaces.means[c]
+            add_cross(strips, places, mean, SQUARED, panels[c], sums[2][slab.number, c], 0)
+            add_cross(strips, places, mean, FILLED, panels[c], sums[3][slab.number, c], 0)
+            add_cross(strips, places, mean, SEEN, panels[c], sums[4][slab.number, c], 0)
+            claims.lengths[c] = 0
+
+
+def source_pass(
+    strips: Array | Batch,
+    weights: Array,
+    subspaces: Subspaces,
+    outers: Array,
+    has_gaps: bool,
+    sources: Priors | SourceMixtures,
+    out: Findings,
+) -> SourceSums | None:
+    """The sums for rows that have `weights` (strips, lanes). With none, a batch's findings.
+
+    The subspaces' `gains` are Ψ⁻¹A, and their `loadings` Aᵀ. `outers` is (C, D, …) `in_blocks`:
+    each feature's share of J as a lower triangle, and then of the noise's log normaliser.
+    """
+    (n_subspaces, n_features), n_sources = subspaces.means.shape, out.sources.shape[1]
+    dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
+    n_strips = -(-strips.n_rows // lanes) if isinstance(strips, Batch) else len(strips)
+    n_products, n_blocks = at(n_sources, 0), whole_blocks(n_features) // BLOCK
+    n_columns, is_exact = 1 + n_sources + n_products, isinstance(sources, Priors)
+    states = (len(sources.means), n_columns) if is_exact else (sources.means.size, 3)
+    crosses = (
+        (n_blocks, PARTS),
+        (n_blocks, whole_blocks(1 + n_sources)),
+        (n_blocks if has_gaps else 1, whole_blocks(n_columns)),
+    )
+    size = states[0] * states[1] + n_subspaces * BLOCK * sum(a * b for a, b in crosses)
+    work = n_strips * lanes * (2 * size + states[0] * (200 + is_exact * n_sources * n_features))
+    if not has_gaps:  # each slab finds J, which must be a small part of its work
+        work = min(work, n_strips / n_sources * SLAB_WORK / 2)
+    schedule = Schedule(n_strips, work, 8 * size * is_fit or 1, 8 * n_strips * lanes * n_features)
+
+    tile, registers = (TILE_STRIPS, TILE_REGISTERS) if is_fit else (1, 1)
+    numbers = registers * lanes // PARTS
+    vectors = (
+        (2, n_features),
+        (n_subspaces, whole_blocks(n_sources)),
+        (n_subspaces, whole_blocks(n_products + 1)),
+        (3, n_products),
+        (11, n_sources),
+        (2, whole_blocks(n_columns)),
+        states[:1],
+        (max(n_subspaces, out.probabilities.shape[1]),),
+    )
+    scratch = (
+        *(schedule.scratch((*shape, lanes), dtype) for shape in vectors),
+        schedule.scratch((states[0] + 1,), np.uintp),
+        schedule.scratch((n_subspaces,), np.uintp),
+        schedule.scratch((n_subspaces, registers), np.intp),
+        schedule.scratch((n_subspaces, numbers), dtype),
+        schedule.scratch((n_subspaces, whole_blocks(n_columns) // PARTS, numbers * PARTS), dtype),
+        schedule.scratch((5, 1 if is_exact else states[0], lanes), dtype),
+    )
+    sums = (
+        schedule.accumulators(),
+        schedule.accumulators(states[0] * is_fit, states[1]),
+        *(schedule.accumulators(n_subspaces * is_fit, *shape, BLOCK) for shape in crosses),
+    )
+    rows = as_strips(strips, dtype, schedule, tile)
+    kinds = (sources, None) if is_exact else (None, sources)
+    schedule.run(
+        _source_pass, rows, weights, subspaces, outers, has_gaps, *kinds, scratch, sums, out
+    )
+    if not is_fit:
+        return None
+    return SourceSums(
+        float(sums[0].sum()),
+        sums[1].sum(axis=0),
+        by_feature(sums[2], n_features, 1)[..., 0],
+        by_feature(sums[3], n_features, 1 + n_sources),
+        by_feature(sums[4], n_features if has_gaps else 1, n_columns),
+    )

@@ -1,0 +1,318 @@
+"""The subspace pass: C subspaces with K Gaussian states each, at O(Dq + Kq²) a row for each.
+
+With the noise whitened and the mixing matrix written Q R, a row is y = Qᵀ(x − mean) and a residual
+that no state explains. What is left is the mixture pass on y.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastem._kernels.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.linear import (
+    CENTRED,
+    TILE_REGISTERS,
+    TILE_STRIPS,
+    Findings,
+    Subspaces,
+    add_block,
+    add_cross,
+    by_feature,
+    clear,
+    lay_columns,
+    misfit,
+    product,
+    report,
+    whole_blocks,
+)
+from fastem._kernels.mixture import RawMoments
+from fastem._kernels.moments import (
+    PRODUCTS,
+    SQUARES,
+    Claims,
+    Sums,
+    add_moments,
+    block_layout,
+    claim,
+)
+from fastem._kernels.packing import Batch, Strips, as_strips, fetch
+from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES
+from fastem._kernels.scores import Components, score_triangular, share_of
+from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store, total
+from fastem._kernels.softmax import softmax
+from fastem._kernels.threads import Schedule, Slab
+from fastem._typing import Array, Vector
+
+
+class States(NamedTuple):
+    """C × K of them, subspace by subspace."""
+
+    densities: Components  # of y
+    gains: Array  # (states, q, q) `in_blocks`: the sources' mean is offset + gainᵀ y
+    offsets: Array  # (states, q in whole blocks)
+    groups: Array  # (states, G): the entries of `Findings.probabilities` that each adds to
+    # If each subspace has one state, then after each of these runs of features but the last, a row
+    # is at least ‖z‖² − ‖screenᵀ y‖² from it, where z and y are summed over the features so far.
+    stages: Array  # from 0 to D
+    screens: Array  # (C, stages − 2, q, q) `in_blocks`
+
+
+class SubspaceSums(NamedTuple):
+    states: RawMoments  # of y about each state's mean
+    linear: Array  # (C, D): Σ w z, where z = x − mean and w includes the responsibility
+    squares: Array  # (C, D): Σ w z²
+    cross: Array  # (C, D, q): Σ w z E[s]ᵀ
+
+
+@inlined
+def _project(
+    strip: Array, subspaces: Subspaces, states: States, c: int, reach: Vector, y: Array, ahead: int
+) -> Vector:
+    """Write y, and return the squared residual: by subtraction, if there are no `loadings`.
+
+    A distance only grows as features are added. So it is given as infinite as soon as the features
+    so far put every row beyond its `reach`.
+    """
+    gains, screens = subspaces.gains[c], states.screens[c]
+    norm = fill(strip, 0)
+    clear(y, len(gains) * BLOCK)
+    for stage in range(len(screens) + 1):
+        start, stop = states.stages[stage], states.stages[stage + 1]
+        part, mean, precisions = (
+            strip[start:],
+            subspaces.means[c, start:],
+            subspaces.precisions[c, start:],
+        )
+        found = product(part, gains[0, start:stop], mean, precisions, ahead)
+        norm += found[4]
+        add_block(y, 0, found)
+        for b in range(1, len(gains)):
+            add_block(
+                y,
+                b,
+                product(part, gains[b, start:stop], mean, None, share_of(ahead, b) if ahead else 0),
+            )
+        if stage < len(screens):
+            least = norm * (1 - 1e-6)  # far more than rounding could be out
+            for b in range(len(gains)):
+                e0, e1, e2, e3, _ = product(y, screens[stage, b], None, None, None)
+                least -= fma(e3, e3, fma(e2, e2, fma(e1, e1, e0 * e0)))
+            if not any_lane(least <= reach):
+                return fill(strip, np.inf)
+    if len(subspaces.loadings):
+        return misfit(strip, subspaces, c, y)
+    for i in range(len(gains) * BLOCK):
+        norm -= load(y, i) * load(y, i)
+    return norm
+
+
+@inlined
+def _score(
+    strip: Array,
+    subspaces: Subspaces,
+    states: States,
+    favourite: int,
+    ys: Array,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+) -> int:
+    """Write each subspace's y and every state's score. Return the state that suits the last row."""
+    form, offset, constants, means, factors, origin, cutoffs = states.densities
+    n_subspaces, best, winner, winning = len(subspaces.means), fill(strip, -np.inf), 0, -np.inf
+    n_each = len(means) // n_subspaces
+    for turn in range(n_subspaces):
+        c = (favourite // n_each + turn) % n_subspaces
+        start, stop = c * n_each, (c + 1) * n_each
+        reach = 2 * ((constants[start] - cutoffs[start]) - best)
+        fetching = share_of(ahead, turn * len(subspaces.gains[0])) if ahead and turn < PARTS else 0
+        residual = _project(strip, subspaces, states, c, reach, ys[c], fetching)
+        if not any_lane(residual < np.inf):
+            for k in range(start, stop):
+                store(scores, k, fill(scores, -np.inf))
+            continue
+        own = Components(
+            form,
+            offset,
+            constants[start:stop],
+            means[start:stop],
+            factors[start:stop],
+            origin,
+            cutoffs[start:stop],
+        )
+        score_triangular(ys[c], own, favourite % n_each, spare, scores[start:], 0)
+        for k in range(start, stop):
+            score = fma(residual, -0.5, load(scores, k))
+            store(scores, k, score)
+            best = maximum(score, best)
+            if scores[k, -1] > winning:
+                winner, winning = k, scores[k, -1]
+    return winner
+
+
+@micro_kernel
+def _add_sources(
+    y: Array, states: States, shares: Array, live: Array, scale: Vector, sources: Array
+) -> Vector:
+    """Add these states' posterior means, weighted by their shares, and return their total share."""
+    mass = fill(y, 0)
+    for index in range(len(live)):
+        k = live[index]
+        share, offsets = load(shares, k) * scale, states.offsets[k]
+        mass += share
+        for b in range(len(offsets) // BLOCK):
+            s0, s1, s2, s3, _ = product(y, states.gains[k, b], None, None, None)
+            i = b * BLOCK
+            store(sources, i, fma(share, s0 + offsets[i], load(sources, i)))
+            store(sources, i + 1, fma(share, s1 + offsets[i + 1], load(sources, i + 1)))
+            store(sources, i + 2, fma(share, s2 + offsets[i + 2], load(sources, i + 2)))
+            store(sources, i + 3, fma(share, s3 + offsets[i + 3], load(sources, i + 3)))
+    return mass
+
+
+@kernel
+def _subspace_pass(
+    slab: Slab,
+    rows: Strips,
+    weights: Array,
+    subspaces: Subspaces,
+    states: States,
+    scratch: tuple[Array, ...],
+    sums: tuple[Array, Sums, Sums, Array],
+    out: Findings,
+) -> None:
+    thread, strips, densities = slab.thread, rows.packed, states.densities
+    ys, spare, sources = scratch[0][thread], scratch[1][thread], scratch[2][thread]
+    scores, live, totals = scratch[3][thread], scratch[4][thread], scratch[5][thread]
+    by_state = Claims(scratch[6][thread], scratch[7][thread], scratch[8][thread])
+    by_subspace = Claims(scratch[9][thread], scratch[10][thread], scratch[11][thread])
+    product_panels, source_panels, only = scratch[12][thread], scratch[13][thread], live[-1:]
+    objectives, of_states, of_features, cross = sums
+    n_subspaces, n_padded = len(subspaces.means), ys.shape[1]
+    n_each, is_fit = len(densities.means) // n_subspaces, len(weights) > 0
+    by_state.lengths.fill(0)
+    by_subspace.lengths.fill(0)
+    favourite, ahead = 0, 0 if rows.batch.n_rows else strips.strides[0]
+    for s in range(slab.start, slab.stop):
+        slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
+        at = fetch(rows, s, slot, slab)
+        for part in range(PARTS):
+            prefetch(weights, (s * PARTS + part) * REGISTER_BYTES)
+        own = ys[slot * n_subspaces :]
+        favourite = _score(strips[at], subspaces, states, favourite, own, spare, scores, ahead)
+        n_live, scale, evidence = softmax(scores, densities.cutoffs, live)
+        evidence += densities.offset
+        if is_fit:
+            objectives[slab.number] += total(load(weights, s) * evidence)
+            scale *= load(weights, s)
+
+        stop = 0
+        for c in range(n_subspaces if is_fit or len(out.sources) else 0):
+            start, place = stop, slot * n_subspaces + c
+            while stop < n_live and np.intp(live[stop]) < (c + 1) * n_each:
+                stop += 1
+            if start == stop and (is_fit or c > 0):
+                continue
+            clear(sources, n_padded if is_fit or c == 0 else 0)
+            store(
+                totals, c, _add_sources(ys[place], states, scores, live[start:stop], scale, sources)
+            )
+            if is_fit:
+                claim(scores, live[start:stop], scale, place * n_padded * PARTS, by_state)
+                lay_columns(sources, n_padded, by_subspace, c, source_panels)
+                only[0] = c
+                claim(totals, only, fill(totals, 1), at * strips.shape[1] * PARTS, by_subspace)
+
+        if not is_fit:
+            clear(totals, out.probabilities.shape[1])
+            for k in live[:n_live]:
+                for entry in states.groups[k]:
+                    store(totals, entry, fma(load(scores, k), scale, load(totals, entry)))
+            report(evidence, sources, totals, spare, s, out)
+        elif slot == 0:
+            for c in range(n_subspaces):
+                places, mean = by_subspace.places[c, : by_subspace.lengths[c]], subspaces.means[c]
+                if len(places):
+                    add_cross(
+                        strips,
+                        places,
+                        mean,
+                        CENTRED,
+                        source_panels[c],
+                        cross[slab.number, c],
+                        ahead * TILE_STRIPS,
+                    )
+            for kind in (SQUARES, PRODUCTS):  # a loop, so that one compiled copy serves both
+                add_moments(
+                    strips if kind == SQUARES else ys,
+                    by_subspace if kind == SQUARES else by_state,
+                    subspaces.means if kind == SQUARES else densities.means,
+                    kind,
+                    product_panels,
+                    of_features if kind == SQUARES else of_states,
+                    slab.number,
+                )
+
+
+def subspace_pass(
+    strips: Array | Batch, weights: Array, subspaces: Subspaces, states: States, out: Findings
+) -> SubspaceSums | None:
+    """The sums for rows that have `weights` (strips, lanes). With none, a batch's findings.
+
+    The subspaces' `gains` are Q over the noise's deviation, and their `loadings` Q times it.
+    """
+    (n_subspaces, n_features), (n_states, n_sources) = (
+        subspaces.means.shape,
+        states.densities.means.shape,
+    )
+    dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
+    n_strips = -(-strips.n_rows // lanes) if isinstance(strips, Batch) else len(strips)
+    padded, width = whole_blocks(n_sources), whole_blocks(n_features)
+    n_products = padded * (padded + BLOCK) // 2
+    size = n_subspaces * width * (padded + 2) + n_states * (n_products + padded)
+    work = n_strips * lanes * (2 * size + 60 * n_states)
+    schedule = Schedule(n_strips, work, 8 * size * is_fit or 1, 8 * n_strips * lanes * n_features)
+
+    tile, registers = (TILE_STRIPS, TILE_REGISTERS) if is_fit else (1, 1)
+    numbers = registers * lanes // PARTS
+    scratch = (
+        schedule.scratch((tile * n_subspaces, padded, lanes), dtype),
+        schedule.scratch((padded, lanes), dtype),
+        schedule.scratch((padded, lanes), dtype),
+        schedule.scratch((n_states, lanes), dtype),
+        schedule.scratch((n_states + 1,), np.uintp),
+        schedule.scratch((max(n_subspaces, out.probabilities.shape[1]), lanes), dtype),
+        *(
+            schedule.scratch((count, *shape), kind)
+            for count in (n_states, n_subspaces)
+            for shape, kind in (((), np.uintp), ((registers,), np.intp), ((numbers,), dtype))
+        ),
+        schedule.scratch((padded // BLOCK + 1, numbers * BLOCK), dtype),
+        schedule.scratch((n_subspaces, padded // PARTS, numbers * PARTS), dtype),
+    )
+    summed_states, summed = n_states * is_fit, n_subspaces * is_fit
+    of_states = Sums(
+        *(schedule.accumulators(summed_states, *n) for n in ((), (padded,), (n_products,)))
+    )
+    of_features = Sums(*(schedule.accumulators(summed, *n) for n in ((), (width,), (width,))))
+    cross = schedule.accumulators(summed, width // BLOCK, padded, BLOCK)
+    objectives = schedule.accumulators()
+    rows, sums = (
+        as_strips(strips, dtype, schedule, tile),
+        (objectives, of_states, of_features, cross),
+    )
+    schedule.run(_subspace_pass, rows, weights, subspaces, states, scratch, sums, out)
+    if not is_fit:
+        return None
+    counts, first, second = (each.sum(axis=0) for each in of_states)
+    return SubspaceSums(
+        RawMoments(
+            float(objectives.sum()),
+            counts,
+            first[:, :n_sources],
+            second.take(block_layout(n_sources), 1),
+        ),
+        of_features.first.sum(axis=0)[:, :n_features],
+        of_features.second.sum(axis=0)[:, :n_features],
+        by_feature(cross, n_features, n_sources),
+    )

@@ -1,0 +1,274 @@
+"""A linear model, x = mean + A s + noise, and what rows say of its sources: E-step and scoring."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fastem._data.rows import Block, Rows, batches
+from fastem._kernels.elementary import exp_limit
+from fastem._kernels.linear import Findings, Subspaces, in_blocks
+from fastem._kernels.mean_field import SourceMixtures
+from fastem._kernels.packing import Batch
+from fastem._kernels.processor import strip_rows
+from fastem._kernels.scores import TRIANGULAR, Components
+from fastem._kernels.sources import Priors, SourceSums, source_pass
+from fastem._kernels.subspace import States, SubspaceSums, subspace_pass
+from fastem._models.covariance import SHAPES
+from fastem._models.gaussians import LEAST_ROWS_TO_SORT
+from fastem._models.moments import Moments, per_count
+from fastem._models.sources import Coordinates, IndependentSources, Sources
+from fastem._typing import Array
+
+_FLOAT = np.dtype(np.float64)
+_LOG_EPS = math.log(np.finfo(_FLOAT).eps)
+# Up to this ratio of signal to noise variance, ‖z‖² − ‖y‖² keeps twelve digits of the residual.
+_MOST_SIGNAL = 1e3
+
+
+@dataclass(frozen=True)
+class LinearSums:
+    """Sums over rows for each subspace, with z = x − mean and s̃ = [1, s]. Gaps add nothing."""
+
+    objective: float
+    sources: Moments  # of s in each state
+    squares: Array  # (C, D): Σ w z²
+    cross: Array  # (C, D, 1 + q): Σ w z E s̃ᵀ
+    grams: Array  # (C, D, 1 + q, 1 + q): Σ w E s̃ s̃ᵀ; (C, 1, …) if all features share it
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The parameters of C subspaces, which share one softmax over their sources' states."""
+
+    mixing: Array  # (C, D, q)
+    means: Array  # (C, D)
+    noise: Array  # (C, D): variances
+    sources: Sources
+
+    def with_sources(self, sources: Sources, change: Coordinates) -> Self:
+        means = self.means + np.einsum("cdi,ci->cd", self.mixing, change.origin)
+        return type(self)(self.mixing @ change.axes, means, self.noise, sources)
+
+    def marginal(self, features: Array) -> tuple[Array, Array, Array]:
+        """The weights, means and full covariances of some features, for every joint state."""
+        states, mixing = self.sources.states, self.mixing[:, features]
+        SHAPES["full"].check_size(states.weights.size, len(features))
+        roots = mixing[:, None] @ np.linalg.cholesky(states.covariances)
+        covariances = roots @ roots.mT + self.noise[:, None, features, None] * np.eye(len(features))
+        means = self.means[:, None, features] + states.means @ mixing.mT
+        return states.weights.ravel(), np.concatenate(means), np.concatenate(covariances)
+
+    def sums(self, block: Block) -> LinearSums:
+        """The E-step."""
+        found = self._passes(False).run(block.strips, block.weights, self._room(0))
+        return self._passes(False).in_source_terms(found, block.weight_unit)
+
+    def sort(self, rows: Rows) -> None:
+        """Pack the rows by their best component, so that the E-step can skip the others."""
+        n_labels, n_values = self.sources.label_shape
+        if rows.n_weighted >= LEAST_ROWS_TO_SORT and n_labels == 1 < n_values:
+            rows.pack(self._findings(rows.X, "labels").labels[:, 0])
+
+    def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = _FLOAT) -> Array:
+        """One field of `Findings`."""
+        out = self._findings(X, wanted)
+        if wanted != "evidence" and not np.isfinite(out.evidence).all():
+            raise ValueError("A row of X is so far from the model that float64 overflows.")
+        np.copyto(out.evidence, -np.inf, where=np.isnan(out.evidence))
+        found = getattr(out, wanted)
+        return found if wanted == "labels" else found.astype(dtype, copy=False)
+
+    def _findings(self, X: Array, wanted: str) -> Findings:
+        out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(_FLOAT)))
+        for rows, batch in batches(X, _FLOAT):
+            self._passes(False).run(batch, no_weights, Findings(*(each[rows] for each in out)))
+        return out
+
+    def _room(self, n_rows: int, wanted: str = "") -> Findings:
+        n_labels, n_values = self.sources.label_shape
+        length = dict.fromkeys(Findings._fields, 0) | {"evidence": n_rows, wanted: n_rows}
+        return Findings(
+            np.empty(n_rows),
+            np.empty((length["sources"], self.mixing.shape[2])),
+            np.empty((length["probabilities"], n_labels * n_values)),
+            np.empty((length["labels"], n_labels), np.intp),
+        )
+
+    def _passes(self, has_gaps: bool) -> "_Projected | _Direct":
+        return (
+            self._projected if self.sources.is_exact and not has_gaps else _Direct(self, has_gaps)
+        )
+
+    @functools.cached_property
+    def _projected(self) -> "_Projected":
+        return _Projected(self)
+
+
+def _groups(sources: Sources) -> Array:
+    n_labels, n_values = sources.label_shape
+    return sources.joint_labels + n_values * np.arange(n_labels)
+
+
+def _logs_and_cutoffs(weights: Array) -> tuple[Array, Array]:
+    """A share is skipped below rounding error times its state's weight, as in any mixture."""
+    with np.errstate(divide="ignore"):
+        logs = np.log(weights)
+    return logs, np.maximum(logs + _LOG_EPS, exp_limit(_FLOAT))
+
+
+def _screens(Q: Array, R: Array) -> tuple[Array, Array]:
+    """For `States`: distances under the marginal of the first features, by Woodbury's identity."""
+    n_subspaces, n_features, n_sources = Q.shape
+    stops = [n_features * eighths // 8 for eighths in (1, 2, 4, 6)] if n_subspaces > 1 else []
+    stops = [stop for stop in stops if stop >= 2 * n_sources + 8]
+    screens = np.empty((n_subspaces, len(stops), n_sources, n_sources))
+    for stage, stop in enumerate(stops):
+        stacked = np.concatenate([Q[:, :stop] @ R, np.broadcast_to(np.eye(n_sources), R.shape)], 1)
+        screens[:, stage] = R @ np.linalg.inv(np.linalg.qr(stacked, mode="r"))
+    return np.array([0, *stops, n_features]), in_blocks(screens)
+
+
+class _Projected:
+    """Tables for the subspace pass. Given state k, y = R s + N(0, I) and s ~ N(m, V)."""
+
+    def __init__(self, params: Linear) -> None:
+        states, (_, n_features, n_sources) = params.sources.states, params.mixing.shape
+        deviations = np.sqrt(params.noise)[..., None]
+        # The SVD, not QR, so that Σ is graded and factors accurately at any noise level.
+        Q, singular_values, rotation = np.linalg.svd(
+            params.mixing / deviations, full_matrices=False
+        )
+        R, V, identity = (
+            (singular_values[..., None] * rotation)[:, None],
+            states.covariances,
+            np.eye(n_sources),
+        )
+        centres, covariances = (R @ states.means[..., None])[..., 0], R @ V @ R.mT + identity
+        whitening = np.linalg.inv(np.linalg.cholesky(covariances))
+        gains = V @ R.mT @ whitening.mT @ whitening
+        unlearnt = identity - gains @ R
+        self.spreads = unlearnt @ V @ unlearnt.mT + gains @ gains.mT  # V − G R V would cancel
+        self.prior_means, self.gains = states.means, gains
+
+        log_weights, cutoffs = _logs_and_cutoffs(states.weights)
+        log_determinants = np.log(np.einsum("ckii->cki", whitening)).sum(axis=2) - np.log(
+            deviations
+        ).sum(axis=1)
+        constants = (log_weights + log_determinants).ravel() - n_features / 2 * math.log(
+            2 * math.pi
+        )
+        signal = (np.einsum("ckii->ck", covariances) + (centres**2).sum(axis=2)).max() / n_features
+        loadings = (Q * deviations).mT[: len(Q) if signal > _MOST_SIGNAL else 0]
+        self.subspaces = _subspaces(params, Q / deviations, loadings)
+        means = centres.reshape(-1, n_sources)
+        factors = whitening.reshape(-1, n_sources, n_sources) * math.sqrt(0.5)
+        densities = Components(
+            TRIANGULAR, 0.0, constants, means, factors, means[0], cutoffs.ravel()
+        )
+        offsets = in_blocks((unlearnt @ states.means[..., None]).reshape(-1, 1, n_sources))
+        self.states = States(
+            densities,
+            in_blocks(gains.reshape(factors.shape).mT),
+            offsets.reshape(len(means), -1),
+            _groups(params.sources),
+            *_screens(Q, R[:, 0]),
+        )
+
+    def run(self, strips: Array | Batch, weights: Array, out: Findings) -> Any:
+        return subspace_pass(strips, weights, self.subspaces, self.states, out)
+
+    def in_source_terms(self, sums: SubspaceSums, unit: float) -> LinearSums:
+        objective, counts, first, second = sums.states
+        shifts = per_count(first, counts[:, None])
+        gains = self.gains.reshape(second.shape)
+        means = self.prior_means.reshape(first.shape) + (gains @ shifts[..., None])[..., 0]
+        scatter = gains @ (second - SHAPES["full"].outer(counts, shifts)) @ gains.mT
+        scatter += counts[:, None, None] * self.spreads.reshape(second.shape)
+        grams = SHAPES["full"].outer(counts, np.column_stack([np.ones(len(means)), means]))
+        grams[:, 1:, 1:] += scatter
+        return LinearSums(
+            objective * unit,
+            Moments(SHAPES["full"], counts * unit, means, scatter * unit),
+            sums.squares * unit,
+            np.concatenate([sums.linear[..., None], sums.cross], axis=2) * unit,
+            grams.reshape(len(sums.cross), 1, -1, *grams.shape[1:]).sum(axis=2) * unit,
+        )
+
+
+class _Direct:
+    """Tables for the source pass."""
+
+    def __init__(self, params: Linear, has_gaps: bool) -> None:
+        mixing, sources = params.mixing, params.sources
+        gains = mixing / params.noise[..., None]
+        rows, columns = self.triangle = np.tril_indices(mixing.shape[2])
+        normalisers = -np.log(2 * np.pi * params.noise)[..., None] / 2
+        self.outers = in_blocks(
+            np.concatenate([gains[..., rows] * mixing[..., columns], normalisers], axis=2)
+        )
+        self.subspaces, self.has_gaps = _subspaces(params, gains, mixing.mT), has_gaps
+        self.sources: Priors | SourceMixtures
+        if isinstance(sources, IndependentSources) and not sources.is_exact:
+            precision = (sources.weights / sources.variances).sum(axis=1)
+            log_weights, cutoffs = _logs_and_cutoffs(sources.weights)
+            self.sources = SourceMixtures(
+                log_weights,
+                sources.means,
+                sources.variances,
+                *sources.overall(),
+                precision,
+                cutoffs.min(axis=0),
+            )
+            return
+        states, shape = sources.states, SHAPES["full"]
+        means = states.means.reshape(-1, mixing.shape[2])
+        factors = shape.factor(states.covariances.reshape(*means.shape, -1))
+        log_weights, cutoffs = _logs_and_cutoffs(states.weights.ravel())
+        constants = log_weights + shape.log_determinants(factors, means.shape[1])
+        precisions = np.ascontiguousarray(shape.precisions(factors)[:, rows, columns])
+        self.sources = Priors(constants, means, precisions, cutoffs, _groups(sources))
+
+    def run(self, strips: Array | Batch, weights: Array, out: Findings) -> Any:
+        return source_pass(
+            strips, weights, self.subspaces, self.outers, self.has_gaps, self.sources, out
+        )
+
+    def in_source_terms(self, sums: SourceSums, unit: float) -> LinearSums:
+        is_exact = isinstance(self.sources, Priors)
+        shape, n_each = (
+            (SHAPES["full"], self.sources.means.shape[1]) if is_exact else (SHAPES["diag"], 1)
+        )
+        own = _as_grams(sums.states * unit, n_each)
+        counts = own[:, 0, 0]
+        shifts = per_count(own[:, 0, 1:], counts[:, None])
+        scatter = own[:, 1:, 1:] - SHAPES["full"].outer(counts, shifts)
+        means = self.sources.means.reshape(shifts.shape) + shifts
+        return LinearSums(
+            sums.objective * unit,
+            Moments(shape, counts, means, scatter if is_exact else scatter[:, 0]),
+            sums.squares * unit,
+            sums.cross * unit,
+            _as_grams(sums.columns * unit, sums.cross.shape[2] - 1),
+        )
+
+
+def _as_grams(columns: Array, n_sources: int) -> Array:
+    """[1, s, the lower triangle of s sᵀ] as the matrix s̃ s̃ᵀ."""
+    index = np.empty((1 + n_sources, 1 + n_sources), np.intp)
+    index[0] = index[:, 0] = np.arange(1 + n_sources)
+    i, j = np.tril_indices(n_sources)
+    index[1 + i, 1 + j] = index[1 + j, 1 + i] = 1 + n_sources + np.arange(len(i))
+    return columns[..., index]
+
+
+def _subspaces(params: Linear, gains: Array, loadings: Array) -> Subspaces:
+    means, precisions = (np.ascontiguousarray(each) for each in (params.means, 1 / params.noise))
+    return Subspaces(means, precisions, in_blocks(gains), in_blocks(loadings))

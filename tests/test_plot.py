@@ -1,0 +1,101 @@
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.path import Path
+from scipy import stats
+from sklearn import mixture
+
+import fastem
+from examples.bernoulli_digits import bernoulli
+from fastem import plot
+from tests.reference import blobs
+
+X = blobs(600, 4, 3, separation=6)[0]
+
+MODELS = [
+    *(
+        fastem.GaussianMixture(3, covariance_type=shape)
+        for shape in ("full", "tied", "diag", "spherical")
+    ),
+    fastem.BayesianGaussianMixture(n_components=3, max_iter=1000),
+    mixture.GaussianMixture(3),
+    fastem.KMeans(3),
+    fastem.SoftKMeans(3),
+    fastem.PPCA(2),
+    fastem.MixtureOfPPCA(3),
+    fastem.MixtureSourcePPCA(2, 3, tol=1e-3),
+    fastem.IndependentFactorAnalysis(2, tol=1e-3),
+]
+
+
+@pytest.fixture
+def ax():
+    return Figure().add_subplot()
+
+
+@pytest.mark.parametrize("model", MODELS, ids=repr)
+def test_every_model_is_drawn(model, ax):
+    model.set_params(random_state=0).fit(X)
+    assert plot.components(model, X, features=(3, 1), ax=ax) is ax
+    assert plot.density(model, X, features=(3, 1), masses=[0.9], ax=ax) is ax
+    np.testing.assert_array_equal(ax.collections[0].get_offsets(), X[:, [3, 1]])
+    outlines = ax.collections[-1].get_paths()[0].to_polygons()
+    inside = sum(Path(outline).contains_points(X[:, [3, 1]]) for outline in outlines) % 2
+    assert 0.75 < inside.mean() < 0.99
+    curve = plot.density(model, X, features=2, ax=Figure().add_subplot()).lines[0]
+    assert np.trapezoid(curve.get_ydata(), curve.get_xdata()) == pytest.approx(1, abs=1e-3)
+
+
+def test_contours_and_ellipses_lie_where_they_should(ax):
+    covariance = np.array([[4, 1, 0], [1, 1, 0.5], [0, 0.5, 9]])
+    model = fastem.GaussianMixture.from_parameters([1], [[1, 2, 3]], [covariance])
+    plot.components(model, ax=plot.density(model, masses=[0.5], ax=ax))
+    for points, expected in (
+        (ax.lines[0].get_xydata(), 4),
+        (ax.collections[0].get_paths()[0].vertices, stats.chi2(2).median()),
+    ):
+        errors = points - [1, 2]
+        np.testing.assert_allclose(
+            (errors @ np.linalg.inv(covariance[:2, :2]) * errors).sum(axis=1), expected, rtol=0.02
+        )
+
+
+def test_a_marginal_with_no_closed_form_comes_from_samples(ax):
+    model = fastem.IndependentFactorAnalysis(3, tol=1e-3, random_state=0).fit(X)
+    exact = plot.density(model, features=1, ax=ax).lines[0].get_data()
+    sampled = (
+        plot.density(model.set_params(inference="mean_field"), features=1, ax=ax)
+        .lines[1]
+        .get_data()
+    )
+    np.testing.assert_allclose(np.interp(exact[0], *sampled), exact[1], atol=0.01)
+    with pytest.raises(ValueError, match="Gaussian components"):
+        plot.components(model, ax=ax)
+
+
+def test_a_family_is_scored_on_the_grid(ax):
+    model = fastem.FamilyMixture(bernoulli, 2, random_state=0).fit(X[:, :2] > 0)
+    assert plot.density(model, X[:, :2] > 0, ax=ax).collections[-1].get_paths()
+
+
+def test_a_million_rows_are_thinned_and_names_stay_text(ax):
+    frame = pd.DataFrame(np.tile(X, (1667, 1)), columns=["a", r"$\oops$ or $5", "c", r"$\b$"])
+    model = fastem.GaussianMixture(3, random_state=0).fit(frame[:600])
+    plot.components(model, frame, features=[r"$\b$", 1], ax=ax)
+    assert len(ax.collections[0].get_offsets()) == 20_000
+    assert ax.get_xlabel() == r"$\b$"
+    ax.figure.draw_without_rendering()
+    with pytest.raises(ValueError, match="no feature 'z'"):
+        plot.density(model, features=["a", "z"], ax=ax)
+
+
+def test_bound_and_sources(ax):
+    model = fastem.IndependentFactorAnalysis(2, tol=1e-3, random_state=0).fit(X)
+    assert list(plot.bound(model, ax=ax).lines[0].get_ydata()) == model.lower_bounds_
+    for fitted in (model, fastem.MixtureSourcePPCA(2, tol=1e-3).fit(X), fastem.PPCA(2).fit(X)):
+        lines = plot.sources(fitted, ax=Figure().add_subplot()).lines
+        assert len(lines) == 2
+        for values, heights in (line.get_data() for line in lines):
+            moments = [np.trapezoid(values**power * heights, values) for power in range(3)]
+            assert moments == pytest.approx([1, 0, 1], abs=0.01)
