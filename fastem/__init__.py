@@ -7,6 +7,7 @@ from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.kmeans import KMeans
 from fastem._estimators.mixture_sources import IndependentFactorAnalysis, MixtureSourcePPCA
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
+from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._models.family import Family
 from fastem._models.priors import ConjugatePrior
@@ -23,6 +24,7 @@ __all__ = [
     "IndependentFactorAnalysis",
     "KMeans",
     "MixtureOfPPCA",
+    "MixtureSelector",
     "MixtureSourcePPCA",
     "NormalWishart",
     "SoftKMeans",

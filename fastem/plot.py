@@ -24,7 +24,7 @@ from fastem._typing import Array
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["bound", "components", "density", "sources"]
+__all__ = ["bound", "components", "density", "selection", "sources"]
 
 Features = Sequence[int | str] | int | str | None
 
@@ -46,6 +46,7 @@ def density(
     For one feature it is a curve, over a histogram. Where a model's marginal has no closed form,
     it is estimated from samples. `style` goes to `Axes.contour` or `Axes.plot`.
     """
+    model = getattr(model, "best_estimator_", model)
     columns = _columns(model, features)
     points = None if X is None else _some_rows(model, X)[1][:, columns]
     mixture = _marginal(model, columns)
@@ -90,6 +91,7 @@ def components(
 
     `style` goes to `Axes.plot`.
     """
+    model = getattr(model, "best_estimator_", model)
     columns = _columns(model, features)
     mixture = _marginal(model, columns)
     if mixture is None or len(columns) != 2:
@@ -150,6 +152,25 @@ def sources(model: LinearEstimator, *, ax: "Axes | None" = None, **style: Any) -
     return ax
 
 
+def selection(selector: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
+    """A `MixtureSelector`'s criterion for each size and shape. Collapsed fits are left out."""
+    check_is_fitted(selector, "results_")
+    ax, results, criterion = _or_current(ax), selector.results_, selector.criterion
+    values = np.where(results["collapsed"], np.nan, results[criterion])
+    for name in dict.fromkeys(results["covariance_type"]):
+        own = results["covariance_type"] == name
+        ax.plot(results["n_components"][own], values[own], **_styled(style, marker=".", label=name))
+    best = results["n_components"][selector.best_index_], values[selector.best_index_]
+    ax.plot(*best, "ko", markersize=11, fillstyle="none", label="chosen")
+    ax.set(
+        xlabel="components",
+        ylabel="held-out log-likelihood a row" if criterion == "heldout" else criterion.upper(),
+    )
+    ax.locator_params(axis="x", integer=True)
+    ax.legend()
+    return ax
+
+
 def _styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     return defaults | style
 
@@ -200,10 +221,9 @@ def _scatter(ax: "Axes", points: Array, **style: Any) -> None:
 def _marginal(model: Any, columns: Array) -> GaussianMixture | None:
     """These columns' density, if it is a mixture of Gaussians that are few enough to list."""
     if isinstance(model, LinearEstimator):
-        params = model._params()
         return (
-            GaussianMixture.from_parameters(*params.marginal(columns))
-            if params.sources.is_exact
+            GaussianMixture._of(model._as_mixture(columns))
+            if getattr(model, "exact_", True)
             else None
         )
     if hasattr(model, "covariances_"):

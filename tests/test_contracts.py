@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from examples import bernoulli_digits, linear_vae, student_mixture
 from fastem import BayesianGaussianMixture, GaussianMixture, em
+from fastem._data.gaps import IncompleteRows
 from fastem._data.rows import Rows
 from fastem._models.covariance import SHAPES
 from fastem._models.family import FamilyModel
+from fastem._models.filling import for_rows
 from fastem._models.kmeans import KMeansModel
 from fastem._models.linear import LinearModel, Noise
 from fastem._models.linear_starts import (
@@ -23,7 +26,7 @@ from fastem._models.soft_kmeans import SoftKMeansModel
 from fastem._models.starts import Split
 from fastem.contracts import check_model
 from tests import test_em
-from tests.reference import blobs, mixed
+from tests.reference import blobs, mixed, with_gaps
 
 X = blobs(400, 3, 3, separation=4)[0]
 
@@ -33,11 +36,13 @@ X = blobs(400, 3, 3, separation=4)[0]
     [GaussianMixture(3), GaussianMixture(3, prior="auto"), BayesianGaussianMixture(n_components=3)],
     ids=["ML", "MAP", "VB"],
 )
-def test_gaussian_mixtures(estimator, shape):
-    rows, regulariser = Rows(X), Regulariser.for_rows(Rows(X), SHAPES[shape], 0)
+@pytest.mark.parametrize("kind", [Rows, IncompleteRows])
+def test_gaussian_mixtures(estimator, shape, kind):
+    rows = kind(with_gaps(X, 0.2 * kind.has_gaps))
+    regulariser = Regulariser.for_rows(rows, SHAPES[shape], 0)
     model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
-    model = replace(model, start=Split(3, "kmeans"))
-    check_model(model, X, make_data=Rows, follows_units=not hasattr(model, "prior"), tol=1e-12)
+    model = replace(model, start=for_rows(Split(3, "kmeans"), rows, 3, is_random=False))
+    check_model(model, rows.X, make_data=kind, follows_units=not hasattr(model, "prior"), tol=1e-12)
 
 
 @pytest.mark.parametrize("is_diagonal", [False, True])
@@ -53,10 +58,11 @@ def test_gaussian_mixtures(estimator, shape):
     ],
     ids=repr,
 )
-def test_linear_models(start, is_diagonal):
-    rows = mixed(500, 5, 3, noise=0.3)[0]
-    model = LinearModel(Noise(is_diagonal, rows.var(axis=0)), 1e-15, start)
-    check_model(model, rows, make_data=Rows, follows_units=True, tol=1e-10)
+@pytest.mark.parametrize("kind", [Rows, IncompleteRows])
+def test_linear_models(start, is_diagonal, kind):
+    rows = with_gaps(mixed(500, 5, 3, noise=0.3)[0], 0.2 * kind.has_gaps)
+    model = LinearModel(Noise(is_diagonal, np.nanvar(rows, axis=0)), 1e-15, start)
+    check_model(model, rows, make_data=kind, follows_units=True, tol=1e-10)
 
 
 def test_hard_and_soft_kmeans():

@@ -278,3 +278,43 @@ def test_an_overridden_step_is_not_silently_skipped(step):
     subclass = type("Custom", (GaussianMixture,), {step: lambda *_, **__: None})
     with pytest.raises(TypeError, match=f"overrides {step}"):
         subclass().fit(blobs(20, 2, 1)[0])
+
+
+@unconverged
+@pytest.mark.parametrize("prior", [None, "auto"])
+@pytest.mark.parametrize("fixed", ["weights", "means", "covariances", ("weights", "covariances")])
+def test_fixed_parameters_stay_and_the_rest_are_optimal(shape, fixed, prior):
+    X, labels = blobs(400, 3, 2, separation=6)
+    options = explicit_start(X, 2, shape) | {"reg_covar": 0, "tol": 0, "prior": prior}
+    options["means_init"] = [X[labels == k].mean(axis=0) + 0.3 for k in range(2)]
+    start = GaussianMixture(**options, max_iter=0).fit(X)
+    model = GaussianMixture(**options, fixed=fixed, max_iter=400).fit(X)
+    assert np.diff(model.lower_bounds_).min() > -1e-12
+    rng = np.random.default_rng(0)
+    for name in ("weights", "means", "covariances"):
+        value = getattr(model, f"{name}_")
+        if name in fixed:
+            np.testing.assert_array_equal(value, getattr(start, f"{name}_"))
+            continue
+        nudge = {"weights": np.array([1, -1]), "means": rng.normal(size=value.shape)}.get(
+            name, value
+        )
+        for step in (-1e-3, 1e-3):
+            moved = {
+                "weights": model.weights_,
+                "means": model.means_,
+                "covariances": model.covariances_,
+            }
+            moved = GaussianMixture.from_parameters(
+                **moved | {name: value + step * nudge}, covariance_type=shape
+            )
+            moved.set_params(prior=prior, warm_start=True, max_iter=1).fit(X)
+            assert moved.lower_bound_ < model.lower_bound_
+
+
+def test_fixed_parameters_are_not_counted_and_are_checked():
+    X = blobs(100, 3, 2)[0]
+    model = GaussianMixture(2, fixed=["means", "weights"], random_state=0).fit(X)
+    assert model.aic(X) == pytest.approx(2 * 12 - 200 * model.score(X))
+    with pytest.raises(ValueError, match="'mean'"):
+        GaussianMixture(fixed="mean").fit(X)

@@ -108,8 +108,8 @@ def with_cell(value):
 
 BAD_FITS = {
     "infinity": (with_cell(np.inf), None),
-    "NaN": (with_cell(np.nan), None),
-    "masked": (np.ma.masked_greater(X, 120), None),
+    "NaN|no observed": (X * [1, np.nan, 1], None),
+    "masked|no observed": (np.ma.masked_greater(X, 0), None),
     "2D array": (X[:, 0], None),
     "dim 3": (X[:, :, None], None),
     "0 sample": (X[:0], None),

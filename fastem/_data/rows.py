@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -47,10 +47,15 @@ def batches(
         source, offset = X, start
         if not in_place:
             source, offset = (convert(X[rows]) if convert else X[rows]).astype(dtype, order="K"), 0
-        steps = (n_features, 1) if source.flags.c_contiguous else (1, len(source))
-        values = source.ravel(order="K")[offset * steps[0] :]
-        values.flags.writeable = False
-        yield rows, Batch(values, rows.stop - start, n_features, *steps)
+        yield rows, as_batch(source, offset, rows.stop - start)
+
+
+def as_batch(X: Array, start: int = 0, n_rows: int | None = None) -> Batch:
+    """Rows of an aligned array of floats in C or Fortran order."""
+    steps = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
+    values = X.ravel(order="K")[start * steps[0] :]
+    values.flags.writeable = False
+    return Batch(values, n_rows or len(X), X.shape[1], *steps)
 
 
 class Summary(NamedTuple):
@@ -70,6 +75,9 @@ class Block:
     weight_unit: float  # the mean weight, so that any scale of weights suits float32
     total_weight: float
     centre: Array  # (D,): some point in the midst of the data
+    _: KW_ONLY
+    most_gaps: int = 0  # in any one row
+    is_most: bool = True  # whether the block holds most of the data
 
     @property
     def dtype(self) -> DType:
@@ -111,6 +119,8 @@ class Packed(Block):
 class Rows:
     """A validated table, its weights, and the precision in which it is worked on."""
 
+    has_gaps = False
+
     def __init__(self, X: Array, weights: Array | None = None, dtype: DType | None = None) -> None:
         self.X, self.n_features = X, X.shape[1]
         self.dtype = float_type(X) if dtype is None else dtype
@@ -125,28 +135,37 @@ class Rows:
         self._shift = self._scale = np.empty(0)
         self._block: Packed | None = None
 
+    @property
+    def weights(self) -> Array:
+        relative = np.ones(len(self.X)) if self.relative_weights is None else self.relative_weights
+        return relative * self.weight_unit
+
     def describe_count(self) -> str:
         left_out = "" if self.n_weighted == len(self.X) else " (not counting rows of weight zero)"
         return f"{self.n_weighted}{left_out}"
 
     @functools.cached_property
     def summary(self) -> Summary:
-        weights = self.relative_weights
-        origin = self.X[0 if weights is None else weights.argmax()].astype(np.float64)
-        linear, square, reach = np.zeros((3, self.n_features))
+        weights, origin = self.relative_weights, self._origin()
+        linear, square, reach, counts = np.zeros((4, self.n_features))
         for rows, batch in batches(self.X, float_type(self.X)):
             sums = packing.summarise(
                 batch, np.empty(0) if weights is None else weights[rows], origin
             )
-            linear, square, reach = linear + sums[0], square + sums[1], np.maximum(reach, sums[2])
+            linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]
+            reach = np.maximum(reach, sums[2])
         if (outside := _outside_range(reach, np.dtype(np.float64))).any():
             column = outside.argmax()
             raise ValueError(
                 f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "
                 "to be squared in float64. Rescale it."
             )
-        offset = linear / self.n_weighted
-        return Summary(origin + offset, np.maximum(square / self.n_weighted - offset**2, 0), reach)
+        offset = linear / counts
+        return Summary(origin + offset, np.maximum(square / counts - offset**2, 0), reach)
+
+    def _origin(self) -> Array:
+        weights = self.relative_weights
+        return self.X[0 if weights is None else weights.argmax()].astype(np.float64)
 
     def in_safe_precision(self) -> Self:
         """These rows, in float64 if their squares or weights would not fit in float32."""
@@ -214,6 +233,9 @@ class Rows:
             weights[-1] = 0
             weights.ravel()[: batch.n_rows] = 1 if relative is None else relative
             yield Block(batch, weights, unit, unit * weights.sum(dtype=np.float64), centre)
+
+    def sort(self, labels: Array) -> None:
+        self.pack(labels)
 
     def pack(self, labels: Array | None = None) -> Packed:
         """Pack the rows over any earlier copy, sorted by `labels` so that strips can be pruned."""

@@ -16,20 +16,31 @@ _NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNO
 
 
 def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
-    """X as a finite, two-dimensional array of numbers, in its own dtype and layout."""
+    """X as a two-dimensional array of numbers, in its own dtype and layout.
+
+    They are finite, but for gaps if the estimator takes them.
+    """
+    table = as_table(X, estimator, min_rows)
+    check_cells(table, estimator)
+    return table
+
+
+def as_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
+    """`check_table`, without reading the cells. Masked and null ones become NaN."""
     is_table = type(X) is np.ndarray and X.ndim == 2 and X.size and len(X) >= min_rows
-    if is_table and X.dtype.kind == "f" and _is_finite(X):
+    if is_table and X.dtype.kind in "biuf":
         return X  # the general check would take as long as scoring it
-    if np.ma.is_masked(X):
-        raise ValueError("Input X has masked cells. Fill or drop them first.")
+    if np.ma.is_masked(X) and X.dtype.kind in "biuf":
+        X = X.astype(float_type(X)).filled(np.nan)
     if hasattr(X, "columns") and hasattr(X, "dtypes"):
         for name, dtype in zip(X.columns, X.dtypes, strict=True):
             if _NOT_NUMBERS.match(str(dtype)):
                 raise ValueError(f"Column {name!r} holds {dtype}, not numbers. Convert or drop it.")
+    options = {"ensure_all_finite": False, "estimator": estimator, "input_name": "X"}
     try:
-        table = check_array(X, ensure_min_samples=min_rows, estimator=estimator, input_name="X")
+        table = check_array(X, ensure_min_samples=min_rows, **options)
         if table.dtype == object:  # categories, or a list that NumPy could not type
-            table = check_array(table, dtype=np.float64, estimator=estimator, input_name="X")
+            table = check_array(table, dtype=np.float64, **options)
     except (TypeError, ValueError):
         for name in getattr(X, "columns", ()):
             _check_column(name, X[name])
@@ -39,11 +50,26 @@ def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     return table
 
 
-def _is_finite(X: Array) -> bool:
-    if X.size < 50_000:
-        return bool(np.isfinite(X).all())
-    parts = (batch for _, batch in batches(X, float_type(X)))
-    return all(is_finite(batch) for batch in parts)
+def check_cells(table: Array, estimator: Any = None) -> bool:
+    """Refuse infinities, and gaps unless the estimator takes them. Say whether there are gaps."""
+    if table.dtype.kind != "f" or (
+        table.size < 50_000 and np.isfinite(table).all() and table.itemsize <= 8
+    ):
+        return False
+    has_gaps = False
+    with np.errstate(over="ignore"):
+        for rows, batch in batches(table, float_type(table)):
+            if table.size < 50_000 or not is_finite(batch):
+                part = table[rows].astype(batch.values.dtype, copy=False)
+                if np.isinf(part).any():
+                    raise ValueError("Input X contains infinity or a value too large for float64.")
+                has_gaps |= bool(np.isnan(part).any())
+    if has_gaps and not getattr(estimator, "_takes_gaps", False):
+        raise ValueError(
+            "Input X contains NaN, or null or masked cells. GaussianMixture and the linear models "
+            "take those as missing values, and their impute method fills them in."
+        )
+    return has_gaps
 
 
 def _check_column(name: Any, column: Any) -> None:

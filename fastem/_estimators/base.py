@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from fastem._data.gaps import IncompleteRows, first_seen
 from fastem._data.rows import Rows, weighted_sum
-from fastem._data.validation import check_sample_weight, check_table
+from fastem._data.validation import as_table, check_cells, check_sample_weight, check_table
 from fastem._typing import Array
 
 REFINE_CONSTRAINT = [StrOptions({"auto"}), "boolean"]
@@ -17,9 +19,17 @@ REFINE_CONSTRAINT = [StrOptions({"auto"}), "boolean"]
 def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
     """Check the estimator's arguments and the data, and change nothing: a fit may yet fail."""
     estimator._validate_params()
-    table = check_table(X, estimator, min_rows)
+    table = as_table(X, estimator, min_rows)
+    has_gaps = check_cells(table, estimator)
     remember_columns(BaseEstimator(), X, table)  # some column names are refused
-    return Rows(table, check_sample_weight(sample_weight, len(table)))
+    weights = check_sample_weight(sample_weight, len(table))
+    if not has_gaps:
+        return Rows(table, weights)
+    if (is_empty := np.isnan(first_seen(table, weights))).any():
+        name = list(getattr(X, "columns", range(table.shape[1])))[is_empty.argmax()]
+        where = "" if weights is None else " in any row that has weight"
+        raise ValueError(f"Column {name!r} of X has no observed value{where}. Drop it.")
+    return IncompleteRows(table, weights)
 
 
 def remember_columns(estimator: Any, X: Any, table: Array) -> None:

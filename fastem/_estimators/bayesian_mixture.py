@@ -12,6 +12,7 @@ from fastem._data.validation import check_parameter
 from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.bayesian_mixture import Posterior, VariationalModel
 from fastem._models.conjugate import Belief
+from fastem._models.filling import for_rows
 from fastem._models.gaussians import Gaussians
 from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
 from fastem._models.proportions import Dirichlet, StickBreaking
@@ -145,7 +146,10 @@ covariance_prior_
 
     def _start(self, rows: Rows) -> Start | Posterior:
         if not self._is_warm():
-            return Split(int(self.n_components), self._split_method(rows), search=bool(self.refine))
+            split = Split(
+                int(self.n_components), self._split_method(rows), search=bool(self.refine)
+            )
+            return for_rows(split, rows, split.n_components, isinstance(split.method, str))
         self._check_warm_size(rows)
         return self._posterior()
 

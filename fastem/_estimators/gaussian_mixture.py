@@ -1,5 +1,6 @@
 """`GaussianMixture`."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,11 +11,13 @@ from sklearn.utils._param_validation import StrOptions
 
 from fastem._data.rows import Rows
 from fastem._data.validation import check_mixing_weights, check_parameter
+from fastem._estimators.base import weighted_total
 from fastem._estimators.density import InformationCriteria
 from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.audition import Audition
 from fastem._models.bayesian_mixture import MapModel, starting_mode
 from fastem._models.covariance import SHAPES, Shape
+from fastem._models.filling import for_rows
 from fastem._models.gaussian_mixture import Mixture, MixtureModel
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
@@ -27,7 +30,8 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
     """A mixture of Gaussians, fitted by maximum likelihood or, with a prior, by MAP-EM.
 
     A subclass of `sklearn.mixture.GaussianMixture` with all of its arguments, attributes and
-    methods. From the same start and `reg_covar` the two agree to rounding.
+    methods. From the same start and `reg_covar` the two agree to rounding. NaN in X is a
+    missing value.
 
     Parameters
     ----------
@@ -62,6 +66,9 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         Find the posterior's mode, where no component can collapse. "auto" is a weak prior that
         follows the data's location and scale. With a prior, `reg_covar="auto"` adds nothing
         unless the data's own covariance is singular.
+    fixed : str or collection of str, default=()
+        Any of "weights", "means" and "covariances", to be held at their starting values. `bic`
+        and `aic` do not count them.
 
     Attributes
     ----------
@@ -86,7 +93,10 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         **mixture.GaussianMixture._parameter_constraints,
         **CONSTRAINTS,
         "prior": [None, StrOptions({"auto"}), ConjugatePrior],
+        "fixed": [str, Collection, None],
     }
+
+    fixed: str | Collection[str] = ()  # for pickles from before the argument existed
 
     def __init__(
         self,
@@ -107,6 +117,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         verbose_interval: int = 10,
         refine: str | bool = "auto",
         prior: str | ConjugatePrior | None = None,
+        fixed: str | Collection[str] = (),
     ) -> None:
         super().__init__(
             n_components,
@@ -126,6 +137,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         )
         self.refine = refine
         self.prior = prior
+        self.fixed = fixed
 
     @classmethod
     def from_parameters(
@@ -139,15 +151,27 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         if np.ndim(means) != 2 or np.size(means) == 0:
             raise ValueError(f"means must be (n_components, n_features), not {np.shape(means)}.")
         n_components, n_features = np.shape(means)
-        model = cls(n_components, covariance_type=covariance_type)
-        model._validate_params()
+        cls(n_components, covariance_type=covariance_type)._validate_params()
         shape = SHAPES[covariance_type]
         weights = check_mixing_weights(weights, n_components)
         means = check_parameter(means, "means", (n_components, n_features))
         covariances = _check_spreads(covariances, "covariance", shape, n_components, n_features)
-        params = Mixture(shape, weights, means, covariances, shape.factor(covariances))
+        return cls._of(Mixture.of(shape, weights, means, covariances))
+
+    def icl(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
+        """The integrated completed likelihood: `bic`, less twice the labels' log probability.
+
+        Lower is better. It favours components that are well apart.
+        """
+        table, dtype = self._scoring_input(X)
+        surprise = self._classifier().surprise(table, dtype)
+        return self.bic(X, sample_weight) + 2 * weighted_total(surprise, sample_weight)[0]
+
+    @classmethod
+    def _of(cls, params: Mixture) -> Self:
+        model = cls(len(params.weights), covariance_type=params.shape.name)
         model._keep(params, np.dtype(np.float64))
-        model.n_features_in_ = n_features
+        model.n_features_in_ = params.means.shape[1]
         return model
 
     def _plan(self, rows: Rows) -> Plan:
@@ -162,16 +186,35 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         start: Start = Split(int(self.n_components), method, given.get("means"))
         if is_random and self.refine and self.max_iter > 0:
             start = Audition(int(self.n_components), str(method))
+        start, fixed = for_rows(start, rows, int(self.n_components), is_random), self._fixed()
 
         def build_model(rows: Rows, regulariser: Regulariser) -> MixtureModel:
             least_count = LEAST_COUNT * rows.weight_unit
             if prior is None:
-                return MixtureModel(self._shape, regulariser, least_count, start, **given)
+                return MixtureModel(
+                    self._shape, regulariser, least_count, start, **given, fixed=fixed
+                )
             belief, regulariser = prior.complete(rows, regulariser)
             values = starting_mode(belief) | given if from_prior else given
-            return MapModel(self._shape, regulariser, least_count, start, **values, prior=belief)
+            return MapModel(
+                self._shape, regulariser, least_count, start, **values, prior=belief, fixed=fixed
+            )
 
         return Plan(build_model, is_random)
+
+    def _fixed(self) -> frozenset[str]:
+        names = frozenset(
+            [self.fixed]
+            if isinstance(self.fixed, str)
+            else ()
+            if self.fixed is None
+            else self.fixed
+        )
+        if unknown := names - {"weights", "means", "covariances"}:
+            raise ValueError(
+                f'fixed takes "weights", "means" and "covariances", not {set(unknown)}.'
+            )
+        return names
 
     def _checked_prior(self, rows: Rows) -> PartialPrior | None:
         if self.prior is None:
@@ -213,8 +256,12 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
 
     def _n_parameters(self) -> int:
         n_components, n_features = np.shape(self.means_)
-        spreads = self._shape.n_parameters(n_components, n_features)
-        return spreads + n_components * (n_features + 1) - 1
+        sizes = {
+            "weights": n_components - 1,
+            "means": n_components * n_features,
+            "covariances": self._shape.n_parameters(n_components, n_features),
+        }
+        return sum(sizes[name] for name in sizes.keys() - self._fixed())
 
 
 def _check_spreads(

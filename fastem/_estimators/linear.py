@@ -14,13 +14,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from fastem._data.gaps import incomplete_parts
 from fastem._data.rows import Rows, float_type
 from fastem._data.validation import check_parameter, check_table
 from fastem._estimators import mixture
 from fastem._estimators.base import checked_table, fitting_rows, remember_columns
+from fastem._estimators.conditioning import Conditioning
 from fastem._estimators.density import DensityMethods, InformationCriteria, MixtureMethods
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._loop import Loop, Result, gain_below
+from fastem._models.gaussian_mixture import Mixture
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
 from fastem._models.posterior import Linear
@@ -46,6 +49,7 @@ LinearStart = Callable[[Rows, Noise, np.random.RandomState], Linear]
 class LinearEstimator(
     DensityMethods,
     InformationCriteria,
+    Conditioning,
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
     BaseEstimator,
@@ -60,6 +64,7 @@ class LinearEstimator(
     warm_start: bool
     verbose: int
 
+    _takes_gaps = True
     _leading_axes = 0  # 1 if each component has a mixing matrix, mean and noise of its own
 
     @abstractmethod
@@ -128,16 +133,11 @@ class LinearEstimator(
 
     def to_mixture(self) -> GaussianMixture:
         """The same density as a `GaussianMixture`, with a full covariance for each joint state."""
-        params = self._params()
-        mixture = GaussianMixture.from_parameters(
-            *params.marginal(np.arange(params.means.shape[1]))
-        )
-        if hasattr(self, "feature_names_in_"):
-            mixture.feature_names_in_ = self.feature_names_in_.copy()
-        return mixture
+        return self.marginal(range(self._width))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
         tags.estimator_type = "density_estimator"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
@@ -145,6 +145,21 @@ class LinearEstimator(
     @property
     def _n_features_out(self) -> int:
         return np.shape(self.mixing_)[-1]
+
+    @property
+    def _width(self) -> int:
+        return self._params().means.shape[1]
+
+    def _as_mixture(self, features: Array | None = None) -> Mixture:
+        return self._params().marginal(np.arange(self._width) if features is None else features)
+
+    def _fill(self, X: Array, deviations: Array | None, rng: np.random.Generator | None) -> None:
+        if self._leading_axes or deviations is not None or rng is not None:
+            return super()._fill(X, deviations, rng)
+        params = self._params()  # means need only the sources, and no D × D matrix
+        for indices, rows, _ in incomplete_parts(X):
+            means = params.infer(rows, "sources") @ params.mixing[0].T + params.means
+            X[indices] = np.where(np.isnan(rows), means, X[indices])
 
     def _run(self, rows: Rows, start: LinearStart, current: Linear | None) -> Result[Linear]:
         noise = Noise(self.noise == "diagonal", rows.summary.variance)

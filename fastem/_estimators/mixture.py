@@ -21,6 +21,7 @@ from fastem._estimators.base import (
     remember_columns,
     scoring_table,
 )
+from fastem._estimators.conditioning import Conditioning
 from fastem._estimators.density import MixtureMethods
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
     bound_unit: float = 1.0  # the weight for which `tol` and `lower_bound_` are stated
 
 
-class KernelMixture(MixtureMethods, ABC):
+class KernelMixture(MixtureMethods, Conditioning, ABC):
     """Goes before one of scikit-learn's mixtures among a class's bases."""
 
     # Set by scikit-learn's constructor.
@@ -59,6 +60,8 @@ class KernelMixture(MixtureMethods, ABC):
     warm_start: bool
     verbose: int
     verbose_interval: int
+
+    _takes_gaps = True
 
     @abstractmethod
     def _plan(self, rows: Rows) -> Plan: ...
@@ -126,7 +129,14 @@ class KernelMixture(MixtureMethods, ABC):
 
     def __sklearn_tags__(self) -> Any:
         # Skip scikit-learn's mixture, which only claims support for other array libraries.
-        return BaseMixture.__sklearn_tags__(self)
+        tags = BaseMixture.__sklearn_tags__(self)
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @property
+    def _width(self) -> int:
+        check_is_fitted(self, "means_")
+        return len(self.means_[0])
 
     @property
     def _shape(self) -> Shape:
@@ -189,6 +199,11 @@ class KernelMixture(MixtureMethods, ABC):
     def _scoring_input(self, X: Any) -> tuple[Array, DType]:
         table = scoring_table(self, X, "means_")
         return table, float_type(table, np.asarray(self.means_))
+
+    def _as_mixture(self, features: Array | None = None) -> Mixture:
+        weights, means, factors = self._factored_attributes()
+        whole = Mixture(self._shape, weights, means, self._attributes("covariances_")[2], factors)
+        return whole if features is None else whole.marginal(features)
 
     def _density(self) -> Gaussians:
         return weighted_gaussians(self._shape, *self._factored_attributes())

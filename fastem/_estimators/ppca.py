@@ -30,7 +30,7 @@ class PPCA(LinearEstimator):
     """Probabilistic PCA and factor analysis: x = mean + A s + noise, with s ~ N(0, I).
 
     Complete rows are read once. Isotropic noise then has a closed form, and diagonal noise is
-    found from the covariance alone.
+    found from the covariance alone. Rows with gaps, marked by NaN, take EM.
 
     Parameters
     ----------
@@ -103,7 +103,7 @@ class PPCA(LinearEstimator):
         return GaussianStart(n_sources)
 
     def _run(self, rows: Rows, start: Any, current: Linear | None) -> Result[Linear]:
-        if self.noise == "diagonal" and current is not None:
+        if rows.has_gaps or (self.noise == "diagonal" and current is not None):
             return super()._run(rows, start, current)
         # BLAS's threads only slow the decomposition of a small matrix.
         with serial_blas() if rows.n_features <= 256 else contextlib.nullcontext():

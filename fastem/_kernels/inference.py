@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import kernel
+from fastem._kernels.compiler import kernel, micro_kernel
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import TRIANGULAR, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, maximum, where
 from fastem._kernels.softmax import normalise, softmax
 from fastem._kernels.threads import Schedule, Slab
-from fastem._typing import Array
+from fastem._typing import Array, DType, Vector
 
 
 class Outputs(NamedTuple):
@@ -22,6 +22,37 @@ class Outputs(NamedTuple):
     scores: Array  # (N, K), less the components' offset
     responsibilities: Array  # (N, K)
 
+    @classmethod
+    def room(cls, n_rows: int, n_components: int, dtype: DType, wanted: str = "") -> "Outputs":
+        length = dict.fromkeys(cls._fields, 0) | {wanted: n_rows}
+        return cls(
+            np.empty(length["labels"], np.intp),
+            np.empty(length["evidence"], dtype),
+            np.empty((length["scores"], n_components), dtype),
+            np.empty((length["responsibilities"], n_components), dtype),
+        )
+
+
+@micro_kernel
+def write_outputs(
+    scores: Array, components: Components, live: Array, spare: Array, start: int, outputs: Outputs
+) -> Vector:
+    """Write one strip's outputs, and return each row's best score."""
+    n_components, stop = len(components.means), start + scores.shape[1]
+    best, label = fill(scores, -np.inf), fill(scores, 0)
+    for k in range(n_components):
+        label = where(load(scores, k) > best, k, label)
+        best = maximum(load(scores, k), best)
+    write_column(label, spare, outputs.labels[start:stop])
+    write_table(scores, outputs.scores[start:stop])
+    if len(outputs.evidence) + len(outputs.responsibilities):
+        n_live, scale, evidence = softmax(scores, components.cutoffs, live)
+        write_column(evidence + components.offset, spare, outputs.evidence[start:stop])
+        if len(outputs.responsibilities):
+            normalise(scores, n_components, live[:n_live], scale)
+            write_table(scores, outputs.responsibilities[start:stop])
+    return best
+
 
 @kernel
 def _scoring_pass(
@@ -30,30 +61,22 @@ def _scoring_pass(
     components: Components,
     scratch: tuple[Array, ...],
     outputs: Outputs,
-    overflowed: Array,
+    flags: Array,
 ) -> None:
     strip, spare = scratch[0][slab.thread], scratch[1][slab.thread]
     scores, live = scratch[2][slab.thread], scratch[3][slab.thread]
-    n_components, lanes = len(components.means), strip.shape[1]
-    favourite = 0
+    favourite, lanes = 0, strip.shape[1]
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
-        stop = start + read_strip(batch, start, strip)
+        read_strip(batch, start, strip)
         favourite = score(strip, components, favourite, spare, scores, 0)
-        best, label = fill(strip, -np.inf), fill(strip, 0)
-        for k in range(n_components):
-            label = where(load(scores, k) > best, k, label)
-            best = maximum(load(scores, k), best)
+        best = write_outputs(scores, components, live, spare, start, outputs)
         if any_lane(best == -np.inf):
-            overflowed[0] = True
-        write_column(label, spare, outputs.labels[start:stop])
-        write_table(scores, outputs.scores[start:stop])
-        if len(outputs.evidence) + len(outputs.responsibilities) == 0:
-            continue
-        n_live, scale, evidence = softmax(scores, components.cutoffs, live)
-        write_column(evidence + components.offset, spare, outputs.evidence[start:stop])
-        if len(outputs.responsibilities):
-            normalise(scores, n_components, live[:n_live], scale)
-            write_table(scores, outputs.responsibilities[start:stop])
+            for j in range(batch.n_features):
+                best = where(load(strip, j) == load(strip, j), best, np.inf)
+            if any_lane(best == -np.inf):
+                flags[0] = True
+            if any_lane(best == np.inf):
+                flags[1] = True
 
 
 def scoring_scratch(batch: Batch, components: Components) -> tuple[Schedule, tuple[Array, ...]]:
@@ -72,9 +95,9 @@ def scoring_scratch(batch: Batch, components: Components) -> tuple[Schedule, tup
     return schedule, scratch
 
 
-def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> bool:
-    """Fill `outputs`, and say whether some row is so remote that none of its scores is finite."""
+def scoring_pass(batch: Batch, components: Components, outputs: Outputs) -> tuple[bool, bool]:
+    """Fill `outputs`. Say whether some row has no finite score for being remote, and for a gap."""
     schedule, scratch = scoring_scratch(batch, components)
-    overflowed = np.zeros(1, bool)
-    schedule.run(_scoring_pass, batch, components, scratch, outputs, overflowed)
-    return bool(overflowed[0])
+    flags = np.zeros(2, bool)
+    schedule.run(_scoring_pass, batch, components, scratch, outputs, flags)
+    return bool(flags[0]), bool(flags[1])

@@ -51,6 +51,12 @@ def solve(factored: Array, n: int, vector: Array) -> None:
         for k in range(i):
             known = fma(load(factored, at(i, k)), load(vector, k), known)
         store(vector, i, (load(vector, i) - known) * load(factored, at(i, i)))
+    back_substitute(factored, n, vector)
+
+
+@micro_kernel
+def back_substitute(factored: Array, n: int, vector: Array) -> None:
+    """Replace `vector` by L⁻ᵀ vector."""
     for i in range(n - 1, -1, -1):
         known = fill(vector, 0)
         for k in range(i + 1, n):

@@ -9,6 +9,7 @@ from fastem._kernels.moments import (
     DISTANCES,
     POOLED_PRODUCTS,
     PRODUCTS,
+    SQUARES,
     Claims,
     Sums,
     add_distances,
@@ -121,7 +122,7 @@ def mixture_pass(
     n_blocks = -(-n_features // BLOCK)
     n_panels = 0 if kind < PRODUCTS else n_blocks + 1
     n_seconds = 1 if kind == POOLED_PRODUCTS else n_components
-    second_size = n_blocks * BLOCK if kind < PRODUCTS else n_blocks * n_panels // 2 * BLOCK**2
+    second_size = _second_size(n_features, kind)
     work = n_strips * lanes * n_components * (2 * second_size + 60)
     sums_size = n_components * n_features + n_seconds * second_size
     schedule = Schedule(n_strips, work, 8 * sums_size, weights.nbytes * n_features)
@@ -137,11 +138,7 @@ def mixture_pass(
         schedule.scratch((n_components, registers * register), dtype),
         schedule.scratch((n_panels, registers * BLOCK * register), dtype),
     )
-    sums = Sums(
-        schedule.accumulators(n_components),
-        schedule.accumulators(n_components, n_blocks * BLOCK),
-        schedule.accumulators(n_seconds, second_size),
-    )
+    sums = moment_sums(schedule, n_components, n_features, kind)
     objectives = np.empty(schedule.n_slabs)
     schedule.run(
         _mixture_pass,
@@ -156,7 +153,24 @@ def mixture_pass(
         objectives,
         sums,
     )
+    return raw_moments(objectives, sums, n_features, kind)
 
+
+def _second_size(n_features: int, kind: int) -> int:
+    n_blocks = -(-n_features // BLOCK)
+    return n_blocks * BLOCK if kind < PRODUCTS else n_blocks * (n_blocks + 1) // 2 * BLOCK**2
+
+
+def moment_sums(schedule: Schedule, n_components: int, n_features: int, kind: int) -> Sums:
+    n_seconds = min(1, n_components) if kind == POOLED_PRODUCTS else n_components
+    return Sums(
+        schedule.accumulators(n_components),
+        schedule.accumulators(n_components, _second_size(n_features, SQUARES)),
+        schedule.accumulators(n_seconds, _second_size(n_features, kind)),
+    )
+
+
+def raw_moments(objectives: Array, sums: Sums, n_features: int, kind: int) -> RawMoments:
     second = sums.second.sum(axis=0)
     return RawMoments(
         float(objectives.sum()),

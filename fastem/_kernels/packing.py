@@ -182,6 +182,25 @@ def is_finite(batch: Batch) -> bool:
     return bool(probes.sum() == 0)
 
 
+PATTERN_BITS = 36  # of a key, below the number of gaps
+
+
+@kernel
+def _find_gaps(slab: Slab, batch: Batch, keys: Array) -> None:
+    for row in range(slab.start, slab.stop):
+        count = pattern = 0
+        for j in range(batch.n_features):
+            value = batch.values[np.uintp(row * batch.row_step + j * batch.feature_step)]
+            count += value != value
+            pattern = 3 * pattern + (value != value)
+        keys[row] = (count << PATTERN_BITS) + (pattern & ((1 << PATTERN_BITS) - 1))
+
+
+def find_gaps(batch: Batch, keys: Array) -> None:
+    """Write each row's number of gaps, above a hash of where they are. A clash only costs time."""
+    Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK).run(_find_gaps, batch, keys)
+
+
 @kernel
 def _summarise(
     slab: Slab, batch: Batch, weights: Array, origin: Array, scratch: Array, sums: Array
@@ -193,22 +212,26 @@ def _summarise(
         for lane in range(lanes):
             weight[lane] = 0 if lane >= n_rows else weights[start + lane] if len(weights) else 1
         for j in range(batch.n_features):
-            error = where(load(weight, 0) > 0, load(strip, j) - origin[j], 0)
-            sums[slab.number, 0, j] += total(load(weight, 0) * error)
-            sums[slab.number, 1, j] += total(load(weight, 0) * error * error)
+            error = load(strip, j) - origin[j]
+            seen = where(error == error, load(weight, 0), 0)
+            error = where(seen > 0, error, 0)
+            sums[slab.number, 3, j] += total(seen)
+            sums[slab.number, 0, j] += total(seen * error)
+            sums[slab.number, 1, j] += total(seen * error * error)
             sums[slab.number, 2, j] = max(
                 sums[slab.number, 2, j], largest(maximum(error, 0 - error))
             )
 
 
-def summarise(batch: Batch, weights: Array, origin: Array) -> tuple[Array, Array, Array]:
-    """Per feature, in float64, Σ w e, Σ w e² and the largest |e|, where e = x − origin.
+def summarise(batch: Batch, weights: Array, origin: Array) -> tuple[Array, ...]:
+    """Per feature, in float64, Σ w e, Σ w e², the largest |e| and Σ w, where e = x − origin.
 
-    Empty `weights` count as ones. Rows of weight zero are left out.
+    Empty `weights` count as ones. NaN, and rows of weight zero, are left out.
     """
     lanes = strip_rows(np.float64)
     schedule = Schedule(-(-batch.n_rows // lanes), batch.n_rows * batch.n_features * MOVE_WORK)
     scratch = schedule.scratch((1 + batch.n_features, lanes), np.float64)
-    sums = schedule.accumulators(3, batch.n_features)
+    sums = schedule.accumulators(4, batch.n_features)
     schedule.run(_summarise, batch, weights, origin, scratch, sums)
-    return sums[:, 0].sum(axis=0), sums[:, 1].sum(axis=0), sums[:, 2].max(axis=0)
+    linear, square, _, counts = sums.sum(axis=0)
+    return linear, square, sums[:, 2].max(axis=0), counts

@@ -35,6 +35,15 @@ class Components(NamedTuple):
     cutoffs: Array  # (K,): a score this far from a row's best, or further, counts as −∞
 
 
+@inlined
+def select(components: Components, start: int, stop: int) -> Components:
+    form, offset, constants, means, factors, origin, cutoffs = components
+    own = factors[start:stop] if len(factors) > 1 else factors[:]
+    return Components(
+        form, offset, constants[start:stop], means[start:stop], own, origin, cutoffs[start:stop]
+    )
+
+
 def spare_rows(components: Components) -> int:
     n_components, n_features = components.means.shape
     return n_components if components.form == ISOTROPIC else 2 * n_features

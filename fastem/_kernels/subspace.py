@@ -25,19 +25,18 @@ from fastem._kernels.linear import (
     report,
     whole_blocks,
 )
-from fastem._kernels.mixture import RawMoments
+from fastem._kernels.mixture import RawMoments, moment_sums, raw_moments
 from fastem._kernels.moments import (
     PRODUCTS,
     SQUARES,
     Claims,
     Sums,
     add_moments,
-    block_layout,
     claim,
 )
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch
 from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES
-from fastem._kernels.scores import Components, score_triangular, share_of
+from fastem._kernels.scores import Components, score_triangular, select, share_of
 from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store, total
 from fastem._kernels.softmax import softmax
 from fastem._kernels.threads import Schedule, Slab
@@ -118,9 +117,9 @@ def _score(
     ahead: int,
 ) -> int:
     """Write each subspace's y and every state's score. Return the state that suits the last row."""
-    form, offset, constants, means, factors, origin, cutoffs = states.densities
+    constants, cutoffs = states.densities.constants, states.densities.cutoffs
     n_subspaces, best, winner, winning = len(subspaces.means), fill(strip, -np.inf), 0, -np.inf
-    n_each = len(means) // n_subspaces
+    n_each = len(constants) // n_subspaces
     for turn in range(n_subspaces):
         c = (favourite // n_each + turn) % n_subspaces
         start, stop = c * n_each, (c + 1) * n_each
@@ -131,15 +130,7 @@ def _score(
             for k in range(start, stop):
                 store(scores, k, fill(scores, -np.inf))
             continue
-        own = Components(
-            form,
-            offset,
-            constants[start:stop],
-            means[start:stop],
-            factors[start:stop],
-            origin,
-            cutoffs[start:stop],
-        )
+        own = select(states.densities, start, stop)
         score_triangular(ys[c], own, favourite % n_each, spare, scores[start:], 0)
         for k in range(start, stop):
             score = fma(residual, -0.5, load(scores, k))
@@ -290,11 +281,9 @@ def subspace_pass(
         schedule.scratch((padded // BLOCK + 1, numbers * BLOCK), dtype),
         schedule.scratch((n_subspaces, padded // PARTS, numbers * PARTS), dtype),
     )
-    summed_states, summed = n_states * is_fit, n_subspaces * is_fit
-    of_states = Sums(
-        *(schedule.accumulators(summed_states, *n) for n in ((), (padded,), (n_products,)))
-    )
-    of_features = Sums(*(schedule.accumulators(summed, *n) for n in ((), (width,), (width,))))
+    summed = n_subspaces * is_fit
+    of_states = moment_sums(schedule, n_states * is_fit, n_sources, PRODUCTS)
+    of_features = moment_sums(schedule, summed, n_features, SQUARES)
     cross = schedule.accumulators(summed, width // BLOCK, padded, BLOCK)
     objectives = schedule.accumulators()
     rows, sums = (
@@ -304,15 +293,6 @@ def subspace_pass(
     schedule.run(_subspace_pass, rows, weights, subspaces, states, scratch, sums, out)
     if not is_fit:
         return None
-    counts, first, second = (each.sum(axis=0) for each in of_states)
-    return SubspaceSums(
-        RawMoments(
-            float(objectives.sum()),
-            counts,
-            first[:, :n_sources],
-            second.take(block_layout(n_sources), 1),
-        ),
-        of_features.first.sum(axis=0)[:, :n_features],
-        of_features.second.sum(axis=0)[:, :n_features],
-        by_feature(cross, n_features, n_sources),
-    )
+    _, _, linear, squares = raw_moments(objectives, of_features, n_features, SQUARES)
+    found = raw_moments(objectives, of_states, n_sources, PRODUCTS)
+    return SubspaceSums(found, linear, squares, by_feature(cross, n_features, n_sources))

@@ -19,8 +19,8 @@ class MapModel(MixtureModel):
 
     prior: Belief
 
-    def estimate(self, moments: Moments) -> tuple[Array, Array, Array]:
-        return self.prior.updated(moments).mode(self.least_count)
+    def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array, Array]:
+        return self.prior.updated(moments).mode(self.least_count, means)
 
     def penalty(self, params: Mixture) -> float:
         return -self.prior.log_density(params.weights, params.means, params.factors)

@@ -47,11 +47,12 @@ class Belief:
 
     # As a delta
 
-    def mode(self, least_count: float) -> tuple[Array, Array, Array]:
-        """The most probable weights, means and covariances."""
+    def mode(self, least_count: float, means: Array | None = None) -> tuple[Array, Array, Array]:
+        """The most probable weights, means and covariances; or those for given `means`."""
+        pooled = Moments(self.shape, self.mean_precision, self.means, self.scale).about(means)
         counts = self.weights.concentration - 1 + least_count
         divisor = self.dof + dof_beyond_mode(self.shape, *self.means.shape)
-        return counts / counts.sum(), self.means, self.scale / self.shape.support(divisor)
+        return counts / counts.sum(), pooled.means, pooled.scatter / self.shape.support(divisor)
 
     def log_density(self, weights: Array, means: Array, factors: Array) -> float:
         """At these parameters, as a density over covariances."""
@@ -80,7 +81,11 @@ class Belief:
         # E log det Λ − log det E Λ, for each feature
         jensen_gap = multidigamma(size, dof) / size - np.log(dof / 2)
         doubt = n_features / 2 * (jensen_gap - 1 / self.mean_precision)
-        return Gaussians(self.shape, self.weights.expected_logs() + doubt, self.means, factors)
+        log_weights, log_priors = (
+            self.weights.expected_logs() + doubt,
+            np.log(np.maximum(self.weights.mean(), 1e-300)),
+        )
+        return Gaussians(self.shape, log_weights, self.means, factors, log_priors)
 
     def divergence(self, factors: Array, prior: Self) -> float:
         """KL(self ‖ prior)."""

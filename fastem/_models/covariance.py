@@ -22,6 +22,7 @@ class Shape(ABC):
     requirement: str  # what a covariance or precision must be
     moment_kind: int  # which second moments the mixture pass must sum
     score_form: int  # how kernels read `kernel_factors`
+    is_diagonal = False
 
     @abstractmethod
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]: ...
@@ -230,7 +231,7 @@ class Tied(Full):
 
 class Diagonal(Shape):
     name, moment_kind, score_form = "diag", moments.SQUARES, scores.DIAGONAL
-    requirement = "positive"
+    requirement, is_diagonal = "positive", True
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return n_components, n_features

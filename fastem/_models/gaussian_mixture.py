@@ -1,15 +1,16 @@
 """The Gaussian mixture by maximum likelihood."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
 from fastem._data.rows import Block, Rows
 from fastem._loop import Model
-from fastem._models.covariance import Shape
-from fastem._models.gaussians import Gaussians
-from fastem._models.moments import Moments
+from fastem._models.covariance import SHAPES, Shape
+from fastem._models.gaps import FLOAT
+from fastem._models.gaussians import LEAST_COUNT, Gaussians
+from fastem._models.moments import Moments, take_moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser
 from fastem._models.starts import Start
 from fastem._typing import Array
@@ -25,6 +26,30 @@ class Mixture:
 
     def gaussians(self) -> Gaussians:
         return weighted_gaussians(self.shape, self.weights, self.means, self.factors)
+
+    @classmethod
+    def of(cls, shape: Shape, weights: Array, means: Array, covariances: Array) -> "Mixture":
+        return cls(shape, weights, means, covariances, shape.factor(covariances))
+
+    def marginal(self, features: Array) -> "Mixture":
+        covariances = self.shape.select(self.covariances, features)
+        return self.of(self.shape, self.weights, self.means[:, features], covariances)
+
+    def given(self, row: Array) -> "Mixture":
+        """The mixture of the features that are NaN in `row`: its E-step, seen as a model."""
+        gaussians, gaps = self.gaussians(), np.flatnonzero(np.isnan(row))
+        weights = gaussians.responsibilities(row[None], FLOAT)[0]
+        block = replace(next(Rows(row[None]).unpacked_blocks(row)), most_gaps=len(gaps))
+        # A spherical variance would be averaged with the zeros of the given features.
+        shape = SHAPES["diag"] if self.shape.name == "spherical" else self.shape
+        moments = take_moments(block, shape, gaussians.conditioner(is_even=True), self.means)
+        covariances = shape.select(moments.scatter / shape.support(moments.counts), gaps)
+        return self.of(
+            self.shape,
+            weights,
+            moments.means[:, gaps],
+            covariances if shape is self.shape else self.covariances,
+        )
 
 
 def weighted_gaussians(shape: Shape, weights: Array, means: Array, factors: Array) -> Gaussians:
@@ -55,6 +80,8 @@ class MixtureModel(Model[Mixture]):
     weights: Array | None = None
     means: Array | None = None
     factors: Array | None = None
+    _: KW_ONLY
+    fixed: frozenset[str] = frozenset()  # of "weights", "means" and "covariances"
 
     def initialize(self, data: Rows, rng: np.random.RandomState) -> Mixture:
         self.regulariser.restart()
@@ -73,16 +100,29 @@ class MixtureModel(Model[Mixture]):
         return checked_moments(params.gaussians(), block, self.regulariser.floor)
 
     def m_step(self, params: Mixture, statistics: Moments) -> Mixture:
-        return self._mixture(*self.estimate(statistics))
+        weights, means, covariances = self.estimate(
+            statistics, params.means if "means" in self.fixed else None
+        )
+        weights = params.weights if "weights" in self.fixed else weights
+        if "covariances" in self.fixed:
+            return replace(params, weights=weights, means=means)
+        return self._mixture(weights, means, covariances)
 
-    def estimate(self, moments: Moments) -> tuple[Array, Array, Array]:
-        """The best weights, means and covariances for these moments."""
-        counts = moments.counts + self.least_count
+    def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array, Array]:
+        """The best weights, means and covariances for these moments, or for given `means`."""
+        moments, counts = moments.about(means), moments.counts + self.least_count
         return counts / counts.sum(), moments.means, moments.scatter / self.shape.support(counts)
 
     def _mixture(self, weights: Array, means: Array, covariances: Array) -> Mixture:
         factors = self.regulariser.apply(covariances, means)
         return Mixture(self.shape, weights, means, covariances, factors)
+
+
+def plain_model(
+    rows: Rows, shape: Shape, start: Start, floor: Array | float | str = "auto"
+) -> MixtureModel:
+    regulariser = Regulariser.for_rows(rows, shape, floor)
+    return MixtureModel(shape, regulariser, LEAST_COUNT * rows.weight_unit, start)
 
 
 def checked_moments(gaussians: Gaussians, block: Block, floor: Array | float) -> Moments:

@@ -12,6 +12,7 @@ from fastem._kernels.moments import POOLED_PRODUCTS
 from fastem._kernels.scores import WHITENED, Components
 from fastem._kernels.student import student_pass
 from fastem._models.covariance import Shape
+from fastem._models.gaps import FLOAT, TOO_FAR, Conditioner
 from fastem._models.moments import TOLERATED_LOSS, Moments, take_moments
 from fastem._typing import Array, DType
 
@@ -30,16 +31,25 @@ class Gaussians:
     log_weights: Array
     means: Array
     factors: Array
+    log_priors: Array | None = None  # for a row with nothing in it, if not `log_weights`
 
     def moments(self, block: Block, floor: Array | float = 0) -> Moments:
         """The E-step. `floor` is as for `take_moments`.
 
         A responsibility is skipped when it is below rounding error times the component's weight,
         so that all those skipped add up to no more than the rounding of the component's count.
+        Only a block with most of the rows can tell how small a count has become. The others skip
+        only what could not matter even to an empty component.
         """
         dtype = block.dtype
         least = LEAST_COUNT * block.weight_unit / block.total_weight
         log_shares = np.clip(self.log_weights, math.log(least), 0)
+        if not block.is_most:
+            cutoffs = np.full(len(log_shares), math.log(least * np.finfo(dtype).eps))
+            source = (
+                self.conditioner(cutoffs) if block.most_gaps else self._components(dtype, cutoffs)
+            )
+            return take_moments(block, self.shape, source, self.means, floor)
         for _ in range(2):  # again if a count fell so far that what was skipped could matter
             components = self._components(dtype, log_shares + math.log(np.finfo(dtype).eps))
             moments = take_moments(block, self.shape, components, self.means, floor)
@@ -52,7 +62,12 @@ class Gaussians:
     def sort(self, rows: Rows) -> None:
         """Pack the rows by their best component, so that the E-step can skip the others."""
         if rows.n_weighted >= LEAST_ROWS_TO_SORT and len(self.means) > 1:
-            rows.pack(self.rough_labels(rows.X, rows.dtype))
+            rows.sort(self.rough_labels(rows.X, rows.dtype))
+
+    def conditioner(self, cutoffs: Array | float = -np.inf, is_even: bool = False) -> Conditioner:
+        components = self._components(FLOAT, np.full(len(self.means), cutoffs), may_whiten=False)
+        log_priors = self.log_weights if self.log_priors is None else self.log_priors
+        return Conditioner.of(components, log_priors, is_even)
 
     def labels(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "labels", -1).labels
@@ -67,6 +82,15 @@ class Gaussians:
 
     def responsibilities(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "responsibilities", -np.inf).responsibilities
+
+    def surprise(self, X: Array, dtype: DType) -> Array:
+        """Minus the log of each row's largest responsibility."""
+        step = max(256, 2**20 // len(self.means))
+        parts = (
+            self.responsibilities(X[start : start + step], dtype)
+            for start in range(0, len(X), step)
+        )
+        return -np.log(np.concatenate([part.max(axis=1) for part in parts]))
 
     def log_joint(self, X: Array, dtype: DType) -> Array:
         scores = self._infer(X, dtype, "scores", -np.inf, may_overflow=True).scores
@@ -90,23 +114,20 @@ class Gaussians:
     def _infer(
         self, X: Array, dtype: DType, wanted: str, cutoff: float, may_overflow: bool = False
     ) -> Outputs:
-        n_rows = dict.fromkeys(Outputs._fields, 0) | {wanted: len(X)}
-        outputs = Outputs(
-            np.empty(n_rows["labels"], np.intp),
-            np.empty(n_rows["evidence"], dtype),
-            np.empty((n_rows["scores"], len(self.means)), dtype),
-            np.empty((n_rows["responsibilities"], len(self.means)), dtype),
-        )
+        outputs = Outputs.room(len(X), len(self.means), dtype, wanted)
         components = self._components(dtype, np.full(len(self.means), float(cutoff)))
         if wanted == "scores":  # none may be abandoned
             components.cutoffs.fill(-np.inf)
-        overflowed = False
+        overflowed = has_gaps = False
         for rows, batch in batches(X, dtype):
-            overflowed |= scoring_pass(batch, components, Outputs(*(out[rows] for out in outputs)))
+            flags = scoring_pass(batch, components, Outputs(*(out[rows] for out in outputs)))
+            overflowed, has_gaps = overflowed or flags[0], has_gaps or flags[1]
+        if has_gaps:
+            overflowed |= self.conditioner(cutoff).infer(X, wanted, getattr(outputs, wanted))
         if overflowed and dtype == np.float32:
             return self._infer(X, np.dtype(np.float64), wanted, cutoff, may_overflow)
         if overflowed and not may_overflow:
-            raise ValueError("A row of X is so far from every component that float64 overflows.")
+            raise ValueError(TOO_FAR)
         return outputs
 
     def _constants(self) -> Array:
@@ -114,11 +135,11 @@ class Gaussians:
         log_determinants = self.shape.log_determinants(self.factors, n_features)
         return self.log_weights + log_determinants - n_features / 2 * math.log(2 * math.pi)
 
-    def _components(self, dtype: DType, cutoffs: Array) -> Components:
+    def _components(self, dtype: DType, cutoffs: Array, may_whiten: bool = True) -> Components:
         shape, means, constants = self.shape, self.means, self._constants()
         factors = shape.kernel_factors(self.factors) * math.sqrt(0.5)
         form, origin = shape.score_form, means[0]
-        if shape.moment_kind == POOLED_PRODUCTS:
+        if may_whiten and shape.moment_kind == POOLED_PRODUCTS:
             # One factor can be applied once for all, if one origin is near enough to every mean.
             origin = ((means.min(axis=0) + means.max(axis=0)) / 2).astype(dtype)
             remoteness = (means - origin) ** 2 * shape.precision_diagonal(self.factors)

@@ -10,12 +10,12 @@ from sklearn.exceptions import ConvergenceWarning
 from fastem._data.rows import Rows
 from fastem._loop import Loop, gain_below
 from fastem._models.covariance import SHAPES, Shape
-from fastem._models.gaussian_mixture import Mixture, MixtureModel
+from fastem._models.filling import filled
+from fastem._models.gaussian_mixture import Mixture, plain_model
 from fastem._models.gaussians import LEAST_COUNT
-from fastem._models.linear import Noise
+from fastem._models.linear import LinearModel, Noise
 from fastem._models.posterior import Linear
 from fastem._models.principal import Spread, principal_axes, spread_of
-from fastem._models.regularisation import Regulariser
 from fastem._models.seeding import draw_rows
 from fastem._models.sources import Coordinates, IndependentSources, SharedSources
 from fastem._models.starts import Split, Start, natural_units
@@ -28,9 +28,15 @@ _ROWS_FOR_A_SOURCE = 4096
 @dataclass(frozen=True)
 class GaussianStart:
     n_sources: int
+    is_polished: bool = False  # by some EM, where gaps made the closed form rough
 
     def __call__(self, rows: Rows, noise: Noise, rng: np.random.RandomState) -> Linear:
-        return _principal_subspaces([spread_of(rows)], np.ones(1), self.n_sources, noise)
+        spread = spread_of(filled(rows, 1, rng))
+        params = _principal_subspaces([spread], np.ones(1), self.n_sources, noise)
+        if not (rows.has_gaps and self.is_polished):
+            return params
+        model = LinearModel(noise, LEAST_COUNT * rows.weight_unit, self)
+        return Loop(20, gain_below(1e-3)).climb(model, rows, params).params
 
 
 @dataclass(frozen=True)
@@ -41,16 +47,20 @@ class SubspacesStart:
     split: Split
 
     def __call__(self, rows: Rows, noise: Noise, rng: np.random.RandomState) -> Linear:
-        labels = self.split.labels(rows, _noise_shape(noise), rng)[0]
-        weights = np.ones(len(labels)) if rows.relative_weights is None else rows.relative_weights
+        complete = filled(
+            rows, self.split.n_components if isinstance(self.split.method, str) else 1, rng
+        )
+        labels = self.split.labels(complete, _noise_shape(noise), rng)[0]
+        weights = rows.weights / rows.weight_unit
         spreads = []
         for k in range(self.split.n_components):
             members = np.flatnonzero((labels == k) & (weights > 0))
             members = members if len(members) else draw_rows(rows, 1, rng)
             members = members[:: max(1, len(members) // max(512, 20 * self.n_sources))]
-            spreads.append(spread_of(Rows(rows.X[members], weights[members], rows.dtype)))
+            spreads.append(spread_of(Rows(complete.X[members], weights[members], rows.dtype)))
         counts = np.bincount(labels, weights, self.split.n_components) + LEAST_COUNT
-        rows.pack(labels)
+        del complete
+        rows.sort(labels)
         return _principal_subspaces(spreads, counts / counts.sum(), self.n_sources, noise)
 
 
@@ -62,10 +72,10 @@ class SharedStart:
     start: Start
 
     def __call__(self, rows: Rows, noise: Noise, rng: np.random.RandomState) -> Linear:
-        params = GaussianStart(self.n_sources)(rows, noise, rng)
+        params = GaussianStart(self.n_sources, is_polished=True)(rows, noise, rng)
         scores = Rows(params.infer(rows.X, "sources"), rows.relative_weights)
-        mixture = _mixture_model(scores, SHAPES["full"], self.start).initialize(scores, rng)
-        rows.pack(mixture.gaussians().rough_labels(scores.X, scores.dtype))
+        mixture = plain_model(scores, SHAPES["full"], self.start).initialize(scores, rng)
+        rows.sort(mixture.gaussians().rough_labels(scores.X, scores.dtype))
         # A little of the whole spread, so that no state starts flat.
         covariances = mixture.covariances + 1e-6 * np.eye(self.n_sources)
         sources = SharedSources(mixture.weights[None], mixture.means[None], covariances[None])
@@ -81,7 +91,7 @@ class IndependentStart:
     is_exact: bool
 
     def __call__(self, rows: Rows, noise: Noise, rng: np.random.RandomState) -> Linear:
-        params = GaussianStart(self.n_sources)(rows, noise, rng)
+        params = GaussianStart(self.n_sources, is_polished=True)(rows, noise, rng)
         is_small = len(rows.X) <= _ROWS_FOR_ICA and rows.relative_weights is None
         chosen = rng.permutation(len(rows.X)) if is_small else draw_rows(rows, _ROWS_FOR_ICA, rng)
         scores = params.infer(rows.X[chosen], "sources")
@@ -108,20 +118,13 @@ class IndependentStart:
         fits, rows = [], Rows(values[:, None])
         for key in (values, np.abs(values - np.median(values))):
             labels = key.argsort().argsort() * self.n_components // len(values)
-            model = _mixture_model(rows, SHAPES["diag"], Split(self.n_components, labels), 1e-3)
+            model = plain_model(rows, SHAPES["diag"], Split(self.n_components, labels), 1e-3)
             fits.append(Loop(50, gain_below(1e-4)).fit(model, rows, 1, rng))
         return max(fits, key=lambda fit: fit.bound).params
 
 
 def _noise_shape(noise: Noise) -> Shape:
     return SHAPES["diag" if noise.is_diagonal else "spherical"]
-
-
-def _mixture_model(
-    rows: Rows, shape: Shape, start: Start, floor: float | str = "auto"
-) -> MixtureModel:
-    regulariser = Regulariser.for_rows(rows, shape, floor)
-    return MixtureModel(shape, regulariser, LEAST_COUNT * rows.weight_unit, start)
 
 
 def _principal_subspaces(

@@ -10,6 +10,7 @@ from fastem._kernels.mixture import RawMoments, Source, mixture_pass
 from fastem._kernels.moments import DISTANCES
 from fastem._kernels.scores import ISOTROPIC, WHITENED, Components
 from fastem._models.covariance import Shape
+from fastem._models.gaps import Conditioner
 from fastem._typing import Array
 
 # How many times larger than their difference two sums of squares may be.
@@ -38,11 +39,21 @@ class Moments:
             objective=self.objective + other.objective,
         )
 
+    def about(self, means: Array | None) -> Self:
+        """With the scatter taken about these means instead, if there are any."""
+        if means is None:
+            return self
+        return replace(
+            self,
+            means=means,
+            scatter=self.scatter + self.shape.outer(self.counts, self.means - means),
+        )
+
 
 def take_moments(
-    block: Block, shape: Shape, source: Source, guess: Array, floor: Array | float = 0
+    block: Block, shape: Shape, source: Source | Conditioner, guess: Array, floor: Array | float = 0
 ) -> Moments:
-    """The block's moments under any `source` of responsibilities that `mixture_pass` takes.
+    """The block's moments under any `source` of responsibilities that a pass takes.
 
     Sums are taken about a `guess` at the means, and again about the true means if the guess
     was so far off that digits were lost. Variances much below `floor` need not be accurate.
@@ -56,7 +67,10 @@ def take_moments(
     has_distances = isinstance(source, Components) and source.form == ISOTROPIC
     for kind in (DISTANCES if has_distances else shape.moment_kind, shape.moment_kind):
         origins = guess.astype(dtype)
-        raw = mixture_pass(block.strips, block.weights, source, origins, kind)
+        if isinstance(source, Conditioner):
+            raw = source.moments(block, origins, kind)
+        else:
+            raw = mixture_pass(block.strips, block.weights, source, origins, kind)
         shifts = per_count(raw.first, raw.counts[:, None])
         guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
         scatter = shape.from_second_moments(raw.second) - moved

@@ -7,23 +7,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastem._data.rows import Block, Rows, batches
+from fastem._data.gaps import incomplete_parts
+from fastem._data.rows import Block, Rows, as_batch, batches
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.linear import Findings, Subspaces, in_blocks
 from fastem._kernels.mean_field import SourceMixtures
-from fastem._kernels.packing import Batch
+from fastem._kernels.packing import Batch, is_finite
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import TRIANGULAR, Components
 from fastem._kernels.sources import Priors, SourceSums, source_pass
 from fastem._kernels.subspace import States, SubspaceSums, subspace_pass
 from fastem._models.covariance import SHAPES
+from fastem._models.gaps import FLOAT
+from fastem._models.gaussian_mixture import Mixture
 from fastem._models.gaussians import LEAST_ROWS_TO_SORT
 from fastem._models.moments import Moments, per_count
 from fastem._models.sources import Coordinates, IndependentSources, Sources
 from fastem._typing import Array
 
-_FLOAT = np.dtype(np.float64)
-_LOG_EPS = math.log(np.finfo(_FLOAT).eps)
+_LOG_EPS = math.log(np.finfo(FLOAT).eps)
 # Up to this ratio of signal to noise variance, ‖z‖² − ‖y‖² keeps twelve digits of the residual.
 _MOST_SIGNAL = 1e3
 
@@ -57,27 +59,33 @@ class Linear:
         means = self.means + np.einsum("cdi,ci->cd", self.mixing, change.origin)
         return type(self)(self.mixing @ change.axes, means, self.noise, sources)
 
-    def marginal(self, features: Array) -> tuple[Array, Array, Array]:
-        """The weights, means and full covariances of some features, for every joint state."""
+    def marginal(self, features: Array) -> Mixture:
+        """The density of some features, with a full covariance for every joint state."""
         states, mixing = self.sources.states, self.mixing[:, features]
         SHAPES["full"].check_size(states.weights.size, len(features))
         roots = mixing[:, None] @ np.linalg.cholesky(states.covariances)
         covariances = roots @ roots.mT + self.noise[:, None, features, None] * np.eye(len(features))
         means = self.means[:, None, features] + states.means @ mixing.mT
-        return states.weights.ravel(), np.concatenate(means), np.concatenate(covariances)
+        return Mixture.of(
+            SHAPES["full"],
+            states.weights.ravel(),
+            np.concatenate(means),
+            np.concatenate(covariances),
+        )
 
     def sums(self, block: Block) -> LinearSums:
         """The E-step."""
-        found = self._passes(False).run(block.strips, block.weights, self._room(0))
-        return self._passes(False).in_source_terms(found, block.weight_unit)
+        passes = self._passes(block.most_gaps > 0)
+        found = passes.run(block.strips, block.weights, self._room(0))
+        return passes.in_source_terms(found, block.weight_unit)
 
     def sort(self, rows: Rows) -> None:
         """Pack the rows by their best component, so that the E-step can skip the others."""
         n_labels, n_values = self.sources.label_shape
         if rows.n_weighted >= LEAST_ROWS_TO_SORT and n_labels == 1 < n_values:
-            rows.pack(self._findings(rows.X, "labels").labels[:, 0])
+            rows.sort(self._findings(rows.X, "labels").labels[:, 0])
 
-    def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = _FLOAT) -> Array:
+    def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = FLOAT) -> Array:
         """One field of `Findings`."""
         out = self._findings(X, wanted)
         if wanted != "evidence" and not np.isfinite(out.evidence).all():
@@ -87,9 +95,19 @@ class Linear:
         return found if wanted == "labels" else found.astype(dtype, copy=False)
 
     def _findings(self, X: Array, wanted: str) -> Findings:
-        out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(_FLOAT)))
-        for rows, batch in batches(X, _FLOAT):
-            self._passes(False).run(batch, no_weights, Findings(*(each[rows] for each in out)))
+        out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(FLOAT)))
+        for rows, batch in batches(X, FLOAT):
+            # Mean field would mistake a gap for the mean. The subspace pass gives its row no score.
+            passes = self._passes(not self.sources.is_exact and not is_finite(batch))
+            passes.run(batch, no_weights, Findings(*(each[rows] for each in out)))
+        if self.sources.is_exact and not np.isfinite(out.evidence).all():
+            for indices, part, _ in incomplete_parts(X, out.probabilities.shape[1]):
+                found = self._room(len(part), wanted)
+                self._incomplete.run(as_batch(part), no_weights, found)
+                out.evidence[indices], getattr(out, wanted)[indices] = (
+                    found.evidence,
+                    getattr(found, wanted),
+                )
         return out
 
     def _room(self, n_rows: int, wanted: str = "") -> Findings:
@@ -103,13 +121,15 @@ class Linear:
         )
 
     def _passes(self, has_gaps: bool) -> "_Projected | _Direct":
-        return (
-            self._projected if self.sources.is_exact and not has_gaps else _Direct(self, has_gaps)
-        )
+        return self._incomplete if has_gaps else self._complete
 
     @functools.cached_property
-    def _projected(self) -> "_Projected":
-        return _Projected(self)
+    def _complete(self) -> "_Projected | _Direct":
+        return _Projected(self) if self.sources.is_exact else _Direct(self, has_gaps=False)
+
+    @functools.cached_property
+    def _incomplete(self) -> "_Direct":
+        return _Direct(self, has_gaps=True)
 
 
 def _groups(sources: Sources) -> Array:
@@ -121,7 +141,7 @@ def _logs_and_cutoffs(weights: Array) -> tuple[Array, Array]:
     """A share is skipped below rounding error times its state's weight, as in any mixture."""
     with np.errstate(divide="ignore"):
         logs = np.log(weights)
-    return logs, np.maximum(logs + _LOG_EPS, exp_limit(_FLOAT))
+    return logs, np.maximum(logs + _LOG_EPS, exp_limit(FLOAT))
 
 
 def _screens(Q: Array, R: Array) -> tuple[Array, Array]:

@@ -8,11 +8,15 @@ from numpy.typing import ArrayLike
 
 from fastem._data.rows import Rows
 from fastem._data.validation import check_parameter
+from fastem._loop import Loop, gain_below
 from fastem._models.conjugate import Belief, dof_beyond_mode
 from fastem._models.covariance import SHAPES, Shape
+from fastem._models.filling import for_rows
+from fastem._models.gaussian_mixture import plain_model
 from fastem._models.moments import take_moments
 from fastem._models.proportions import Dirichlet
 from fastem._models.regularisation import Regulariser
+from fastem._models.starts import Split
 from fastem._typing import Array
 
 
@@ -99,10 +103,15 @@ class PartialPrior:
 
 
 def _covariance(rows: Rows, shape: Shape) -> Array:
-    """The unbiased covariance of all rows, as one component's."""
-    block = next(rows.blocks())
-    moments = take_moments(block, shape, np.zeros_like(block.weights), rows.summary.mean[None])
-    return moments.scatter / max(rows.total_weight - 1, rows.total_weight / 2)
+    """The unbiased covariance of all rows, as one component's. With gaps, that takes EM."""
+    unbiased = rows.total_weight / max(rows.total_weight - 1, rows.total_weight / 2)
+    if not rows.has_gaps:
+        block = next(rows.blocks())
+        moments = take_moments(block, shape, np.zeros_like(block.weights), rows.summary.mean[None])
+        return moments.scatter * (unbiased / rows.total_weight)
+    model = plain_model(rows, shape, for_rows(Split(1, "kmeans"), rows, 1, is_random=False))
+    params = Loop(50, gain_below(1e-5)).fit(model, rows, 1, np.random.RandomState(0)).params
+    return params.covariances * unbiased
 
 
 def check_prior(

@@ -19,6 +19,10 @@ class NeedsFloat64(Exception):
     """float32 cannot hold this model. The fit should be run again on widened rows."""
 
 
+class SingularError(ValueError):
+    """A covariance cannot be factored with the floor that the user chose."""
+
+
 def _is_too_thin(shape: Shape, covariances: Array, factors: Array, dtype: DType) -> bool:
     inflation = shape.diagonal(covariances) * shape.precision_diagonal(factors)
     return not inflation.max() <= _MOST_INFLATION[dtype]
@@ -43,10 +47,10 @@ class Regulariser:
     _raised: Array | float = field(default=0.0, init=False)
 
     @classmethod
-    def for_rows(cls, rows: Rows, shape: Shape, reg_covar: float | str) -> Self:
+    def for_rows(cls, rows: Rows, shape: Shape, reg_covar: Array | float | str) -> Self:
         if isinstance(reg_covar, str):
             return cls(shape, rows.dtype, shape.auto_floor(rows.summary.variance), True)
-        return cls(shape, rows.dtype, float(reg_covar), False)
+        return cls(shape, rows.dtype, np.float64(reg_covar), False)
 
     def apply(self, covariances: Array, means: Array, shares: Array | None = None) -> Array:
         """Add the floor, or each one's share of it, to `covariances` in place. Return factors."""
@@ -62,7 +66,7 @@ class Regulariser:
         if factors is not None:
             return factors
         if not self.may_raise_floor:
-            raise ValueError(
+            raise SingularError(
                 "Fitting the mixture model failed because some components have ill-defined "
                 "empirical covariance (for instance caused by singleton or collapsed samples). "
                 "Try to decrease the number of components, increase reg_covar, or scale the input "

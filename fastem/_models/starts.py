@@ -54,14 +54,14 @@ class Split:
             return np.zeros(len(rows.X), np.intp), self.means
         units = natural_units(shape, rows.summary.variance) if self.units is None else self.units
         if self.means is not None:
-            return _nearest(rows, self.means, units), self.means
+            return nearest(rows, self.means, units), self.means
         if self.method == "kmeans":
             start = CentreStart(self.n_components, plus_plus_centres, self.search)
             return _kmeans_labels(rows.rescaled(units), start, rng), None
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
         # Random responsibilities would put every mean on the data's own, where EM stalls.
-        return _nearest(rows, seeds, units), None if self.method == "random" else seeds
+        return nearest(rows, seeds, units), None if self.method == "random" else seeds
 
 
 def natural_units(shape: Shape, variance: Array) -> Array:
@@ -78,7 +78,7 @@ def _one_vague_row_each(starved: Array, moments: Moments, rows: Rows) -> Moments
     return Moments(shape, counts, moments.means, scatter)
 
 
-def _nearest(rows: Rows, means: Array, units: Array) -> Array:
+def nearest(rows: Rows, means: Array, units: Array) -> Array:
     factors = np.broadcast_to(1 / units, means.shape)
     return Gaussians(SHAPES["diag"], np.zeros(len(means)), means, factors).rough_labels(
         rows.X, rows.dtype

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
+from fastem._data.gaps import IncompleteRows
 from fastem._data.rows import Rows
 from fastem._models.posterior import Linear
 from fastem._models.sources import IndependentSources, SharedSources
-from tests.reference import assert_close, condition
+from tests.reference import assert_close, condition, with_gaps
 
 
 def random_model(n_subspaces, n_states, n_features, n_sources, noise=0.5):
@@ -62,7 +63,8 @@ def dense(params, X):
 
 
 def sums_of(params, X, weights):
-    first, *others = (params.sums(block) for block in Rows(X, weights).blocks())
+    rows = (IncompleteRows if np.isnan(X).any() else Rows)(X, weights)
+    first, *others = (params.sums(block) for block in rows.blocks())
     return sum(others, first)
 
 
@@ -184,3 +186,30 @@ def test_mean_field_gives_the_bound_of_the_q_that_it_describes():
         assert bound == pytest.approx(expected, rel=1e-9)
     gaps = dense(params, X)[0] - params.infer(X, "evidence")
     assert 0 < gaps.min() < gaps.mean() < 0.1
+
+
+@pytest.mark.parametrize("size", SIZES[1:], ids=str)
+@pytest.mark.parametrize("share", [0.05, 0.6])
+def test_exact_passes_with_gaps(size, share):
+    params = random_model(*size)
+    X, weights = rows_from(params, 301)
+    X = with_gaps(X, share)
+    X[7] = np.nan
+    check_exact(params, X, weights * ~np.isnan(X).all(axis=1))
+
+
+def test_mean_field_with_gaps_is_that_of_the_features_left():
+    params = independent(random_model(1, 1, 8, 3), 2, False)
+    X, weights = rows_from(params, 70)
+    X = with_gaps(X, 0.3)
+    for name in ("evidence", "sources", "probabilities"):
+        for x, found in zip(X, params.infer(X, name), strict=True):
+            seen = ~np.isnan(x)
+            rest = Linear(
+                params.mixing[:, seen], params.means[:, seen], params.noise[:, seen], params.sources
+            )
+            assert_close(found, rest.infer(x[None, seen], name)[0], 1e-9)
+    gaussian = independent(params, 1, False)
+    check_regression(
+        sums_of(gaussian, X, weights), gaussian, X, weights, dense(gaussian, X)[1], 1e-10
+    )

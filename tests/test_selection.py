@@ -1,0 +1,94 @@
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from sklearn.datasets import load_iris
+
+from fastem import GaussianMixture, MixtureSelector, plot
+from tests.reference import assert_close, blobs, with_gaps
+
+X = blobs(900, 3, 4, separation=9)[0]
+
+
+def test_iris_gets_mclusts_choice_among_these_shapes():
+    iris = load_iris(as_frame=True).data
+    selector = MixtureSelector(range(1, 6), random_state=0).fit(iris)
+    assert selector.best_params_ == {"n_components": 2, "covariance_type": "full"}
+    assert selector.bic(iris) == pytest.approx(574.018, abs=0.01)
+    table = pd.DataFrame(selector.results_)
+    assert len(table) == 20
+    best = table.iloc[selector.best_index_]
+    assert (best.bic, best.icl, best.aic) == pytest.approx(
+        (selector.bic(iris), selector.icl(iris), selector.aic(iris))
+    )
+    np.testing.assert_array_equal(selector.predict(iris), selector.best_estimator_.predict(iris))
+    assert selector.marginal("petal width (cm)").n_features_in_ == 1
+    ax = plot.selection(selector, ax=Figure().add_subplot())
+    assert ax.lines[-1].get_xydata().tolist() == [[2, best.bic]]
+    assert plot.components(selector, iris, ax=ax) is ax
+
+
+@pytest.mark.parametrize(
+    "rows", [X, with_gaps(X, 0.1), X * [1e-8, 1, 1e8] + 1e2], ids=["plain", "gaps", "units"]
+)
+@pytest.mark.parametrize("criterion", ["bic", "icl", "heldout"])
+def test_the_true_size_is_found(criterion, rows):
+    selector = MixtureSelector([2, 3, 4, 8], "full", criterion, random_state=0).fit(rows)
+    assert selector.best_params_["n_components"] == 4
+    model = selector.best_estimator_
+    before = model.bic(rows)
+    assert before - model.set_params(warm_start=True, tol=1e-10).fit(rows).bic(rows) < 0.1
+
+
+def test_weights_count_as_rows():
+    counts = np.arange(len(X)) % 3
+    selector = MixtureSelector(4, ["tied", "diag"], random_state=0)
+    expected = selector.fit(np.repeat(X, counts, axis=0)).results_["bic"]
+    assert_close(selector.fit(X, sample_weight=counts).results_["bic"], expected, 1e-5)
+
+
+@pytest.mark.parametrize("extra", [[], [np.ones(306)]], ids=["plain", "a constant column"])
+def test_a_collapsed_fit_is_never_chosen(extra):
+    rows = np.r_[np.random.default_rng(0).normal(size=(300, 2)), np.full((6, 2), 4.0)]
+    selector = MixtureSelector(range(1, 4), ["full", "diag"], random_state=0)
+    results = selector.fit(np.column_stack([rows, *extra])).results_
+    assert results["collapsed"][np.nanargmin(results["bic"])]
+    assert not results["collapsed"][selector.best_index_]
+    assert selector.best_estimator_.covariances_[:, 0].max(axis=None) > 0.1
+    with pytest.raises(ValueError, match="Every candidate collapsed"):
+        MixtureSelector(2, "full", reg_covar=0).fit(np.repeat(rows[:3], 5, axis=0))
+
+
+@pytest.mark.parametrize("sizes", [[1, 2, 3], [4, 5]])
+def test_a_best_size_at_the_edge_is_warned_of(sizes):
+    with pytest.warns(UserWarning, match="edge"):
+        MixtureSelector(sizes, "full", random_state=0).fit(X)
+
+
+def test_progress(capsys):
+    MixtureSelector(4, verbose=True).fit(X)
+    assert "4/4" in capsys.readouterr().err
+    MixtureSelector(4, verbose=False).fit(X)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"n_components": [0, 1]}, "positive integers"),
+        ({"n_components": range(1, 10**12)}, "10,000"),
+        ({"n_components": 1000}, "n_samples=900"),
+        ({"covariance_type": "round"}, "covariance_type"),
+        ({"criterion": "heldout", "validation_fraction": 0.9999}, "validation_fraction"),
+    ],
+)
+def test_bad_arguments(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        MixtureSelector(**options).fit(X)
+
+
+def test_icl_adds_the_surprise_of_the_labels():
+    model = GaussianMixture(6, random_state=0).fit(X)
+    assert_close(
+        model.icl(X), model.bic(X) - 2 * np.log(model.predict_proba(X).max(axis=1)).sum(), 1e-12
+    )
