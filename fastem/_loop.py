@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -25,7 +25,12 @@ class Data(Protocol):
     @property
     def total_weight(self) -> float: ...
 
-    def blocks(self) -> Iterable[Any]: ...
+
+def add_up(data: Any, function: Callable[[Any], Any]) -> Any:
+    """The one reduction. Data either has `blocks()`, or knows how to `add_up` over them itself."""
+    if hasattr(data, "add_up"):
+        return data.add_up(function)
+    return functools.reduce(operator.add, map(function, data.blocks()))
 
 
 class Model(Protocol[Params]):
@@ -108,9 +113,8 @@ class Loop:
                 if temperature != last_temperature:  # the bounds cannot be compared
                     bound, last_temperature = -math.inf, temperature
                 heat = {} if temperature == 1 else {"temperature": temperature}
-                shares = (model.e_step(params, block, **heat) for block in data.blocks())
                 try:
-                    statistics = functools.reduce(operator.add, shares)
+                    statistics = add_up(data, functools.partial(model.e_step, params, **heat))
                 except ValueError as error:  # many functions refuse NaN, but cannot say whose it is
                     if has_nan(params):
                         raise _blame(params, last_statistics, math.nan, iteration) from error
@@ -139,7 +143,9 @@ class Loop:
     ) -> Result[Params]:
         """The best of `n_init` restarts."""
         with serial_blas():
-            results = (self.climb(model, data, model.initialize(data, rng)) for _ in range(n_init))
+            results: list[Result[Params]] = []
+            while len(results) < n_init and not (results and results[-1].stop_reason == "callback"):
+                results.append(self.climb(model, data, model.initialize(data, rng)))
             return max(results, key=lambda result: result.bound)
 
     def _progress_bar(self) -> contextlib.AbstractContextManager[Any]:

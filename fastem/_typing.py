@@ -1,6 +1,6 @@
 """Type aliases shared by every layer."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Seed: TypeAlias = int | np.random.RandomState | None
+T = TypeVar("T")
 
 # A value of `simd.VectorType`. It exists only inside compiled code.
 Vector: TypeAlias = Any

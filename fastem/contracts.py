@@ -17,7 +17,7 @@ __all__ = ["check_model"]
 
 @dataclass(frozen=True)
 class _Chain:
-    parts: list[Data]
+    parts: list[Any]
 
     @property
     def total_weight(self) -> float:

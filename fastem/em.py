@@ -1,5 +1,6 @@
 """EM for any model: coordinate ascent on a lower bound of the log-likelihood."""
 
+import functools
 import inspect
 import math
 import warnings
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state, check_scalar
 
+from fastem._data.chunks import Chunk
+from fastem._data.stream import Stream, as_chunks, survey
 from fastem._data.validation import check_sample_weight
 from fastem._loop import Loop, Model, NaNError, Params, Result, Step, gain_below, has_nan
 from fastem._typing import Array, Seed
@@ -33,6 +36,8 @@ __all__ = [
 class Table:
     """What a model is given as `data` and as a `block`: read-only rows `X`, and their `weights`."""
 
+    indices: slice | Array = slice(None)  # in `data`: which of the rows these are, if a sample
+
     def __init__(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> None:
         self.X: Array = np.asarray(X).view()
         if self.X.ndim == 0 or len(self.X) == 0:
@@ -46,6 +51,42 @@ class Table:
 
     def blocks(self) -> Iterator[Self]:
         yield self
+
+
+@dataclass(frozen=True)
+class _Tables:
+    """Rows that are read a chunk at a time."""
+
+    stream: Stream
+
+    @property
+    def total_weight(self) -> float:
+        return self.stream.tally.total_weight
+
+    def add_up(self, function: Callable[[Table], Any]) -> Any:
+        return self.stream.sum(functools.partial(_on_table, function))
+
+
+def _on_table(function: Callable[[Table], Any], chunk: Chunk) -> Any:
+    return function(Table(chunk.X, chunk.weights))
+
+
+def _as_data(X: Any, sample_weight: ArrayLike | None) -> Table | _Tables:
+    if isinstance(X, Stream):
+        return _Tables(X)
+    if (chunks := as_chunks(X, sample_weight, is_table=False)) is None:
+        return Table(X, sample_weight)
+    reader = chunks.reader(is_table=False)
+    return _Tables(Stream(chunks, reader, survey(chunks, reader, lambda chunk: None)[0]))
+
+
+def _starting_table(data: Table | _Tables, rng: np.random.RandomState) -> Table:
+    if isinstance(data, Table):
+        return data
+    X, weights, indices = data.stream.sample(1024, rng)
+    table = Table(X, weights)
+    table.indices = indices
+    return table
 
 
 class Statistics(SimpleNamespace):
@@ -97,7 +138,7 @@ class _Watch:
 
 def fit(
     model: Model[Params],
-    X: ArrayLike,
+    X: Any,
     sample_weight: ArrayLike | None = None,
     *,
     start: Params | None = None,
@@ -115,8 +156,9 @@ def fit(
     Parameters
     ----------
     model : Model
-    X : array
-        Rows along the first axis, of any shape and dtype. The model sees them as a `Table`.
+    X : array, or data that is read a block at a time
+        Rows along the first axis, of any shape and dtype. The model sees them as a `Table`. If
+        they are read in blocks, `initialize` is given a weighted sample.
     sample_weight : array of shape (n_rows,), optional
     start : optional
         Parameters to start from, once, in place of `model.initialize`.
@@ -151,15 +193,18 @@ def fit(
         On Ctrl-C. Its `result` has the parameters of the last whole iteration.
     """
     _check_arguments(model, n_init, max_iter, tol, temperatures)
-    data, rng = Table(X, sample_weight), check_random_state(random_state)
+    data, rng = _as_data(X, sample_weight), check_random_state(random_state)
     if fall_tol is None:
-        fall_tol = 1e-5 if data.X.dtype == np.float32 else 1e-9
+        head = data.X if isinstance(data, Table) else np.asarray(data.stream.chunks.head)
+        fall_tol = 1e-5 if head.dtype == np.float32 else 1e-9
     results: list[Result[Params]] = []
     watch = None
     try:
         for _ in range(n_init if start is None else 1):
             watch = _Watch(
-                model.initialize(data, rng) if start is None else start, fall_tol, callback
+                model.initialize(_starting_table(data, rng), rng) if start is None else start,
+                fall_tol,
+                callback,
             )
             loop = Loop(max_iter, gain_below(tol), int(verbose), watch, temperatures)
             result = loop.climb(model, data, watch.params)

@@ -41,7 +41,7 @@ def test_gaussian_mixtures(estimator, shape, kind):
     rows = kind(with_gaps(X, 0.2 * kind.has_gaps))
     regulariser = Regulariser.for_rows(rows, SHAPES[shape], 0)
     model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
-    model = replace(model, start=for_rows(Split(3, "kmeans"), rows, 3, is_random=False))
+    model = replace(model, start=for_rows(Split(3, "kmeans"), rows))
     check_model(model, rows.X, make_data=kind, follows_units=not hasattr(model, "prior"), tol=1e-12)
 
 

@@ -82,7 +82,7 @@ class IncompleteRows(Rows):
 
     def completed(self, X: Array) -> Rows:
         filled = Rows(X, self.weights, self.dtype)
-        filled.summary = self.summary
+        filled.summary, filled.indices = self.summary, self.indices
         return filled
 
     def _origin(self) -> Array:
@@ -117,3 +117,7 @@ class IncompleteRows(Rows):
         part = Rows(self.X, weights, dtype)
         part.summary = self.summary
         return part
+
+
+def rows_of(X: Array, weights: Array | None, has_gaps: bool, dtype: DType | None = None) -> Rows:
+    return (IncompleteRows if has_gaps else Rows)(X, weights, dtype)

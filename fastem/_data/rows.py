@@ -2,9 +2,10 @@
 
 import copy
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple, Self
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,10 +14,13 @@ from fastem._kernels.mixture import RawMoments, mixture_pass
 from fastem._kernels.moments import PRODUCTS
 from fastem._kernels.packing import Batch
 from fastem._kernels.processor import aligned, strip_height, strip_rows
-from fastem._typing import Array, DType
+from fastem._typing import Array, DType, T
 
 # Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
 _VIEW_SIZE, _COPY_SIZE = 2**24, 2**18
+
+# With fewer rows, sorting them costs more than pruning saves.
+_LEAST_ROWS_TO_SORT = 4096
 
 # Spreads whose squares, and the reciprocals of those, are far from overflow.
 _SPREAD_RANGE = {np.dtype(np.float32): (1e-10, 1e10), np.dtype(np.float64): (1e-140, 1e140)}
@@ -116,17 +120,64 @@ class Packed(Block):
         return self.strips[strip, : len(self.centre), lane].astype(np.float64)
 
 
-class Rows:
+class Dataset(ABC):
     """A validated table, its weights, and the precision in which it is worked on."""
 
+    head: Any  # anything with its columns
+    n_rows: int
+    n_features: int
+    n_weighted: int  # rows of positive weight
+    total_weight: float
+    lightest: float  # the least positive weight, in units of `weight_unit`
+    dtype: DType
+    summary: Summary
     has_gaps = False
 
+    @abstractmethod
+    def widened(self) -> Self:
+        """The same rows, to be worked on in float64."""
+
+    @abstractmethod
+    def sum(self, function: Callable[["Rows"], T]) -> T:
+        """The sum of `function` over parts that are in memory, and have the whole's summary."""
+
+    @abstractmethod
+    def map(self, function: Callable[[Array], Array]) -> Any:
+        """The results for every row, which are lazy if the rows are."""
+
+    @abstractmethod
+    def sample(self, n_clusters: int, rng: np.random.RandomState) -> "Rows":
+        """Rows in memory from which to start."""
+
+    @abstractmethod
+    def sort_by(self, labels: Callable[[Array], Array]) -> None:
+        """Put rows with the same label together, if that would let passes skip enough."""
+
+    @property
+    def weight_unit(self) -> float:
+        return self.total_weight / self.n_weighted
+
+    def describe_count(self) -> str:
+        left_out = "" if self.n_weighted == self.n_rows else " (not counting rows of weight zero)"
+        return f"{self.n_weighted}{left_out}"
+
+    def in_safe_precision(self) -> Self:
+        """These rows, in float64 if their squares or weights would not fit in float32."""
+        is_extreme = _outside_range(self.summary.reach, self.dtype).any() or self.lightest < 1e-15
+        return self.widened() if is_extreme else self
+
+
+class Rows(Dataset):
+    """A table in memory."""
+
+    indices: slice | Array = slice(None)  # which of the user's rows these are
+
     def __init__(self, X: Array, weights: Array | None = None, dtype: DType | None = None) -> None:
-        self.X, self.n_features = X, X.shape[1]
+        self.X = self.head = X
+        self.n_rows, self.n_features = X.shape
         self.dtype = float_type(X) if dtype is None else dtype
         self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
         self.total_weight = float(len(X) if weights is None else weights.sum())
-        self.weight_unit = self.total_weight / self.n_weighted
         self.relative_weights: Array | None = None  # if all are equal
         if weights is not None and weights.min() < weights.max():
             # A positive weight must not underflow to zero.
@@ -140,12 +191,17 @@ class Rows:
         relative = np.ones(len(self.X)) if self.relative_weights is None else self.relative_weights
         return relative * self.weight_unit
 
-    def describe_count(self) -> str:
-        left_out = "" if self.n_weighted == len(self.X) else " (not counting rows of weight zero)"
-        return f"{self.n_weighted}{left_out}"
+    @functools.cached_property
+    def lightest(self) -> float:  # type: ignore[override]
+        weights = self.relative_weights
+        return 1.0 if weights is None else float(weights.min(where=weights > 0, initial=1))
 
     @functools.cached_property
-    def summary(self) -> Summary:
+    def summary(self) -> Summary:  # type: ignore[override]
+        return self.summarise()[0]
+
+    def summarise(self) -> tuple[Summary, Array]:
+        """The summary of these rows alone, and the weight with which each feature was seen."""
         weights, origin = self.relative_weights, self._origin()
         linear, square, reach, counts = np.zeros((4, self.n_features))
         for rows, batch in batches(self.X, float_type(self.X)):
@@ -154,28 +210,27 @@ class Rows:
             )
             linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]
             reach = np.maximum(reach, sums[2])
-        if (outside := _outside_range(reach, np.dtype(np.float64))).any():
-            column = outside.argmax()
-            raise ValueError(
-                f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "
-                "to be squared in float64. Rescale it."
-            )
-        offset = linear / counts
-        return Summary(origin + offset, np.maximum(square / counts - offset**2, 0), reach)
+        check_reach(reach)
+        offset, second = (each / np.where(counts > 0, counts, 1) for each in (linear, square))
+        summary = Summary(np.nan_to_num(origin) + offset, np.maximum(second - offset**2, 0), reach)
+        return summary, counts * self.weight_unit
 
     def _origin(self) -> Array:
         weights = self.relative_weights
         return self.X[0 if weights is None else weights.argmax()].astype(np.float64)
 
-    def in_safe_precision(self) -> Self:
-        """These rows, in float64 if their squares or weights would not fit in float32."""
-        weights, is_extreme = (
-            self.relative_weights,
-            _outside_range(self.summary.reach, self.dtype).any(),
-        )
-        if weights is not None:
-            is_extreme |= weights.min(where=weights > 0, initial=1) < 1e-15
-        return self.widened() if is_extreme else self
+    def sum(self, function: Callable[["Rows"], T]) -> T:
+        return function(self)
+
+    def map(self, function: Callable[[Array], Array]) -> Array:
+        return function(self.X)
+
+    def sample(self, n_clusters: int, rng: np.random.RandomState) -> Self:
+        return self
+
+    def sort_by(self, labels: Callable[[Array], Array]) -> None:
+        if self.n_weighted >= _LEAST_ROWS_TO_SORT:
+            self.sort(labels(self.X))
 
     def widened(self) -> Self:
         other = self._unpacked_twin()
@@ -215,9 +270,10 @@ class Rows:
 
     def rough_centre(self) -> Array:
         """The median of a few rows, which is exact for a constant feature, and takes no pass."""
-        weights = self.relative_weights
-        rows = np.arange(len(self.X)) if weights is None else np.flatnonzero(weights)
-        return np.median(self.X[rows[:: 1 + len(rows) // 32]].astype(np.float64), axis=0)
+        some: Any = slice(None, None, 1 + self.n_weighted // 32)
+        if self.relative_weights is not None:
+            some = np.flatnonzero(self.relative_weights)[some]
+        return np.median(self.X[some].astype(np.float64), axis=0)
 
     def unpacked_blocks(self, centre: Array) -> Iterator[Block]:
         """For a single pass, which would not repay a packed copy."""
@@ -233,6 +289,11 @@ class Rows:
             weights[-1] = 0
             weights.ravel()[: batch.n_rows] = 1 if relative is None else relative
             yield Block(batch, weights, unit, unit * weights.sum(dtype=np.float64), centre)
+
+    def passing_blocks(self) -> Iterator[Block]:
+        """For one pass, as a part of more rows."""
+        blocks = self.blocks() if self.has_gaps else self.unpacked_blocks(self.summary.mean)
+        return (replace(block, is_most=False) for block in blocks)
 
     def sort(self, labels: Array) -> None:
         self.pack(labels)
@@ -267,6 +328,16 @@ class Rows:
         places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
         packing.sort_places(labels, places)
         return places
+
+
+def check_reach(reach: Array) -> Array:
+    if (outside := _outside_range(reach, np.dtype(np.float64))).any():
+        column = outside.argmax()
+        raise ValueError(
+            f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "
+            "to be squared in float64. Rescale it."
+        )
+    return reach
 
 
 def _outside_range(reach: Array, dtype: DType) -> Array:

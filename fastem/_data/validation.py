@@ -21,7 +21,7 @@ def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     They are finite, but for gaps if the estimator takes them.
     """
     table = as_table(X, estimator, min_rows)
-    check_cells(table, estimator)
+    check_cells(table, takes_gaps(estimator))
     return table
 
 
@@ -50,8 +50,12 @@ def as_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     return table
 
 
-def check_cells(table: Array, estimator: Any = None) -> bool:
-    """Refuse infinities, and gaps unless the estimator takes them. Say whether there are gaps."""
+def takes_gaps(estimator: Any) -> bool:
+    return getattr(estimator, "_takes_gaps", False)
+
+
+def check_cells(table: Array, may_have_gaps: bool) -> bool:
+    """Refuse infinities, and perhaps gaps. Say whether there are gaps."""
     if table.dtype.kind != "f" or (
         table.size < 50_000 and np.isfinite(table).all() and table.itemsize <= 8
     ):
@@ -64,7 +68,7 @@ def check_cells(table: Array, estimator: Any = None) -> bool:
                 if np.isinf(part).any():
                     raise ValueError("Input X contains infinity or a value too large for float64.")
                 has_gaps |= bool(np.isnan(part).any())
-    if has_gaps and not getattr(estimator, "_takes_gaps", False):
+    if has_gaps and not may_have_gaps:
         raise ValueError(
             "Input X contains NaN, or null or masked cells. GaussianMixture and the linear models "
             "take those as missing values, and their impute method fills them in."
@@ -99,7 +103,10 @@ def check_features(features: Any, n_features: int, names: Array | None) -> Array
     return np.array(positions)
 
 
-def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Array | None:
+def check_sample_weight(
+    sample_weight: ArrayLike | None, n_rows: int, is_part: bool = False
+) -> Array | None:
+    """One float64 for each row. Those of a part of the rows may all be zero, or tiny."""
     if sample_weight is None:
         return None
     weights = np.ma.asarray(sample_weight, dtype=np.float64).filled(np.nan)
@@ -111,9 +118,9 @@ def check_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Array |
         raise ValueError(f"sample_weight is negative in row {weights.argmin()}.")
     if not np.isfinite(weights).all():
         raise ValueError("sample_weight contains NaN, infinity or masked values.")
-    if not weights.any():
+    if not (is_part or weights.any()):
         raise ValueError("sample_weight is zero in every row: at least one must be non-zero.")
-    if not 1e-100 < weights.max() < 1e100:
+    if not (is_part or weights.max() > 1e-100) or weights.max() >= 1e100:
         raise ValueError(f"The largest sample_weight is {weights.max():.0e}. Rescale the weights.")
     return weights
 

@@ -8,33 +8,66 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastem._data.gaps import IncompleteRows, first_seen
-from fastem._data.rows import Rows, weighted_sum
-from fastem._data.validation import as_table, check_cells, check_sample_weight, check_table
+from fastem._data.chunks import column_names
+from fastem._data.gaps import first_seen, rows_of
+from fastem._data.rows import Dataset, Rows
+from fastem._data.stream import StreamedRows, as_chunks
+from fastem._data.validation import (
+    as_table,
+    check_cells,
+    check_sample_weight,
+    check_table,
+    takes_gaps,
+)
 from fastem._typing import Array
 
 REFINE_CONSTRAINT = [StrOptions({"auto"}), "boolean"]
 
 
-def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
+def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Dataset:
     """Check the estimator's arguments and the data, and change nothing: a fit may yet fail."""
     estimator._validate_params()
+    if (chunks := as_chunks(X, sample_weight)) is None:
+        return rows_in_memory(estimator, X, sample_weight, min_rows)
+    if np.ndim(chunks.head) != 2 or np.shape(chunks.head)[1] == 0:
+        raise ValueError(
+            f"Expected 2D blocks of rows, but a row has shape {np.shape(chunks.head)[1:]}."
+        )
+    validate_data(BaseEstimator(), chunks.head, skip_check_array=True)
+    rows = StreamedRows(chunks, takes_gaps(estimator))
+    if rows.n_rows < min_rows:
+        raise ValueError(f"X has {rows.n_rows} sample, and a minimum of {min_rows} is required.")
+    _refuse_unseen(rows.is_unseen, chunks.head, rows)
+    return rows
+
+
+def rows_in_memory(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
     table = as_table(X, estimator, min_rows)
-    has_gaps = check_cells(table, estimator)
-    remember_columns(BaseEstimator(), X, table)  # some column names are refused
-    weights = check_sample_weight(sample_weight, len(table))
-    if not has_gaps:
-        return Rows(table, weights)
-    if (is_empty := np.isnan(first_seen(table, weights))).any():
-        name = list(getattr(X, "columns", range(table.shape[1])))[is_empty.argmax()]
-        where = "" if weights is None else " in any row that has weight"
+    has_gaps = check_cells(table, takes_gaps(estimator))
+    rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_gaps)
+    rows.head = X if hasattr(X, "columns") else table
+    remember_columns(BaseEstimator(), rows)  # some column names are refused
+    if has_gaps:
+        _refuse_unseen(np.isnan(first_seen(table, rows.relative_weights)), X, rows)
+    return rows
+
+
+def _refuse_unseen(is_unseen: Array, X: Any, rows: Dataset) -> None:
+    if is_unseen.any():
+        name = (column_names(X) or range(rows.n_features))[is_unseen.argmax()]
+        where = "" if rows.n_weighted == rows.n_rows else " in any row that has weight"
         raise ValueError(f"Column {name!r} of X has no observed value{where}. Drop it.")
-    return IncompleteRows(table, weights)
 
 
-def remember_columns(estimator: Any, X: Any, table: Array) -> None:
+def remember_columns(estimator: Any, rows: Dataset) -> None:
     """Set `n_features_in_` and `feature_names_in_`."""
-    validate_data(estimator, X if hasattr(X, "columns") else table, skip_check_array=True)
+    validate_data(estimator, rows.head, skip_check_array=True)
+
+
+def check_same_columns(estimator: Any, rows: Dataset) -> None:
+    """For a fit that goes on from the current attributes."""
+    if hasattr(rows.head, "columns") and hasattr(estimator, "feature_names_in_"):
+        validate_data(estimator, rows.head, reset=False, skip_check_array=True)
 
 
 def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
@@ -55,9 +88,3 @@ def checked_table(estimator: Any, X: Any, n_features: int) -> Array:
             f"{n_features} features as input."
         )
     return table
-
-
-def weighted_total(values: Array, sample_weight: ArrayLike | None) -> tuple[float, float]:
-    """The weighted sum of one value for each row, and the sum of the weights."""
-    weights = check_sample_weight(sample_weight, len(values))
-    return weighted_sum(values, weights), len(values) if weights is None else float(weights.sum())

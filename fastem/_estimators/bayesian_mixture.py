@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import mixture
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._data.validation import check_parameter
+from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.bayesian_mixture import Posterior, VariationalModel
 from fastem._models.conjugate import Belief
@@ -122,6 +123,7 @@ covariance_prior_
         )
         self.refine = refine
 
+    @by_blocks
     def score_samples(self, X: Any, *, predictive: bool = False) -> Array:
         """The log density of each row under the mixture that `sample` draws from.
 
@@ -134,26 +136,26 @@ covariance_prior_
         terms = posterior.belief.predictive(posterior.factors)
         return self._density().student_log_density(table, *terms)
 
-    def _plan(self, rows: Rows) -> Plan:
-        self._check_row_count(rows)
+    def _plan(self, rows: Dataset) -> Plan:
         prior, start = self._checked_prior(rows), self._start(rows)
 
-        def build_model(rows: Rows, regulariser: Regulariser) -> VariationalModel:
+        def build_model(rows: Dataset, regulariser: Regulariser) -> VariationalModel:
             return VariationalModel(*prior.complete(rows, regulariser), start)
 
         is_random = isinstance(self.init_params, str)
         return Plan(build_model, is_random, bound_unit=rows.total_weight)
 
-    def _start(self, rows: Rows) -> Start | Posterior:
+    def _start(self, rows: Dataset) -> Start | Posterior:
         if not self._is_warm():
+            self._check_row_count(rows)
             split = Split(
                 int(self.n_components), self._split_method(rows), search=bool(self.refine)
             )
-            return for_rows(split, rows, split.n_components, isinstance(split.method, str))
+            return for_rows(split, rows)
         self._check_warm_size(rows)
         return self._posterior()
 
-    def _checked_prior(self, rows: Rows) -> PartialPrior:
+    def _checked_prior(self, rows: Dataset) -> PartialPrior:
         if self.mean_prior is not None:
             check_parameter(self.mean_prior, "mean_prior", (rows.n_features,))
         if self.covariance_prior is not None:

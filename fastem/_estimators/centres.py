@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
 
-from fastem._data.rows import Rows, float_type
+from fastem._data.rows import Dataset, Rows, float_type, weighted_sum
 from fastem._data.validation import check_parameter
-from fastem._estimators.base import fitting_rows, scoring_table
+from fastem._estimators.base import remember_columns, scoring_table
+from fastem._estimators.blockwise import by_blocks
+from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._models.kmeans import neighbours
 from fastem._models.seeding import CentreStart, Seeder, plus_plus_centres, random_centres
+from fastem._models.stepwise import move_centres
 from fastem._typing import Array, DType
 
 
-def prepare(
-    estimator: Any, X: Any, sample_weight: ArrayLike | None
-) -> tuple[Rows, CentreStart, int]:
-    """The checked rows, how to start, and how many times."""
-    rows = fitting_rows(estimator, X, sample_weight, min_rows=1)
+def prepare(estimator: Any, rows: Dataset) -> tuple[CentreStart, int]:
+    """How to start, and how many times."""
     n_clusters, init, n_init = int(estimator.n_clusters), estimator.init, estimator.n_init
     if rows.n_weighted < n_clusters:
         raise ValueError(f"n_samples={rows.describe_count()} should be >= n_clusters={n_clusters}.")
@@ -41,8 +42,8 @@ def prepare(
                 stacklevel=3,
             )
         seeder, usual_n_init, n_init = lambda *_: centres, 1, 1
-    start = CentreStart(n_clusters, seeder, refine)
-    return rows.in_safe_precision(), start, usual_n_init if n_init == "auto" else n_init
+    start = CentreStart(n_clusters, seeder, refine, not (isinstance(init, str) or callable(init)))
+    return start, usual_n_init if n_init == "auto" else n_init
 
 
 def _call_init(init: Any, rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Array:
@@ -66,6 +67,39 @@ def _check_centres(centres: ArrayLike, n_clusters: int, n_features: int) -> Arra
     return check_parameter(centres, "init", (n_clusters, n_features))
 
 
+def take_step(
+    estimator: Any, batch: Instalment, centres: Array, means: Array, counts: Array
+) -> None:
+    """The end of `partial_fit`, given the clusters that the batch has about `centres`."""
+    even = (np.full(len(centres), 1 / len(centres)),)
+    shares = check_parameter(
+        getattr(estimator, "running_statistics_", even)[0], "running_statistics_", counts.shape
+    )
+    centres, shares = move_centres(centres, shares, means, counts, batch.step)
+    rows = batch.rows
+    dtype = (
+        rows.dtype if batch.is_first else float_type(rows.X, np.asarray(estimator.cluster_centers_))
+    )
+    found = neighbours(rows.widened(), centres, "labels", "errors")
+    if batch.is_first:
+        remember_columns(estimator, rows)
+    remember_rows(estimator, rows, batch.seen_weight)
+    estimator.cluster_centers_, estimator.running_statistics_ = centres.astype(dtype), (shares,)
+    estimator.labels_, estimator.inertia_ = found.labels, weighted_sum(found.errors, rows.weights)
+    estimator.n_iter_ = 1 + (0 if batch.is_first else getattr(estimator, "n_iter_", 0))
+    estimator._n_features_out = len(centres)
+
+
+def current_centres(estimator: Any, batch: Instalment) -> Array:
+    """Where a step of `partial_fit` starts."""
+    if not batch.is_first:
+        return check_parameter(
+            estimator.cluster_centers_, "cluster_centers_", np.shape(estimator.cluster_centers_)
+        )
+    rows = batch.rows.widened()
+    return prepare(estimator, rows)[0].centres(rows, check_random_state(estimator.random_state))
+
+
 def warn_if_unoccupied(n_occupied: int, n_clusters: int) -> None:
     if n_occupied < n_clusters:
         warnings.warn(
@@ -83,7 +117,8 @@ def scoring_input(estimator: Any, X: Any) -> tuple[Array, Array, DType]:
     return table, check_parameter(given, "cluster_centers_", given.shape), float_type(table, given)
 
 
-def measure(estimator: Any, X: Any, wanted: str) -> Array:
+@by_blocks
+def measure(estimator: Any, X: Any, *, wanted: str) -> Array:
     """One field of `Neighbours` for the estimator's centres."""
     table, centres, dtype = scoring_input(estimator, X)
     found = getattr(neighbours(Rows(table, dtype=dtype), centres, wanted), wanted)

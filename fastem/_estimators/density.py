@@ -10,11 +10,15 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._data.validation import check_labels
-from fastem._estimators.base import weighted_total
+from fastem._estimators.blockwise import weighted_total
 from fastem._loop import Result
 from fastem._typing import Array, Seed
+
+
+def _log_density(estimator: Any, X: Any) -> Array:
+    return estimator.score_samples(X)
 
 
 class DensityMethods:
@@ -25,20 +29,27 @@ class DensityMethods:
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """The weighted mean log density."""
-        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
+        log_likelihood, total_weight = weighted_total(self, _log_density, X, sample_weight)
         return log_likelihood / total_weight
 
     def _record(self, result: Result[Any], bound_unit: float = 1.0) -> None:
         self.converged_, self.n_iter_ = result.converged, len(result.bounds)
         self.lower_bound_ = result.bound * bound_unit
         self.lower_bounds_ = [bound * bound_unit for bound in result.bounds]
-        if not result.converged and self.max_iter > 0:
+        if result.stop_reason == "max_iter" and self.max_iter > 0:
             warnings.warn(
                 "Best performing initialization did not converge. Try different init parameters, "
                 "or increase max_iter, tol, or check for degenerate data.",
                 ConvergenceWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
+
+    def _record_step(self, bound: float, is_first: bool) -> None:
+        """For `partial_fit`."""
+        history = [] if is_first else getattr(self, "lower_bounds_", [])
+        history.append(bound)
+        self.converged_, self.n_iter_ = False, len(history)
+        self.lower_bound_, self.lower_bounds_ = bound, history
 
     def _sampler(self, n_samples: int, random_state: Seed) -> np.random.Generator:
         if not isinstance(n_samples, Integral) or n_samples < 1:
@@ -61,17 +72,18 @@ class MixtureMethods(DensityMethods):
         """`fit`, then `predict` on the same rows."""
         return self.fit(X, y, sample_weight).predict(X)
 
-    def _check_row_count(self, rows: Rows) -> None:
+    def _check_row_count(self, rows: Dataset) -> None:
         if rows.n_weighted < self.n_components:
             raise ValueError(
                 f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
                 f"n_samples = {rows.describe_count()}"
             )
 
-    def _split_method(self, rows: Rows) -> str | Array:
+    def _split_method(self, rows: Dataset) -> str | Array:
         if isinstance(self.init_params, str):
             return self.init_params
-        return check_labels(self.init_params, self.n_components, len(rows.X), rows.relative_weights)
+        weights = getattr(rows, "relative_weights", None)  # a stream's are not to hand
+        return check_labels(self.init_params, self.n_components, rows.n_rows, weights)
 
 
 class InformationCriteria:
@@ -81,11 +93,11 @@ class InformationCriteria:
 
     def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The Bayesian information criterion; lower is better. Weights count as rows."""
-        log_likelihood, total_weight = weighted_total(self.score_samples(X), sample_weight)
+        log_likelihood, total_weight = weighted_total(self, _log_density, X, sample_weight)
         return -2 * log_likelihood + self._n_parameters() * math.log(total_weight)
 
     def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """Akaike's information criterion; lower is better. Weights count as rows."""
         return (
-            -2 * weighted_total(self.score_samples(X), sample_weight)[0] + 2 * self._n_parameters()
+            -2 * weighted_total(self, _log_density, X, sample_weight)[0] + 2 * self._n_parameters()
         )

@@ -10,8 +10,11 @@ from sklearn.mixture._base import BaseMixture
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastem import em
+from fastem._data.rows import Dataset, Rows
 from fastem._data.validation import check_table
 from fastem._estimators.base import fitting_rows, remember_columns
+from fastem._estimators.blockwise import by_blocks
+from fastem._estimators.checkpoints import Callback, watcher
 from fastem._estimators.density import InformationCriteria, MixtureMethods
 from fastem._estimators.mixture import CONSTRAINTS
 from fastem._models.family import Family, FamilyModel, FamilyParams, compiled, count, readable
@@ -74,13 +77,21 @@ class FamilyMixture(MixtureMethods, InformationCriteria, DensityMixin, BaseEstim
         self.verbose = verbose
         self.refine = refine
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows = fitting_rows(self, X, sample_weight, min_rows=1)
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        callback: Callback = None,
+    ) -> Self:
+        """Fit by EM. The arguments are as for `GaussianMixture.fit`."""
+        rows: Any = fitting_rows(self, X, sample_weight, min_rows=1)
+        is_in_memory = isinstance(rows, Rows)
         self._check_row_count(rows)
         method, start = self._split_method(rows), None
         if self.warm_start and hasattr(self, "params_"):
-            self._table(X)
+            validate_data(self, rows.head, reset=False, skip_check_array=True)
             if len(self.weights_) != self.n_components:
                 raise ValueError("warm_start needs the n_components of the current model.")
             start = FamilyParams(self.weights_, self.params_)
@@ -88,29 +99,30 @@ class FamilyMixture(MixtureMethods, InformationCriteria, DensityMixin, BaseEstim
             FamilyModel(
                 self.family, Split(int(self.n_components), method, search=bool(self.refine))
             ),
-            readable(rows.X),
+            readable(rows.X) if is_in_memory else rows.stream,
             sample_weight,
             start=start,
             n_init=self.n_init if isinstance(method, str) else 1,
             max_iter=self.max_iter,
             tol=self.tol,
+            callback=watcher(self, callback, lambda twin, result: twin._finish(rows, result)),
             verbose=bool(self.verbose),
             random_state=self.random_state,
         )
-        remember_columns(self, X, rows.X)
-        self.weights_: Array = result.params.weights
-        self.params_: Any = result.params.components
-        self._record(result)
+        self._finish(rows, result)
         return self
 
+    @by_blocks
     def predict(self, X: Any) -> Array:
         """The most probable component for each row."""
         return self._by_batch(X, lambda joint: _possible(joint).argmax(axis=1))
 
+    @by_blocks
     def predict_proba(self, X: Any) -> Array:
         """Each component's posterior probability for each row."""
         return self._by_batch(X, lambda joint: responsibilities(_possible(joint), out=joint)[0])
 
+    @by_blocks
     def score_samples(self, X: Any) -> Array:
         """The log density of each row."""
         return self._by_batch(X, lambda joint: responsibilities(joint, out=joint)[1])
@@ -125,6 +137,12 @@ class FamilyMixture(MixtureMethods, InformationCriteria, DensityMixin, BaseEstim
         drawn = [self.family.draw(k, self.params_, int(n), rng) for k, n in enumerate(counts) if n]
         order = rng.permutation(int(n_samples))
         return np.concatenate(drawn)[order], np.repeat(np.arange(len(counts)), counts)[order]
+
+    def _finish(self, rows: Dataset, result: em.Result[FamilyParams]) -> None:
+        remember_columns(self, rows)
+        self.weights_: Array = result.params.weights
+        self.params_: Any = result.params.components
+        self._record(result)
 
     def _table(self, X: Any) -> Array:
         check_is_fitted(self, "params_")

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from sklearn import mixture
 from sklearn.utils._param_validation import StrOptions
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._data.validation import check_mixing_weights, check_parameter
-from fastem._estimators.base import weighted_total
+from fastem._estimators.blockwise import weighted_total
 from fastem._estimators.density import InformationCriteria
 from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.audition import Audition
@@ -163,9 +163,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
 
         Lower is better. It favours components that are well apart.
         """
-        table, dtype = self._scoring_input(X)
-        surprise = self._classifier().surprise(table, dtype)
-        return self.bic(X, sample_weight) + 2 * weighted_total(surprise, sample_weight)[0]
+        return self.bic(X, sample_weight) + 2 * weighted_total(self, _surprise, X, sample_weight)[0]
 
     @classmethod
     def _of(cls, params: Mixture) -> Self:
@@ -174,21 +172,21 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         model.n_features_in_ = params.means.shape[1]
         return model
 
-    def _plan(self, rows: Rows) -> Plan:
+    def _plan(self, rows: Dataset) -> Plan:
         prior, given = self._checked_prior(rows), self._given_start(rows)
         method = "kmeans" if self._is_warm() else self._split_method(rows)
         # A prior for each component fixes which is which, so the start must agree with it.
         has_own_means = prior is not None and prior.means is not None and prior.means.ndim == 2
         from_prior = has_own_means and isinstance(method, str)
-        if not from_prior:
+        if not (from_prior or self._is_warm()):
             self._check_row_count(rows)
         is_random = isinstance(method, str) and "means" not in given and not from_prior
         start: Start = Split(int(self.n_components), method, given.get("means"))
-        if is_random and self.refine and self.max_iter > 0:
+        if is_random and self.n_components > 1 and self.refine and self.max_iter > 0:
             start = Audition(int(self.n_components), str(method))
-        start, fixed = for_rows(start, rows, int(self.n_components), is_random), self._fixed()
+        start, fixed = for_rows(start, rows), self._fixed()
 
-        def build_model(rows: Rows, regulariser: Regulariser) -> MixtureModel:
+        def build_model(rows: Dataset, regulariser: Regulariser) -> MixtureModel:
             least_count = LEAST_COUNT * rows.weight_unit
             if prior is None:
                 return MixtureModel(
@@ -203,20 +201,15 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         return Plan(build_model, is_random)
 
     def _fixed(self) -> frozenset[str]:
-        names = frozenset(
-            [self.fixed]
-            if isinstance(self.fixed, str)
-            else ()
-            if self.fixed is None
-            else self.fixed
-        )
+        given = () if self.fixed is None else self.fixed
+        names = frozenset([given] if isinstance(given, str) else given)
         if unknown := names - {"weights", "means", "covariances"}:
             raise ValueError(
                 f'fixed takes "weights", "means" and "covariances", not {set(unknown)}.'
             )
         return names
 
-    def _checked_prior(self, rows: Rows) -> PartialPrior | None:
+    def _checked_prior(self, rows: Dataset) -> PartialPrior | None:
         if self.prior is None:
             return None
         stated = ConjugatePrior() if isinstance(self.prior, str) else self.prior
@@ -234,7 +227,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
             raise ValueError("prior.weight_concentration must be at least 1, or there is no mode.")
         return prior
 
-    def _given_start(self, rows: Rows) -> dict[str, Array]:
+    def _given_start(self, rows: Dataset) -> dict[str, Array]:
         """The checked starting values, which are the current attributes for a warm start."""
         if self._is_warm():
             self._check_warm_size(rows)
@@ -262,6 +255,10 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
             "covariances": self._shape.n_parameters(n_components, n_features),
         }
         return sum(sizes[name] for name in sizes.keys() - self._fixed())
+
+
+def _surprise(model: GaussianMixture, X: Any) -> Array:
+    return model._classifier().surprise(*model._scoring_input(X))
 
 
 def _check_spreads(

@@ -1,6 +1,7 @@
 """`KMeans`."""
 
 import copy
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +11,25 @@ from sklearn import cluster
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from fastem._data.rows import Rows
 from fastem._data.validation import check_sample_weight
-from fastem._estimators.base import REFINE_CONSTRAINT, remember_columns, weighted_total
-from fastem._estimators.centres import measure, prepare, warn_if_unoccupied
+from fastem._estimators.base import (
+    REFINE_CONSTRAINT,
+    fitting_rows,
+    remember_columns,
+)
+from fastem._estimators.blockwise import weighted_total
+from fastem._estimators.centres import (
+    current_centres,
+    measure,
+    prepare,
+    take_step,
+    warn_if_unoccupied,
+)
+from fastem._estimators.stepwise import Instalment, forget_rows, remember_rows
 from fastem._loop import Loop
-from fastem._models.kmeans import labels_or_centres_still, lloyd, neighbours
+from fastem._models.kmeans import all_labels, labels_or_centres_still, lloyd, neighbours
+from fastem._models.partition import Partition
 from fastem._typing import Array, Seed
 
 
@@ -95,22 +110,46 @@ class KMeans(cluster.KMeans):
             weights = check_sample_weight(sample_weight, X.shape[0])
             twin = copy.copy(self)  # so that a fit that fails changes nothing
             self.__dict__ = vars(super(KMeans, twin).fit(X, y, weights))
+            forget_rows(self)
             return self
-        rows, start, self._n_init = prepare(self, X, sample_weight)
-        rng = check_random_state(self.random_state)
+        rows = fitting_rows(self, X, sample_weight, min_rows=1)
+        start, n_init = prepare(self, rows)
+        rows, rng = rows.in_safe_precision(), check_random_state(self.random_state)
         loop = Loop(self.max_iter, labels_or_centres_still(rows, self.tol), bool(self.verbose))
-        runs = (lloyd(rows, start.centres(rows, rng), loop) for _ in range(self._n_init))
+        runs = (lloyd(rows, start.centres(rows, rng), loop) for _ in range(n_init))
         best = min(runs, key=lambda run: run.inertia)
-        if rows.relative_weights is not None and rows.n_weighted < len(rows.X):
+        labels = best.labels
+        if not isinstance(rows, Rows):
+            labels = all_labels(rows, best.centres)
+        elif rows.relative_weights is not None and rows.n_weighted < rows.n_rows:
             weightless = rows.relative_weights == 0
             found = neighbours(rows.subset(weightless, None), best.centres, "labels")
-            best.labels[weightless] = found.labels
+            labels[weightless] = found.labels
 
-        remember_columns(self, X, rows.X)
-        self.cluster_centers_, self.labels_ = best.centres.astype(rows.dtype), best.labels
+        remember_columns(self, rows)
+        remember_rows(self, rows)
+        self.cluster_centers_, self.labels_ = best.centres.astype(rows.dtype), labels
         self.inertia_, self.n_iter_ = best.inertia, best.n_iter
-        self._n_features_out = start.n_clusters
+        self._n_features_out, self._n_init = start.n_clusters, n_init
         warn_if_unoccupied(best.n_occupied, start.n_clusters)
+        return self
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+    ) -> Self:
+        """Move the centres towards a batch's means. `labels_` and `inertia_` are then the batch's.
+
+        The arguments are as for `GaussianMixture.partial_fit`.
+        """
+        batch = Instalment.of(self, X, sample_weight, step_size, "cluster_centers_")
+        centres, rows = current_centres(self, batch), batch.rows.widened()
+        clusters = Partition(rows, len(centres), may_sort=False).assign(centres)
+        take_step(self, batch, centres, clusters.means, clusters.counts)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
@@ -119,18 +158,24 @@ class KMeans(cluster.KMeans):
 
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
-        return super().predict(self._like_centres(X)) if issparse(X) else measure(self, X, "labels")
+        return (
+            super().predict(self._like_centres(X))
+            if issparse(X)
+            else measure(self, X, wanted="labels")
+        )
 
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
-        return super().transform(X) if issparse(X) else measure(self, X, "distances")
+        return super().transform(X) if issparse(X) else measure(self, X, wanted="distances")
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of these rows."""
         if issparse(X):
             weights = check_sample_weight(sample_weight, X.shape[0])
             return super().score(self._like_centres(X), y, weights)
-        return -weighted_total(measure(self, X, "errors"), sample_weight)[0]
+        return -weighted_total(self, functools.partial(measure, wanted="errors"), X, sample_weight)[
+            0
+        ]
 
     def _like_centres(self, X: Any) -> Any:
         check_is_fitted(self)

@@ -14,14 +14,24 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from fastem._data.chunks import add
 from fastem._data.gaps import incomplete_parts
-from fastem._data.rows import Rows, float_type
+from fastem._data.rows import Dataset, Rows, float_type
 from fastem._data.validation import check_parameter, check_table
 from fastem._estimators import mixture
-from fastem._estimators.base import checked_table, fitting_rows, remember_columns
+from fastem._estimators.base import (
+    check_same_columns,
+    checked_table,
+    fitting_rows,
+    remember_columns,
+)
+from fastem._estimators.blockwise import by_blocks
+from fastem._estimators.checkpoints import Callback, watcher
 from fastem._estimators.conditioning import Conditioning
 from fastem._estimators.density import DensityMethods, InformationCriteria, MixtureMethods
 from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.stepwise import Instalment, remember_rows
+from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.gaussians import LEAST_COUNT
@@ -75,7 +85,7 @@ class LinearEstimator(
     def _resize(self, n_sources: int, n_components: int) -> None: ...
 
     @abstractmethod
-    def _start(self, rows: Rows, n_sources: int) -> LinearStart:
+    def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
         """Check what is particular to the model, and say how it starts."""
 
     @abstractmethod
@@ -85,31 +95,74 @@ class LinearEstimator(
     @abstractmethod
     def _keep_sources(self, sources: Any) -> None: ...
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        callback: Callback = None,
+    ) -> Self:
+        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored.
+
+        After each iteration of EM, `callback` gets a fitted copy of the estimator, and may return
+        True to stop.
+        """
         rows = fitting_rows(self, X, sample_weight, min_rows=2).widened()
-        n_sources = int(self._size()[0] or rows.n_features)
-        if n_sources > rows.n_features:
-            raise ValueError(
-                f"{n_sources} sources are too many for n_features = {rows.n_features}."
-            )
-        start = self._start(rows, n_sources)
-        current = (
-            self._current(X, n_sources) if self.warm_start and hasattr(self, "mixing_") else None
+        start = self._start(rows, self._count_sources(rows))
+        current = self._current(rows) if self.warm_start and hasattr(self, "mixing_") else None
+        watch = watcher(self, callback, lambda twin, result: twin._finish(rows, result))
+        self._finish(rows, self._run(rows, start, current, watch))
+        return self
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+    ) -> Self:
+        """One step of stepwise EM on a batch of rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`. The first batch gives the start, so it must be like the whole.
+        step_size : float, optional
+            The batch's share in the running average of statistics. By default (w / W)^0.6, where
+            w is its weight, and W that of all rows so far.
+        """
+        batch = Instalment.of(self, X, sample_weight, step_size, "mean_")
+        rows, rng = batch.rows.widened(), check_random_state(self.random_state)
+        start = (
+            self._start(rows, self._count_sources(rows))
+            if batch.is_first
+            else lambda *_: self._current(rows)
         )
-        result = self._run(rows, start, current)
-        remember_columns(self, X, rows.X)
-        self._keep(result.params)
-        self._record(result)
+        with serial_blas():
+            model = self._model(rows, start)
+            params = model.initialize(rows, rng)
+            if (
+                new := add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+            ) is None:
+                return self
+            old = params.implied_sums().scaled((1 - batch.step) * rows.total_weight)
+            params = model.m_step(params, old + new.scaled(batch.step))
+        if batch.is_first:
+            remember_columns(self, rows)
+        remember_rows(self, rows, batch.seen_weight)
+        self._keep(params)
+        self._record_step(new.objective / rows.total_weight, batch.is_first)
         return self
 
     def score_samples(self, X: Any) -> Array:
         """The log density of each row."""
-        return self._infer(X, "evidence")
+        return self._infer(X, wanted="evidence")
 
     def transform(self, X: Any) -> Array:
         """The sources' posterior mean for each row, E[s | x]."""
-        return self._infer(X, "sources")
+        return self._infer(X, wanted="sources")
 
     def inverse_transform(self, S: Any) -> Array:
         """The mean of x given the sources, mean + A s."""
@@ -161,24 +214,48 @@ class LinearEstimator(
             means = params.infer(rows, "sources") @ params.mixing[0].T + params.means
             X[indices] = np.where(np.isnan(rows), means, X[indices])
 
-    def _run(self, rows: Rows, start: LinearStart, current: Linear | None) -> Result[Linear]:
+    def _count_sources(self, rows: Dataset) -> int:
+        n_sources = int(self._size()[0] or rows.n_features)
+        if n_sources > rows.n_features:
+            raise ValueError(
+                f"{n_sources} sources are too many for n_features = {rows.n_features}."
+            )
+        return n_sources
+
+    def _model(self, rows: Dataset, start: LinearStart) -> LinearModel:
         noise = Noise(self.noise == "diagonal", rows.summary.variance)
-        model = LinearModel(noise, LEAST_COUNT * rows.weight_unit, start)
-        is_exact = getattr(start, "is_exact", True)
+        return LinearModel(noise, LEAST_COUNT * rows.weight_unit, start, int(self._size()[1]))
+
+    def _run(
+        self, rows: Dataset, start: LinearStart, current: Linear | None, watch: Any
+    ) -> Result[Linear]:
+        model, is_exact = self._model(rows, start), getattr(start, "is_exact", True)
         loop = Loop(
-            self.max_iter, gain_below(self.tol), bool(self.verbose), undoes_falls=not is_exact
+            self.max_iter,
+            gain_below(self.tol),
+            bool(self.verbose),
+            watch,
+            undoes_falls=not is_exact,
         )
         if current is not None:
             current.sort(rows)
             return loop.climb(model, rows, current)
         return loop.fit(model, rows, self.n_init, check_random_state(self.random_state))
 
-    def _current(self, X: Any, n_sources: int) -> Linear:
+    def _finish(self, rows: Dataset, result: Result[Linear]) -> None:
+        remember_columns(self, rows)
+        remember_rows(self, rows)
+        self._keep(result.params)
+        self._record(result)
+
+    def _current(self, rows: Dataset) -> Linear:
         params = self._params()
-        checked_table(self, X, params.means.shape[1])
-        if (params.mixing.shape[2], params.sources.label_shape[1]) != (n_sources, self._size()[1]):
+        check_same_columns(self, rows)
+        size = (*params.mixing.shape[1:], params.sources.label_shape[1])
+        if size != (wanted := (rows.n_features, self._count_sources(rows), self._size()[1])):
             raise ValueError(
-                "warm_start needs as many sources and components as the current model has."
+                "A warm start needs the (n_features, n_sources, n_components) of the current "
+                f"model, {size}, but got {wanted}."
             )
         return params
 
@@ -234,7 +311,8 @@ class LinearEstimator(
         self.n_features_in_ = params.means.shape[1]
         return self
 
-    def _infer(self, X: Any, wanted: str) -> Array:
+    @by_blocks
+    def _infer(self, X: Any, *, wanted: str) -> Array:
         params = self._params()
         table = checked_table(self, X, params.means.shape[1])
         return params.infer(table, wanted, float_type(table))
@@ -267,11 +345,11 @@ class LabelledLinear(MixtureMethods, LinearEstimator):
 
     def predict(self, X: Any) -> Array:
         """The most probable component for each row."""
-        return self._infer(X, "labels")[:, 0]
+        return self._infer(X, wanted="labels")[:, 0]
 
     def predict_proba(self, X: Any) -> Array:
         """Each component's posterior probability for each row."""
-        return self._infer(X, "probabilities")
+        return self._infer(X, wanted="probabilities")
 
     def _size(self) -> tuple[int | None, int]:
         return self.n_sources, self.n_components

@@ -1,5 +1,6 @@
 """What the Gaussian mixtures share: the course of a fit, and scoring from public attributes."""
 
+import copy
 import math
 import warnings
 from abc import ABC, abstractmethod
@@ -11,23 +12,32 @@ from numpy.typing import ArrayLike
 from sklearn.mixture._base import BaseMixture
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
-from fastem._data.rows import Rows, float_type
+from fastem._data.chunks import add
+from fastem._data.rows import Dataset, float_type
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import (
     REFINE_CONSTRAINT,
+    check_same_columns,
     fitting_rows,
     remember_columns,
     scoring_table,
 )
+from fastem._estimators.blockwise import by_blocks
+from fastem._estimators.checkpoints import Callback, watcher
 from fastem._estimators.conditioning import Conditioning
 from fastem._estimators.density import MixtureMethods
+from fastem._estimators.stepwise import Instalment, remember_rows
+from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
+from fastem._models.gaps import FLOAT
 from fastem._models.gaussian_mixture import Mixture, draw, weighted_gaussians
 from fastem._models.gaussians import Gaussians
+from fastem._models.moments import Moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser, fits_float32
+from fastem._models.stepwise import blend, implied_moments, stand_in
 from fastem._typing import Array, DType, Seed
 
 CONSTRAINTS = {
@@ -44,7 +54,7 @@ _LEAST_FLOAT32_TOL = 1e-6
 class Plan(NamedTuple):
     """A fit whose arguments have been checked."""
 
-    build_model: Callable[[Rows, Regulariser], Any]
+    build_model: Callable[[Dataset, Regulariser], Any]
     is_random: bool  # whether restarts would differ
     bound_unit: float = 1.0  # the weight for which `tol` and `lower_bound_` are stated
 
@@ -64,58 +74,113 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
     _takes_gaps = True
 
     @abstractmethod
-    def _plan(self, rows: Rows) -> Plan: ...
+    def _plan(self, rows: Dataset) -> Plan: ...
 
     @abstractmethod
     def _keep_fit(self, model: Any, params: Any, dtype: DType) -> None: ...
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored."""
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        callback: Callback = None,
+    ) -> Self:
+        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored.
+
+        After each iteration, `callback` gets a fitted copy of the estimator, and may return True
+        to stop.
+        """
         rows = fitting_rows(
             self, X, sample_weight, min_rows=1 if getattr(self, "prior", None) else 2
         )
-        self._refuse_own_steps()
-        self._shape.check_size(*self._size(rows))
-        if self._is_warm() and hasattr(X, "columns") and hasattr(self, "feature_names_in_"):
-            validate_data(self, X, reset=False, skip_check_array=True)
-        plan, rng = self._plan(rows), check_random_state(self.random_state)
+        plan, rng = self._checked_plan(rows), check_random_state(self.random_state)
         rows = rows.in_safe_precision()
         dtype = rows.dtype
         if 0 < self.tol / plan.bound_unit < _LEAST_FLOAT32_TOL:
             rows = rows.widened()
         rng_state = rng.get_state() if rows.dtype == np.float32 else None
         try:
-            model, result = self._run(plan, rows, rng)
+            model, result = self._run(plan, rows, rng, callback)
         except NeedsFloat64:
             result = None
         if result is None:  # outside the handler, whose traceback holds the float32 copy
             rng.set_state(rng_state)
             rows, dtype = rows.widened(), np.dtype(np.float64)
-            model, result = self._run(plan, rows, rng)
-
-        remember_columns(self, X, rows.X)
-        self._keep_fit(model, result.params, dtype)
-        if model.regulariser.largest_raise:
-            warnings.warn(
-                "A covariance was singular, so reg_covar was raised by up to "
-                f"{model.regulariser.largest_raise:.0e} of each variance. Some columns may be "
-                "redundant, or a component may have fewer rows than there are features.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        self._record(result, plan.bound_unit)
+            model, result = self._run(plan, rows, rng, callback)
+        _warn_if_raised(model.regulariser)
+        self._finish(plan, rows, model, result, dtype)
         return self
 
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+        total_weight: float | None = None,
+    ) -> Self:
+        """One step of stepwise EM on a batch of rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`. The first batch gives the start, so it must be like the whole.
+        step_size : float, optional
+            The batch's share in the running average of statistics. By default (w / W)^0.6, where
+            w is its weight, and W that of all rows so far.
+        total_weight : float, optional
+            The weight of the whole data, against which a prior is weighed. By default W, which
+            is too much if rows come more than once.
+        """
+        batch = Instalment.of(self, X, sample_weight, step_size, "means_")
+        rows, shape = batch.rows.widened(), self._shape
+        if total_weight is not None and not 1e-100 < total_weight < 1e100:
+            raise ValueError(f"total_weight must be a positive number, not {total_weight}.")
+        total, twin = float(total_weight or batch.seen_weight), copy.copy(self)
+        earlier, old = rows, None
+        if not batch.is_first:
+            twin.warm_start, old = True, self._running_moments()
+            earlier = stand_in(old, rows.summary, total)
+        plan = twin._checked_plan(earlier)
+        with serial_blas():
+            model = plan.build_model(earlier, Regulariser.for_rows(earlier, shape, self.reg_covar))
+            params = model.initialize(earlier, check_random_state(self.random_state))
+            old = old or implied_moments(
+                params if isinstance(params, Mixture) else params.plug_in()
+            )
+            new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+            if new is None:  # the batch is all gaps
+                return self
+            moments = blend(old, new, batch.step, rows.total_weight, total)
+            bound = new.objective / rows.total_weight - model.penalty(params) / total
+            params = model.m_step(params, moments)
+
+        _warn_if_raised(model.regulariser)
+        is_narrow = batch.is_first or np.asarray(self.means_).dtype == np.float32
+        if batch.is_first:
+            remember_columns(self, rows)
+        remember_rows(self, rows, batch.seen_weight)
+        self._keep_fit(model, params, batch.rows.dtype if is_narrow else rows.dtype)
+        self.running_statistics_ = moments.counts, moments.means, moments.scatter
+        self._record_step(bound * (total if plan.bound_unit != 1 else 1), batch.is_first)
+        return self
+
+    @by_blocks
     def predict(self, X: Any) -> Array:
         """The most probable component for each row."""
         table, dtype = self._scoring_input(X)
         return self._classifier().labels(table, dtype)
 
+    @by_blocks
     def predict_proba(self, X: Any) -> Array:
         """Each component's posterior probability for each row."""
         table, dtype = self._scoring_input(X)
         return self._classifier().responsibilities(table, dtype)
 
+    @by_blocks
     def score_samples(self, X: Any) -> Array:
         """The log density of each row."""
         table, dtype = self._scoring_input(X)
@@ -150,27 +215,59 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
                     "Subclass scikit-learn's class instead, or write a model for fastem.em.fit."
                 )
 
-    def _size(self, rows: Rows) -> tuple[int, int]:
+    def _size(self, rows: Dataset) -> tuple[int, int]:
         return int(self.n_components), rows.n_features
 
     def _is_warm(self) -> bool:
         return self.warm_start and hasattr(self, "precisions_cholesky_")
 
-    def _check_warm_size(self, rows: Rows) -> None:
+    def _check_warm_size(self, rows: Dataset) -> None:
         if np.shape(self.means_) != self._size(rows):
             raise ValueError(
                 "warm_start needs the (n_components, n_features) of the current model, "
                 f"{np.shape(self.means_)}, but got {self._size(rows)}."
             )
 
-    def _run(self, plan: Plan, rows: Rows, rng: np.random.RandomState) -> tuple[Any, Result[Any]]:
+    def _checked_plan(self, rows: Dataset) -> Plan:
+        self._refuse_own_steps()
+        self._shape.check_size(*self._size(rows))
+        if self._is_warm():
+            check_same_columns(self, rows)
+        return self._plan(rows)
+
+    def _run(
+        self, plan: Plan, rows: Dataset, rng: np.random.RandomState, callback: Callback
+    ) -> tuple[Any, Result[Any]]:
         model = plan.build_model(rows, Regulariser.for_rows(rows, self._shape, self.reg_covar))
         has_converged = gain_below(self.tol / plan.bound_unit)
-        loop = Loop(self.max_iter, has_converged, self.verbose and self.verbose_interval)
+        # In float64, so that a fit that is resumed loses nothing.
+        watch = watcher(
+            self, callback, lambda twin, result: twin._finish(plan, rows, model, result, FLOAT)
+        )
+        loop = Loop(self.max_iter, has_converged, self.verbose and self.verbose_interval, watch)
         if self._is_warm():
             bound = getattr(self, "lower_bound_", -math.inf) / plan.bound_unit
             return model, loop.climb(model, rows, model.initialize(rows, rng), bound)
         return model, loop.fit(model, rows, self.n_init if plan.is_random else 1, rng)
+
+    def _finish(
+        self, plan: Plan, rows: Dataset, model: Any, result: Result[Any], dtype: DType
+    ) -> None:
+        remember_columns(self, rows)
+        remember_rows(self, rows)
+        self._keep_fit(model, result.params, dtype)
+        self._record(result, plan.bound_unit)
+
+    def _running_moments(self) -> Moments:
+        implied = implied_moments(self._as_mixture())
+        if not hasattr(self, "running_statistics_"):
+            return implied
+        shapes = (each.shape for each in (implied.counts, implied.means, implied.scatter))
+        pairs = zip(self.running_statistics_, shapes, strict=True)
+        counts, means, scatter = (
+            check_parameter(each, "running_statistics_", shape) for each, shape in pairs
+        )
+        return Moments(self._shape, counts, means, scatter)
 
     def _keep(self, params: Mixture, dtype: DType) -> None:
         if dtype == np.float32 and not fits_float32(
@@ -215,3 +312,14 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
     def _estimate_weighted_log_prob(self, X: Any, xp: Any = None) -> Array:
         table, dtype = self._scoring_input(X)
         return self._classifier().log_joint(table, dtype)
+
+
+def _warn_if_raised(regulariser: Regulariser) -> None:
+    if regulariser.largest_raise:
+        warnings.warn(
+            "A covariance was singular, so reg_covar was raised by up to "
+            f"{regulariser.largest_raise:.0e} of each variance. Some columns may be "
+            "redundant, or a component may have fewer rows than there are features.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils._param_validation import StrOptions
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._data.validation import check_mixing_weights, check_parameter
+from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.linear import (
     CONSTRAINTS,
     COUNT,
@@ -98,7 +99,7 @@ class MixtureSourcePPCA(LabelledLinear):
         sources = {"source_means": source_means, "source_covariances": source_covariances}
         return cls()._adopt(mixing, noise_variance, mean, weights=weights, **sources)
 
-    def _start(self, rows: Rows, n_sources: int) -> LinearStart:
+    def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
         self._check_row_count(rows)
         size, method = int(self.n_components), self._split_method(rows)
         SHAPES["full"].check_size(size, n_sources)
@@ -212,8 +213,9 @@ class IndependentFactorAnalysis(LabelledLinear):
 
     def predict(self, X: Any) -> Array:
         """The most probable component of each source, for each row."""
-        return self._infer(X, "labels")
+        return self._infer(X, wanted="labels")
 
+    @by_blocks
     def predict_proba(self, X: Any) -> Array:
         """Each source's posterior over its components, for each row."""
         return super().predict_proba(X).reshape(-1, *np.shape(self.weights_))
@@ -224,7 +226,7 @@ class IndependentFactorAnalysis(LabelledLinear):
         is_few = int(n_components) ** n_sources <= MOST_STATES_BY_DEFAULT
         return is_few if self.inference == "auto" else self.inference == "exact"
 
-    def _start(self, rows: Rows, n_sources: int) -> LinearStart:
+    def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
         self._check_row_count(rows)
         return IndependentStart(
             n_sources, int(self.n_components), self._is_exact(n_sources, self.n_components)

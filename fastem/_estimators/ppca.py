@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset, Summary
 from fastem._data.validation import check_mixing_weights
 from fastem._estimators.linear import (
     CONSTRAINTS,
@@ -20,7 +20,7 @@ from fastem._kernels.threads import serial_blas
 from fastem._loop import Result
 from fastem._models.linear_starts import GaussianStart, SubspacesStart
 from fastem._models.posterior import Linear
-from fastem._models.principal import factor_analysis, ppca, spread_of
+from fastem._models.principal import factor_analysis, has_spread, ppca, spread_of
 from fastem._models.sources import SharedSources
 from fastem._models.starts import Split
 from fastem._typing import Array, Seed
@@ -99,17 +99,19 @@ class PPCA(LinearEstimator):
     def _resize(self, n_sources: int, n_components: int) -> None:
         self.n_components = n_sources
 
-    def _start(self, rows: Rows, n_sources: int) -> GaussianStart:
+    def _start(self, rows: Dataset, n_sources: int) -> GaussianStart:
         return GaussianStart(n_sources)
 
-    def _run(self, rows: Rows, start: Any, current: Linear | None) -> Result[Linear]:
-        if rows.has_gaps or (self.noise == "diagonal" and current is not None):
-            return super()._run(rows, start, current)
+    def _run(self, rows: Dataset, start: Any, current: Linear | None, watch: Any) -> Result[Linear]:
+        if not has_spread(rows) or (self.noise == "diagonal" and current is not None):
+            return super()._run(rows, start, current, watch)
         # BLAS's threads only slow the decomposition of a small matrix.
         with serial_blas() if rows.n_features <= 256 else contextlib.nullcontext():
+            spread = spread_of(rows)
+            rows.summary = Summary(spread.mean, spread.variance, np.sqrt(spread.variance))
             if self.noise == "isotropic":
-                return ppca(spread_of(rows), start.n_sources)
-            return factor_analysis(spread_of(rows), start.n_sources, self.max_iter, self.tol)
+                return ppca(spread, start.n_sources)
+            return factor_analysis(spread, start.n_sources, self.max_iter, self.tol)
 
     def _sources(self, n_sources: int) -> SharedSources:
         return SharedSources.standard(np.ones(1), n_sources)
@@ -206,7 +208,7 @@ class MixtureOfPPCA(LabelledLinear):
             X[labels == k] += sources[labels == k] @ mixing.T
         return X
 
-    def _start(self, rows: Rows, n_sources: int) -> LinearStart:
+    def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
         self._check_row_count(rows)
         split = Split(int(self.n_components), self._split_method(rows), search=bool(self.refine))
         return SubspacesStart(n_sources, split)

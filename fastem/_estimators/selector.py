@@ -18,17 +18,24 @@ from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from fastem._data.gaps import first_seen
-from fastem._data.rows import Rows, weighted_sum
+from fastem._data.rows import Dataset, Rows, weighted_sum
 from fastem._estimators.base import fitting_rows, remember_columns
 from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.stepwise import remember_rows
 from fastem._kernels.threads import serial_blas
 from fastem._models.covariance import SHAPES
 from fastem._models.gaps import FLOAT
+from fastem._models.gaussians import Gaussians
 from fastem._models.selection import Candidate, Search
 from fastem._typing import Array, Seed
 
 _MOST_CANDIDATES = 10_000
 _AS_MIXTURE = "tol", "reg_covar", "random_state"
+
+
+def _totals(gaussians: Gaussians, rows: Rows) -> Array:
+    methods = gaussians.log_density, gaussians.surprise
+    return np.array([weighted_sum(method(rows.X, FLOAT), rows.weights) for method in methods])
 
 
 def _listed(given: Any) -> list[Any]:
@@ -157,7 +164,8 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         model = GaussianMixture._of(best.result.params)
         model.set_params(**{name: getattr(self, name) for name in (*_AS_MIXTURE, "max_iter")})
         for estimator in (self, model):
-            remember_columns(estimator, X, rows.X)
+            remember_columns(estimator, rows)
+        remember_rows(model, rows)
         self.best_estimator_, self.best_index_, self.results_ = model, int(index), results
         self.best_params_ = {
             name: getattr(model, name) for name in ("n_components", "covariance_type")
@@ -194,7 +202,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _grid(self, rows: Rows) -> tuple[list[int], list[str]]:
+    def _grid(self, rows: Dataset) -> tuple[list[int], list[str]]:
         sizes, shapes = _listed(self.n_components), _listed(self.covariance_type)
         if not 0 < len(sizes) <= _MOST_CANDIDATES or not all(
             isinstance(size, Integral) and int(size) > 0 for size in sizes
@@ -211,9 +219,11 @@ class MixtureSelector(DensityMixin, BaseEstimator):
             SHAPES[name].check_size(possible[-1], rows.n_features)
         return possible, [str(name) for name in dict.fromkeys(shapes)]
 
-    def _hold_out(self, rows: Rows, rng: np.random.RandomState) -> tuple[Rows, Rows | None]:
+    def _hold_out(self, rows: Dataset, rng: np.random.RandomState) -> tuple[Dataset, Rows | None]:
         if self.criterion != "heldout":
             return rows, None
+        if not isinstance(rows, Rows):
+            raise ValueError('criterion="heldout" needs X in memory. On this many rows, use "bic".')
         weights = rows.weights
         order, n_held = (
             rng.permutation(np.flatnonzero(weights)),
@@ -229,11 +239,16 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         )
         return training, held_out
 
-    def _search(self, rows: Rows, name: str, rng: np.random.RandomState) -> Search:
+    def _search(self, rows: Dataset, name: str, rng: np.random.RandomState) -> Search:
         return Search(rows, SHAPES[name], self.reg_covar, self.tol, int(self.max_iter), rng)
 
     def _describe(
-        self, name: str, size: int, candidate: Candidate | None, rows: Rows, held_out: Rows | None
+        self,
+        name: str,
+        size: int,
+        candidate: Candidate | None,
+        rows: Dataset,
+        held_out: Rows | None,
     ) -> dict[str, Any]:
         n_parameters = (
             SHAPES[name].n_parameters(size, rows.n_features) + size * (rows.n_features + 1) - 1
@@ -241,8 +256,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         fit = surprise = heldout = math.nan
         if candidate is not None:
             gaussians = candidate.result.params.gaussians()
-            fit = weighted_sum(gaussians.log_density(rows.X, FLOAT), rows.weights)
-            surprise = weighted_sum(gaussians.surprise(rows.X, FLOAT), rows.weights)
+            fit, surprise = rows.sum(functools.partial(_totals, gaussians))
             if held_out is not None:
                 densities = gaussians.log_density(held_out.X, FLOAT)
                 heldout = weighted_sum(densities, held_out.weights) / held_out.total_weight

@@ -16,13 +16,22 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from fastem._data.rows import Rows
-from fastem._estimators.base import remember_columns, weighted_total
-from fastem._estimators.centres import measure, prepare, scoring_input
+from fastem._data.chunks import add
+from fastem._data.rows import Dataset
+from fastem._estimators.base import fitting_rows, remember_columns
+from fastem._estimators.blockwise import by_blocks, weighted_total
+from fastem._estimators.centres import current_centres, measure, prepare, scoring_input, take_step
 from fastem._estimators.kmeans import KMeans
+from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._loop import Loop
-from fastem._models.kmeans import centres_still, labels_or_centres_still, lloyd, neighbours
-from fastem._models.soft_kmeans import anneal, free_energy, matching_beta, soft_gaussians
+from fastem._models.kmeans import all_labels, centres_still, inertia, labels_or_centres_still, lloyd
+from fastem._models.soft_kmeans import (
+    SoftKMeansModel,
+    anneal,
+    free_energy,
+    matching_beta,
+    soft_gaussians,
+)
 from fastem._typing import Array, Seed
 
 _AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "tol", "verbose", "random_state", "refine"
@@ -98,19 +107,21 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows, start, n_init = prepare(self, X, sample_weight)
-        rng = check_random_state(self.random_state)
+        rows = fitting_rows(self, X, sample_weight, min_rows=1)
+        start, n_init = prepare(self, rows)
+        rows, rng = rows.in_safe_precision(), check_random_state(self.random_state)
         starts = [start.centres(rows, rng) for _ in range(n_init)]
         beta = self._choose_beta(rows, starts[0])
         rows = _precise_enough(rows, starts, beta)
         loop = Loop(self.max_iter, centres_still(rows, self.tol), bool(self.verbose))
         runs = (anneal(rows, centres, beta, self.anneal, loop, rng) for centres in starts)
         best = max(runs, key=lambda run: run.bound)
-        found = neighbours(rows, best.params, "labels", "errors")
+        found = all_labels(rows, best.params), inertia(rows, best.params)
 
-        remember_columns(self, X, rows.X)
+        remember_columns(self, rows)
+        remember_rows(self, rows)
         self.cluster_centers_, self.beta_ = best.params.astype(rows.dtype), beta
-        self.labels_, self.inertia_ = found.labels, weighted_total(found.errors, sample_weight)[0]
+        self.labels_, self.inertia_ = found
         self.free_energies_ = [-bound * rows.total_weight for bound in best.bounds]
         self.n_iter_, self.converged_ = len(best.bounds), best.converged
         self._n_features_out = start.n_clusters
@@ -121,10 +132,32 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+    ) -> Self:
+        """Move the centres towards a batch's means. `labels_` and `inertia_` are then the batch's.
+
+        The arguments are as for `GaussianMixture.partial_fit`.
+        """
+        batch = Instalment.of(self, X, sample_weight, step_size, "cluster_centers_")
+        centres, rows = current_centres(self, batch), batch.rows.widened()
+        beta = self._choose_beta(rows, centres) if batch.is_first else self.beta_
+        model, rows = SoftKMeansModel(centres, beta), _precise_enough(rows, [centres], beta)
+        moments = add(*(model.e_step(centres, block) for block in rows.passing_blocks()))
+        take_step(self, batch, centres, moments.means, moments.counts)
+        self.beta_, self.converged_, self.free_energies_ = beta, False, [-moments.objective]
+        return self
+
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row."""
-        return measure(self, X, "labels")
+        return measure(self, X, wanted="labels")
 
+    @by_blocks
     def predict_proba(self, X: Any) -> Array:
         """Each centre's responsibility for each row."""
         table, centres, dtype = scoring_input(self, X)
@@ -132,27 +165,31 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
-        return measure(self, X, "distances")
+        return measure(self, X, wanted="distances")
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the free energy of these rows."""
-        table, centres, dtype = scoring_input(self, X)
-        densities = soft_gaussians(centres, self.beta_).log_density(table, dtype)
-        return -free_energy(*weighted_total(densities, sample_weight), centres, self.beta_)
+        totals = weighted_total(self, _log_density, X, sample_weight)
+        return -free_energy(*totals, np.asarray(self.cluster_centers_), self.beta_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _choose_beta(self, rows: Rows, centres: Array) -> float:
+    def _choose_beta(self, rows: Dataset, centres: Array) -> float:
         if not isinstance(self.beta, str):
             return float(self.beta)
         hard = lloyd(rows, centres, Loop(self.max_iter, labels_or_centres_still(rows, self.tol)))
         return matching_beta(rows, hard.inertia)
 
 
-def _precise_enough(rows: Rows, starts: list[Array], beta: float) -> Rows:
+def _log_density(model: SoftKMeans, X: Any) -> Array:
+    table, centres, dtype = scoring_input(model, X)
+    return soft_gaussians(centres, model.beta_).log_density(table, dtype)
+
+
+def _precise_enough(rows: Dataset, starts: list[Array], beta: float) -> Any:
     """The rows, in float64 if β times a squared distance could overflow float32."""
     spans = 2 * rows.summary.reach + np.abs(np.concatenate(starts) - rows.summary.mean).max(axis=0)
     with np.errstate(over="ignore"):

@@ -5,6 +5,7 @@ So the bits of a result do not depend on the number of threads, nor on which thr
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 import os
@@ -141,12 +142,23 @@ def _after_fork() -> None:
 
 
 _state = _ProcessState()
+_is_serial = contextvars.ContextVar("is_serial", default=False)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
 def _usable_threads() -> int:
-    return 1 if _state.pool_is_dead else numba.get_num_threads()
+    return 1 if _state.pool_is_dead or _is_serial.get() else numba.get_num_threads()
+
+
+@contextlib.contextmanager
+def serial_kernels() -> Iterator[None]:
+    """Keep this thread's passes to itself, because someone else shares out the cores."""
+    token = _is_serial.set(True)
+    try:
+        yield
+    finally:
+        _is_serial.reset(token)
 
 
 _blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Rows
+from fastem._data.rows import Block, Dataset
 from fastem._models.conjugate import Belief
 from fastem._models.gaussian_mixture import Mixture, MixtureModel, checked_moments
 from fastem._models.moments import Moments
@@ -52,7 +52,7 @@ class VariationalModel:
     regulariser: Regulariser
     start: Start | Posterior
 
-    def initialize(self, data: Rows, rng: np.random.RandomState) -> Posterior:
+    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Posterior:
         self.regulariser.restart()
         if isinstance(self.start, Posterior):
             self.start.belief.expected_gaussians(self.start.factors).sort(data)

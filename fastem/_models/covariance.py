@@ -200,7 +200,7 @@ class Full(Shape):
         return np.ravel((scatter @ factors * factors).sum(axis=(-2, -1)))
 
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
-        return noise @ _square_root(covariances[k])
+        return noise @ square_root(covariances[k])
 
 
 class Tied(Full):
@@ -226,7 +226,7 @@ class Tied(Full):
         return counts.sum()
 
     def colour(self, noise: Array, covariances: Array, k: int) -> Array:
-        return noise @ _square_root(covariances)
+        return noise @ square_root(covariances)
 
 
 class Diagonal(Shape):
@@ -333,7 +333,7 @@ def _invert_upper(matrices: Array) -> Array:
     return np.array([dtrtri(matrix)[0] for matrix in stack]).reshape(matrices.shape)
 
 
-def _square_root(covariance: Array) -> Array:
+def square_root(covariance: Array) -> Array:
     """R with Rᵀ R = covariance, which may be singular and in any mix of units."""
     units = np.sqrt(np.maximum(np.diagonal(covariance), np.finfo(float).tiny))
     values, vectors = np.linalg.eigh(covariance / units / units[:, None])

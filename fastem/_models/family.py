@@ -1,10 +1,13 @@
 """A mixture of components from any family."""
 
+import functools
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.core.serialize import dumps
 
 from fastem._data.rows import Rows
 from fastem._kernels.family import FamilyPass, family_pass
@@ -50,6 +53,26 @@ class Family:
     draw: Callable[[int, Any, int, np.random.Generator], Array] | None = None
     n_parameters: int | Callable[[int], int] | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Workers get new copies of a script's functions with each task. Compile them once."""
+        vars(self).update(state)
+        for name in ("log_density", "statistics"):
+            function = state[name]
+            if inspect.isfunction(function):
+                vars(self)[name] = _first_copy(
+                    function.__code__, dumps(function), _Ignored(function)
+                )
+
+
+@dataclass(frozen=True)
+class _Ignored:
+    value: Any = field(compare=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_copy(code: Any, pickled: bytes, function: _Ignored) -> Any:
+    return function.value
+
 
 def compiled(family: Family, X: Array) -> FamilyPass:
     size = count(family.n_statistics, X.shape[1])
@@ -76,6 +99,7 @@ class FamilyModel(Model[FamilyParams]):
     split: Split
 
     def initialize(self, data: Table, rng: np.random.RandomState) -> FamilyParams:
+        data.X = readable(data.X)
         kernel, n_components = compiled(self.family, data.X), self.split.n_components
         labels, row = self._labels(data, rng), data.X[data.weights.argmax()]
         if self.family.start is not None:
@@ -97,7 +121,7 @@ class FamilyModel(Model[FamilyParams]):
 
     def _labels(self, data: Table, rng: np.random.RandomState) -> Array:
         if not isinstance(self.split.method, str):
-            return self.split.method
+            return self.split.method[data.indices]
         rows = Rows(data.X, data.weights).in_safe_precision()
         return self.split.labels(rows, SHAPES["diag"], rng)[0].astype(np.intp)
 
@@ -124,7 +148,7 @@ class FamilyModel(Model[FamilyParams]):
 
     def _sums(self, block: Table, components: Any, log_weights: Array, labels: Array) -> Statistics:
         kernel = compiled(self.family, block.X)
-        found = kernel.sums(block.X, block.weights, components, log_weights, labels)
+        found = kernel.sums(readable(block.X), block.weights, components, log_weights, labels)
         if np.isnan(found[2]).any() and not np.isnan(found[0]):
             raise NaNError("statistics gave NaN or infinity for some row of X.")
         return Statistics(objective=found[0], counts=found[1], sums=found[2])

@@ -1,11 +1,12 @@
-"""Starts for rows with gaps. Starts need distances, so they get a copy with the gaps filled."""
+"""Starts need complete rows in memory. Rows with gaps, and streams, get a stand-in."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from fastem._data.gaps import IncompleteRows
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset, Rows
 from fastem._loop import Loop, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import plain_model
@@ -41,17 +42,31 @@ def filled(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Rows:
 
 
 @dataclass(frozen=True)
-class Filling:
-    """Any start, on filled rows. One that is not random gets column means, to stay so."""
+class Indirect:
+    """A random start gets a filled sample. A given split is made of all rows, filled by means."""
 
     start: Start
-    n_clusters: int
 
-    def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
-        found = self.start.moments(filled(rows, self.n_clusters, rng), shape, rng)
-        rows.sort(nearest(rows, found.means, natural_units(shape, rows.summary.variance)))
+    @property
+    def n_components(self) -> int:
+        return self.start.n_components
+
+    def moments(self, rows: Dataset, shape: Shape, rng: np.random.RandomState) -> Moments:
+        start, size = self.start, self.n_components
+        if isinstance(start, Split) and not start.is_random:
+            found = start.completed(
+                rows.sum(functools.partial(_cells, start, shape, rng)), start.means, rows
+            )
+        else:
+            found = start.moments(filled(rows.sample(size, rng), size, rng), shape, rng)
+        nearest(found.means, natural_units(shape, rows.summary.variance)).sort(rows)
         return found
 
 
-def for_rows(start: Start, rows: Rows, n_components: int, is_random: bool) -> Start:
-    return Filling(start, n_components if is_random else 1) if rows.has_gaps else start
+def _cells(split: Split, shape: Shape, rng: np.random.RandomState, rows: Rows) -> Moments:
+    rows = filled(rows, 1, rng)
+    return split.cells(rows, shape, split.labels(rows, shape, rng)[0])
+
+
+def for_rows(start: Start, rows: Dataset) -> Start:
+    return start if isinstance(rows, Rows) and not rows.has_gaps else Indirect(start)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Rows
+from fastem._data.rows import Block, Dataset, Rows
 from fastem._loop import Model
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaps import FLOAT
@@ -83,7 +83,7 @@ class MixtureModel(Model[Mixture]):
     _: KW_ONLY
     fixed: frozenset[str] = frozenset()  # of "weights", "means" and "covariances"
 
-    def initialize(self, data: Rows, rng: np.random.RandomState) -> Mixture:
+    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Mixture:
         self.regulariser.restart()
         weights, means, factors = self.weights, self.means, self.factors
         if weights is not None and means is not None and factors is not None:
@@ -119,7 +119,7 @@ class MixtureModel(Model[Mixture]):
 
 
 def plain_model(
-    rows: Rows, shape: Shape, start: Start, floor: Array | float | str = "auto"
+    rows: Dataset, shape: Shape, start: Start, floor: Array | float | str = "auto"
 ) -> MixtureModel:
     regulariser = Regulariser.for_rows(rows, shape, floor)
     return MixtureModel(shape, regulariser, LEAST_COUNT * rows.weight_unit, start)

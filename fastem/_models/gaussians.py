@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastem._data.rows import Block, Rows, batches
+from fastem._data.rows import Block, Dataset, batches
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.inference import Outputs, scoring_pass
 from fastem._kernels.moments import POOLED_PRODUCTS
@@ -18,9 +18,6 @@ from fastem._typing import Array, DType
 
 # The weight, in rows, that keeps an empty component's logarithms and quotients finite.
 LEAST_COUNT = 10 * np.finfo(float).eps
-
-# With fewer rows, sorting them costs more than pruning saves.
-LEAST_ROWS_TO_SORT = 4096
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,12 @@ class Gaussians:
             source = (
                 self.conditioner(cutoffs) if block.most_gaps else self._components(dtype, cutoffs)
             )
-            return take_moments(block, self.shape, source, self.means, floor)
+            # A block of a sorted file has little scatter of its own, but others will add theirs.
+            expected = self.shape.pool(np.exp(log_shares) * block.total_weight / block.weight_unit)[
+                :, None
+            ]
+            elsewhere = 0.1 * expected / self.shape.precision_diagonal(self.factors)
+            return take_moments(block, self.shape, source, self.means, floor, elsewhere)
         for _ in range(2):  # again if a count fell so far that what was skipped could matter
             components = self._components(dtype, log_shares + math.log(np.finfo(dtype).eps))
             moments = take_moments(block, self.shape, components, self.means, floor)
@@ -59,10 +61,10 @@ class Gaussians:
             log_shares = np.minimum(log_shares, found)
         return moments
 
-    def sort(self, rows: Rows) -> None:
+    def sort(self, rows: Dataset) -> None:
         """Pack the rows by their best component, so that the E-step can skip the others."""
-        if rows.n_weighted >= LEAST_ROWS_TO_SORT and len(self.means) > 1:
-            rows.sort(self.rough_labels(rows.X, rows.dtype))
+        if len(self.means) > 1:
+            rows.sort_by(lambda X: self.rough_labels(X, rows.dtype))
 
     def conditioner(self, cutoffs: Array | float = -np.inf, is_even: bool = False) -> Conditioner:
         components = self._components(FLOAT, np.full(len(self.means), cutoffs), may_whiten=False)

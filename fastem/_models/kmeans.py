@@ -1,13 +1,16 @@
 """k-means: EM with hard assignments."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset, Rows, weighted_sum
+from fastem._data.stream import StreamedRows
 from fastem._kernels.nearest import Neighbours, nearest_pass
-from fastem._loop import Loop, Model, Step
+from fastem._loop import Loop, Model, Step, add_up
 from fastem._models.partition import Clusters, Partition
 from fastem._typing import Array
 
@@ -35,13 +38,17 @@ class KMeansModel(Model[Array]):
         return centres
 
 
-def centres_still(rows: Rows, tol: float) -> Callable[[Step[Array]], bool]:
+def centres_still(rows: Dataset, tol: float) -> Callable[[Step[Array]], bool]:
     """Stop when the centres' squared movement is at most `tol` times the mean variance."""
+    is_noisy = not isinstance(rows, Rows)  # a stream's sums are taken afresh, with new rounding
     limit = tol * rows.summary.variance.mean()
+    limit += (
+        4e-16 * np.linalg.norm(np.abs(rows.summary.mean) + rows.summary.reach)
+    ) ** 2 * is_noisy
     return lambda step: ((step.after - step.before) ** 2).sum() <= limit
 
 
-def labels_or_centres_still(rows: Rows, tol: float) -> Callable[[Step[Array]], bool]:
+def labels_or_centres_still(rows: Dataset, tol: float) -> Callable[[Step[Array]], bool]:
     still = centres_still(rows, tol)
     return lambda step: step.statistics.n_moved == 0 or still(step)
 
@@ -51,26 +58,49 @@ class Clustering:
     """Centres, with the labels and inertia that go with exactly them."""
 
     centres: Array
-    labels: Array  # arbitrary for rows of weight zero
+    labels: Any  # arbitrary for rows of weight zero; None for a stream
     inertia: float
     n_occupied: int
     n_iter: int
 
 
-def lloyd(rows: Rows, centres: Array, loop: Loop) -> Clustering:
-    partition = Partition(rows, len(centres))
-    result = loop.climb(KMeansModel(centres), partition, centres)
+def partitioned(rows: Dataset, n_clusters: int) -> Any:
+    """What `KMeansModel` takes. A stream's chunks remember nothing from pass to pass."""
+    if isinstance(rows, StreamedRows):
+        return rows.viewed(lambda part: [Partition(part, n_clusters, may_sort=False)])
+    assert isinstance(rows, Rows)
+    return Partition(rows, n_clusters)
+
+
+def lloyd(rows: Dataset, centres: Array, loop: Loop) -> Clustering:
+    model, partition = KMeansModel(centres), partitioned(rows, len(centres))
+    result = loop.climb(model, partition, centres)
     centres = result.params
-    clusters = partition.assign(centres)
+    clusters = add_up(partition, functools.partial(model.e_step, centres))
     for _ in centres:  # a refill can empty another cluster, but never itself again
         if not clusters.refills:
             break
         for k, _, _, row in clusters.refills:
             centres[k] = row
-        clusters = partition.assign(centres)
+        clusters = add_up(partition, functools.partial(model.e_step, centres))
     occupied = int(np.count_nonzero(clusters.counts))
     return Clustering(
-        centres, partition.labels(), -clusters.objective, occupied, len(result.bounds)
+        centres,
+        partition.labels() if isinstance(partition, Partition) else None,
+        -clusters.objective,
+        occupied,
+        len(result.bounds),
+    )
+
+
+def all_labels(rows: Dataset, centres: Array) -> Any:
+    dtype = rows.dtype
+    return rows.map(lambda X: neighbours(Rows(X, dtype=dtype), centres, "labels").labels)
+
+
+def inertia(rows: Dataset, centres: Array) -> float:
+    return rows.sum(
+        lambda part: weighted_sum(neighbours(part, centres, "errors").errors, part.weights)
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Rows
+from fastem._data.rows import Block, Dataset, Rows
 from fastem._loop import Model
 from fastem._models.posterior import Linear, LinearSums
 from fastem._models.sources import IndependentSources
@@ -45,9 +45,10 @@ class LinearModel(Model[Linear]):
     noise: Noise
     least_count: float
     start: Callable[[Rows, Noise, np.random.RandomState], Linear]
+    n_components: int = 1
 
-    def initialize(self, data: Rows, rng: np.random.RandomState) -> Linear:
-        return self.start(data, self.noise, rng)
+    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Linear:
+        return self.start(data.sample(self.n_components, rng), self.noise, rng)
 
     def e_step(self, params: Linear, block: Block) -> LinearSums:
         sums = params.sums(block)

@@ -74,6 +74,7 @@ class SharedStart:
     def __call__(self, rows: Rows, noise: Noise, rng: np.random.RandomState) -> Linear:
         params = GaussianStart(self.n_sources, is_polished=True)(rows, noise, rng)
         scores = Rows(params.infer(rows.X, "sources"), rows.relative_weights)
+        scores.indices = rows.indices
         mixture = plain_model(scores, SHAPES["full"], self.start).initialize(scores, rng)
         rows.sort(mixture.gaussians().rough_labels(scores.X, scores.dtype))
         # A little of the whole spread, so that no state starts flat.

@@ -1,11 +1,13 @@
 """The sufficient statistics of Gaussian components, taken without cancellation."""
 
+import functools
+import operator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from fastem._data.rows import Block
+from fastem._data.rows import Block, Dataset, Rows
 from fastem._kernels.mixture import RawMoments, Source, mixture_pass
 from fastem._kernels.moments import DISTANCES
 from fastem._kernels.scores import ISOTROPIC, WHITENED, Components
@@ -39,6 +41,15 @@ class Moments:
             objective=self.objective + other.objective,
         )
 
+    def scaled(self, factor: float) -> Self:
+        """As if every weight were this many times larger."""
+        return replace(
+            self,
+            counts=self.counts * factor,
+            scatter=self.scatter * factor,
+            objective=self.objective * factor,
+        )
+
     def about(self, means: Array | None) -> Self:
         """With the scatter taken about these means instead, if there are any."""
         if means is None:
@@ -51,12 +62,18 @@ class Moments:
 
 
 def take_moments(
-    block: Block, shape: Shape, source: Source | Conditioner, guess: Array, floor: Array | float = 0
+    block: Block,
+    shape: Shape,
+    source: Source | Conditioner,
+    guess: Array,
+    floor: Array | float = 0,
+    elsewhere: Array | float = 0,
 ) -> Moments:
     """The block's moments under any `source` of responsibilities that a pass takes.
 
     Sums are taken about a `guess` at the means, and again about the true means if the guess
-    was so far off that digits were lost. Variances much below `floor` need not be accurate.
+    was so far off that digits were lost. Variances much below `floor` need not be accurate,
+    nor a scatter much below what other blocks will add to it, `elsewhere`.
     """
     if isinstance(source, Components) and source.form == WHITENED:
         moments = _by_subtraction(block, shape, source, guess)
@@ -75,11 +92,25 @@ def take_moments(
         guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
         scatter = shape.from_second_moments(raw.second) - moved
         variances, lost = shape.diagonal(scatter), shape.diagonal(moved)
-        resolution = variances + floor * shape.pool(raw.counts + 1e-9)[:, None]
+        resolution = variances + floor * shape.pool(raw.counts + 1e-9)[:, None] + elsewhere
         if (lost <= TOLERATED_LOSS * resolution).all():
             break
     variances[variances <= 8 * np.finfo(dtype).eps * lost] = 0  # nothing but rounding is left
     return _in_user_weights(block, shape, raw, guess, scatter)
+
+
+def pooled_moments(data: Dataset, shape: Shape) -> Moments:
+    """Those of all rows as one component, which must have no gaps. Nothing is packed."""
+    return data.sum(functools.partial(_pooled_moments, shape))
+
+
+def _pooled_moments(shape: Shape, rows: Rows) -> Moments:
+    centre = rows.rough_centre()
+    parts = (
+        take_moments(block, shape, np.zeros_like(block.weights), centre[None])
+        for block in rows.unpacked_blocks(centre)
+    )
+    return functools.reduce(operator.add, parts)
 
 
 def _by_subtraction(block: Block, shape: Shape, source: Components, guess: Array) -> Moments | None:

@@ -20,15 +20,22 @@ class Clusters:
     n_moved: int
     counts: Array  # (K,)
     means: Array  # (K, D)
-    refills: list[tuple[int, int, float, Array]]  # an empty cluster; a row's cluster, weight and x
+    # The rows furthest from their centres, if any cluster is empty: error, cluster, weight and x.
+    furthest: list[tuple[float, int, float, Array]]
+
+    @property
+    def refills(self) -> list[tuple[int, int, float, Array]]:
+        """For each empty cluster: its number, and the cluster, weight and x of a row to take."""
+        empty = np.flatnonzero(self.counts == 0).tolist() if self.furthest else []
+        return [(k, *row[1:]) for k, row in zip(empty, self.furthest, strict=False)]
 
     def __add__(self, other: Self) -> Self:
         counts = self.counts + other.counts
         share = per_count(other.counts, counts)
         means = self.means + share[:, None] * (other.means - self.means)
-        refills = {each[0]: each for each in other.refills + self.refills if counts[each[0]] == 0}
+        furthest = sorted(self.furthest + other.furthest, key=lambda row: -row[0])
         objective, n_moved = self.objective + other.objective, self.n_moved + other.n_moved
-        return type(self)(objective, n_moved, counts, means, list(refills.values()))
+        return type(self)(objective, n_moved, counts, means, furthest[: np.sum(counts == 0)])
 
 
 class Partition:
@@ -65,7 +72,7 @@ class Partition:
             self._counts = self._peak_counts = np.zeros(len(centres))
             self._update(self._centres)
         counts = self._counts * self.rows.weight_unit
-        return Clusters(objective, n_moved, counts, self._means, self._refills())
+        return Clusters(objective, n_moved, counts, self._means, self._furthest())
 
     def _update(self, centres: Array) -> tuple[float, int]:
         steps = np.subtract(centres, self._centres, dtype=np.float64)
@@ -97,18 +104,27 @@ class Partition:
         self._pass.forget_margins()
         self._pass.memory.labels[:] = self._block.lay_out(labels)
 
-    def _refills(self) -> list[tuple[int, int, float, Array]]:
+    def _furthest(self) -> list[tuple[float, int, float, Array]]:
         """The rows furthest from their centres, one for each empty cluster."""
-        n_empty = len(self._counts) - np.count_nonzero(self._counts)
+        n_empty = min(int(np.count_nonzero(self._counts == 0)), self.rows.n_weighted)
         if n_empty == 0:
             return []
         memory, places = self._pass.memory, self._block.places[self._block.places >= 0]
         errors = memory.errors.ravel()[places]
         furthest = np.argpartition(errors, -n_empty)[: -n_empty - 1 : -1]
-        places = places[furthest[errors[furthest] > 0]]
+        furthest = furthest[np.argsort(-errors[furthest], kind="stable")]
+        furthest = furthest[errors[furthest] > 0]
+        places = places[furthest]
         labels, weights = (
             memory.labels.ravel()[places],
             self._block.weights.ravel()[places] * np.float64(self.rows.weight_unit),
         )
-        empty, rows = np.flatnonzero(self._counts == 0).tolist(), self._block.rows_at(places)
-        return list(zip(empty, labels.astype(int), weights, rows, strict=False))
+        return list(
+            zip(
+                errors[furthest],
+                labels.astype(int),
+                weights,
+                self._block.rows_at(places),
+                strict=True,
+            )
+        )

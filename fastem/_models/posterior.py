@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastem._data.gaps import incomplete_parts
-from fastem._data.rows import Block, Rows, as_batch, batches
+from fastem._data.rows import Block, Dataset, as_batch, batches
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.linear import Findings, Subspaces, in_blocks
 from fastem._kernels.mean_field import SourceMixtures
@@ -20,9 +20,8 @@ from fastem._kernels.subspace import States, SubspaceSums, subspace_pass
 from fastem._models.covariance import SHAPES
 from fastem._models.gaps import FLOAT
 from fastem._models.gaussian_mixture import Mixture
-from fastem._models.gaussians import LEAST_ROWS_TO_SORT
 from fastem._models.moments import Moments, per_count
-from fastem._models.sources import Coordinates, IndependentSources, Sources
+from fastem._models.sources import Coordinates, IndependentSources, Sources, grams_of
 from fastem._typing import Array
 
 _LOG_EPS = math.log(np.finfo(FLOAT).eps)
@@ -39,6 +38,10 @@ class LinearSums:
     squares: Array  # (C, D): Σ w z²
     cross: Array  # (C, D, 1 + q): Σ w z E s̃ᵀ
     grams: Array  # (C, D, 1 + q, 1 + q): Σ w E s̃ s̃ᵀ; (C, 1, …) if all features share it
+
+    def scaled(self, factor: float) -> Self:
+        arrays = (each * factor for each in (self.squares, self.cross, self.grams))
+        return type(self)(self.objective * factor, self.sources.scaled(factor), *arrays)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -79,11 +82,18 @@ class Linear:
         found = passes.run(block.strips, block.weights, self._room(0))
         return passes.in_source_terms(found, block.weight_unit)
 
-    def sort(self, rows: Rows) -> None:
+    def implied_sums(self) -> LinearSums:
+        """What one row from this model would add, on average. Their M-step would change nothing."""
+        grams = self.sources.grams()
+        cross = self.mixing @ grams[:, 1:]
+        squares = grams[:, :1, 0] * self.noise + (cross[..., 1:] * self.mixing).sum(axis=2)
+        return LinearSums(0.0, self.sources.as_moments(0, 1), squares, cross, grams[:, None])
+
+    def sort(self, rows: Dataset) -> None:
         """Pack the rows by their best component, so that the E-step can skip the others."""
         n_labels, n_values = self.sources.label_shape
-        if rows.n_weighted >= LEAST_ROWS_TO_SORT and n_labels == 1 < n_values:
-            rows.sort(self._findings(rows.X, "labels").labels[:, 0])
+        if n_labels == 1 < n_values:
+            rows.sort_by(lambda X: self._findings(X, "labels").labels[:, 0])
 
     def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = FLOAT) -> Array:
         """One field of `Findings`."""
@@ -212,14 +222,13 @@ class _Projected:
         means = self.prior_means.reshape(first.shape) + (gains @ shifts[..., None])[..., 0]
         scatter = gains @ (second - SHAPES["full"].outer(counts, shifts)) @ gains.mT
         scatter += counts[:, None, None] * self.spreads.reshape(second.shape)
-        grams = SHAPES["full"].outer(counts, np.column_stack([np.ones(len(means)), means]))
-        grams[:, 1:, 1:] += scatter
+        moments = Moments(SHAPES["full"], counts * unit, means, scatter * unit)
         return LinearSums(
             objective * unit,
-            Moments(SHAPES["full"], counts * unit, means, scatter * unit),
+            moments,
             sums.squares * unit,
             np.concatenate([sums.linear[..., None], sums.cross], axis=2) * unit,
-            grams.reshape(len(sums.cross), 1, -1, *grams.shape[1:]).sum(axis=2) * unit,
+            grams_of(moments, len(sums.cross))[:, None],
         )
 
 

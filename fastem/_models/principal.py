@@ -1,19 +1,17 @@
 """PPCA and factor analysis on complete rows, for which the mean and covariance say everything."""
 
-import functools
 import math
-import operator
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, optimize
 from scipy.sparse.linalg import svds
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset, Rows
 from fastem._loop import Result
 from fastem._models.covariance import SHAPES
 from fastem._models.linear import Noise
-from fastem._models.moments import take_moments
+from fastem._models.moments import pooled_moments
 from fastem._models.posterior import Linear
 from fastem._models.sources import SharedSources
 from fastem._typing import Array
@@ -31,20 +29,22 @@ class Spread(NamedTuple):
         return np.einsum("ij,ij->j", self.root, self.root)
 
 
-def spread_of(rows: Rows) -> Spread:
-    if rows.n_weighted <= rows.n_features or rows.n_features > _MOST_FEATURES:
+def has_spread(rows: Dataset) -> bool:
+    """Whether `spread_of` can be had."""
+    return not rows.has_gaps and (isinstance(rows, Rows) or rows.n_features <= _MOST_FEATURES)
+
+
+def spread_of(rows: Dataset) -> Spread:
+    if isinstance(rows, Rows) and (
+        rows.n_weighted <= rows.n_features or rows.n_features > _MOST_FEATURES
+    ):
         weights = np.ones(len(rows.X)) if rows.relative_weights is None else rows.relative_weights
         root = rows.X[weights > 0].astype(np.float64, copy=False)
         root -= rows.summary.mean
         root *= np.sqrt(weights[weights > 0] / rows.n_weighted)[:, None]
         return Spread(rows.summary.mean, root)
-    centre, shape = rows.rough_centre(), SHAPES["full"]
     with np.errstate(over="ignore", invalid="ignore"):
-        parts = (
-            take_moments(block, shape, np.zeros_like(block.weights), centre[None])
-            for block in rows.unpacked_blocks(centre)
-        )
-        moments = functools.reduce(operator.add, parts)
+        moments = pooled_moments(rows, SHAPES["full"])
         covariance = moments.scatter[0] / moments.counts[0]
     variance = np.diagonal(covariance)
     if not ((variance > 1e-250) & (variance < 1e250)).all():

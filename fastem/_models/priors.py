@@ -6,14 +6,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._data.validation import check_parameter
 from fastem._loop import Loop, gain_below
 from fastem._models.conjugate import Belief, dof_beyond_mode
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.filling import for_rows
 from fastem._models.gaussian_mixture import plain_model
-from fastem._models.moments import take_moments
+from fastem._models.moments import pooled_moments
 from fastem._models.proportions import Dirichlet
 from fastem._models.regularisation import Regulariser
 from fastem._models.starts import Split
@@ -80,7 +80,7 @@ class PartialPrior:
     scale: Array | None
     scale_share: float  # of the data's covariance, if there is no `scale`
 
-    def complete(self, rows: Rows, regulariser: Regulariser) -> tuple[Belief, Regulariser]:
+    def complete(self, rows: Dataset, regulariser: Regulariser) -> tuple[Belief, Regulariser]:
         """The prior for these rows, and the regulariser to use with it.
 
         A prior keeps covariances from collapsing, so the automatic floor is dropped, unless the
@@ -102,14 +102,12 @@ class PartialPrior:
         ), regulariser
 
 
-def _covariance(rows: Rows, shape: Shape) -> Array:
+def _covariance(rows: Dataset, shape: Shape) -> Array:
     """The unbiased covariance of all rows, as one component's. With gaps, that takes EM."""
     unbiased = rows.total_weight / max(rows.total_weight - 1, rows.total_weight / 2)
     if not rows.has_gaps:
-        block = next(rows.blocks())
-        moments = take_moments(block, shape, np.zeros_like(block.weights), rows.summary.mean[None])
-        return moments.scatter * (unbiased / rows.total_weight)
-    model = plain_model(rows, shape, for_rows(Split(1, "kmeans"), rows, 1, is_random=False))
+        return pooled_moments(rows, shape).scatter * (unbiased / rows.total_weight)
+    model = plain_model(rows, shape, for_rows(Split(1, "kmeans"), rows))
     params = Loop(50, gain_below(1e-5)).fit(model, rows, 1, np.random.RandomState(0)).params
     return params.covariances * unbiased
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._models.covariance import Shape
 from fastem._typing import Array, DType
 
@@ -47,7 +47,7 @@ class Regulariser:
     _raised: Array | float = field(default=0.0, init=False)
 
     @classmethod
-    def for_rows(cls, rows: Rows, shape: Shape, reg_covar: Array | float | str) -> Self:
+    def for_rows(cls, rows: Dataset, shape: Shape, reg_covar: Array | float | str) -> Self:
         if isinstance(reg_covar, str):
             return cls(shape, rows.dtype, shape.auto_floor(rows.summary.variance), True)
         return cls(shape, rows.dtype, np.float64(reg_covar), False)

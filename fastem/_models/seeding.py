@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset, Rows
 from fastem._kernels.seeding import greedy_seeds
 from fastem._models.partition import Partition
 from fastem._models.search import improve
@@ -21,8 +22,10 @@ class CentreStart:
     n_clusters: int
     seeder: Seeder
     refine: bool
+    is_given: bool = False  # so that the seeder reads no rows
 
-    def centres(self, rows: Rows, rng: np.random.RandomState) -> Array:
+    def centres(self, data: Dataset, rng: np.random.RandomState) -> Array:
+        rows: Any = data if self.is_given and not self.refine else data.sample(self.n_clusters, rng)
         if not self.refine or self.n_clusters == 1:
             return self._seeds(rows, rng)
         chosen = representatives(rows, self.n_clusters, 128, rng)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.audition import Audition
 from fastem._models.covariance import Shape
@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Search:
-    rows: Rows
+    rows: Dataset
     shape: Shape
     reg_covar: float | str
     tol: float
@@ -68,7 +68,7 @@ class Search:
         )
 
     def _model(self, size: int) -> MixtureModel:
-        start = for_rows(Audition(size, "kmeans"), self.rows, size, is_random=True)
+        start = for_rows(Audition(size, "kmeans"), self.rows)
         return plain_model(self.rows, self.shape, start, self.reg_covar)
 
     def _starts(self, size: int, neighbour: Mixture | None) -> Iterator[Mixture]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Rows
+from fastem._data.rows import Block, Dataset
 from fastem._loop import Loop, Model, Result
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import Gaussians
@@ -20,7 +20,7 @@ class SoftKMeansModel(Model[Array]):
     centres: Array  # to start from
     beta: float
 
-    def initialize(self, data: Rows, rng: np.random.RandomState) -> Array:
+    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Array:
         return self.centres
 
     def e_step(self, params: Array, block: Block) -> Moments:
@@ -46,7 +46,7 @@ def free_energy(log_likelihood: float, total_weight: float, centres: Array, beta
     return (total_weight * normaliser - log_likelihood) / beta
 
 
-def matching_beta(rows: Rows, inertia: float) -> float:
+def matching_beta(rows: Dataset, inertia: float) -> float:
     """The β whose variance is that within clusters of this inertia."""
     variance = inertia / rows.total_weight / rows.n_features
     # If every row is on a centre, any β that keeps the centres apart will do.
@@ -54,7 +54,12 @@ def matching_beta(rows: Rows, inertia: float) -> float:
 
 
 def anneal(
-    rows: Rows, centres: Array, beta: float, n_halvings: int, loop: Loop, rng: np.random.RandomState
+    rows: Dataset,
+    centres: Array,
+    beta: float,
+    n_halvings: int,
+    loop: Loop,
+    rng: np.random.RandomState,
 ) -> Result[Array]:
     """Fit at β / 2^n_halvings, then at twice that, and so on up to β.
 

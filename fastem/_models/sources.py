@@ -17,7 +17,7 @@ from fastem._typing import Array
 
 LEAST_VARIANCE = 1e-10  # of a state, where the whole source's is 1
 
-# With more joint states, mean field is faster by a factor of ten or more.
+# Here mean field is about four times faster, and its lead grows with the joint states.
 MOST_STATES_BY_DEFAULT = 256
 _MOST_STATES, _MOST_ENTRIES = 2**16, 2**24
 
@@ -59,9 +59,13 @@ class SharedSources:
         """Each state's labels."""
         return np.arange(self.weights.size)[:, None]
 
-    def as_moments(self, total: float) -> Moments:
-        """The moments that this much weight in each state would have."""
-        counts, n_sources = np.full(self.weights.size, total), self.means.shape[2]
+    def grams(self) -> Array:
+        """Each subspace's share of E s̃ s̃ᵀ, where s̃ = [1, s]."""
+        return grams_of(self.as_moments(0, 1), len(self.weights))
+
+    def as_moments(self, each: float, shared: float = 0) -> Moments:
+        """The moments of weight `each` in every state, and of `shared` among them."""
+        counts, n_sources = each + shared * self.weights.ravel(), self.means.shape[2]
         scatter = counts[:, None, None] * self.covariances.reshape(-1, n_sources, n_sources)
         return Moments(SHAPES["full"], counts, self.means.reshape(-1, n_sources), scatter)
 
@@ -122,11 +126,15 @@ class IndependentSources:
             self.weights[own].prod(axis=1)[None], self.means[own][None], covariances[None]
         )
 
-    def as_moments(self, total: float) -> Moments:
+    def grams(self) -> Array:
+        mean, variance = self.overall()
+        return grams_of(Moments(SHAPES["full"], np.ones(1), mean[None], np.diag(variance)[None]), 1)
+
+    def as_moments(self, each: float, shared: float = 0) -> Moments:
         if self.is_exact:
-            return self.states.as_moments(total)
-        counts, means = np.full(self.means.size, total), self.means.reshape(-1, 1)
-        return Moments(SHAPES["diag"], counts, means, total * self.variances.reshape(-1, 1))
+            return self.states.as_moments(each, shared)
+        counts, means = each + shared * self.weights.ravel(), self.means.reshape(-1, 1)
+        return Moments(SHAPES["diag"], counts, means, (counts * self.variances.ravel())[:, None])
 
     def updated(self, moments: Moments) -> tuple[Self, Coordinates]:
         """From the moments of the joint states, or under mean field of each source's own."""
@@ -206,6 +214,15 @@ class IndependentSources:
 
 
 Sources = SharedSources | IndependentSources
+
+
+def grams_of(states: Moments, n_subspaces: int) -> Array:
+    """Σ w s̃ s̃ᵀ over each subspace's states."""
+    grams = states.shape.outer(
+        states.counts, np.column_stack([np.ones(len(states.means)), states.means])
+    )
+    grams[:, 1:, 1:] += states.scatter
+    return grams.reshape(n_subspaces, -1, *grams.shape[1:]).sum(axis=1)
 
 
 def check_state_count(n_sources: int, n_components: int) -> None:

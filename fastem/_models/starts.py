@@ -1,11 +1,11 @@
 """Where a mixture starts. Distances are in each feature's own spread, so units do not matter."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from fastem._data.rows import Rows
+from fastem._data.rows import Dataset, Rows
 from fastem._loop import Loop
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussians import Gaussians
@@ -16,7 +16,10 @@ from fastem._typing import Array
 
 
 class Start(Protocol):
-    def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
+    @property
+    def n_components(self) -> int: ...
+
+    def moments(self, rows: Any, shape: Shape, rng: np.random.RandomState) -> Moments:
         """What the first M-step works from. The rows are left packed in an order to suit."""
 
 
@@ -30,16 +33,28 @@ class Split:
     search: bool = False  # improve the centres of k-means
     units: Array | None = None  # in which to measure each feature, if not `natural_units`
 
+    @property
+    def is_random(self) -> bool:
+        is_trivial = (
+            self.n_components == 1 and isinstance(self.method, str) and self.method == "kmeans"
+        )
+        return isinstance(self.method, str) and self.means is None and not is_trivial
+
     def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
         labels, seeds = self.labels(rows, shape, rng)
+        return self.completed(self.cells(rows, shape, labels), seeds, rows)
+
+    def cells(self, rows: Rows, shape: Shape, labels: Array) -> Moments:
         block = rows.pack(labels)
         block_labels = block.lay_out(labels)
         # Any member is near enough to take sums about. Sorting has put each label in one run.
         firsts = np.searchsorted(block_labels.ravel()[: rows.n_weighted], range(self.n_components))
         members = block.rows_at(np.minimum(firsts, rows.n_weighted - 1))
-        moments = take_moments(block, shape, block_labels, members)
+        return take_moments(block, shape, block_labels, members)
+
+    def completed(self, moments: Moments, seeds: Array | None, rows: Dataset) -> Moments:
         # Nothing made the seeds' cells large enough to have a covariance.
-        fewest = 0 if seeds is None else shape.wishart_blocks(rows.n_features)[0] + 0.5
+        fewest = 0 if seeds is None else moments.shape.wishart_blocks(rows.n_features)[0] + 0.5
         if (starved := moments.counts <= fewest * rows.weight_unit).any():
             moments += _one_vague_row_each(starved, moments, rows)
         return moments if seeds is None else replace(moments, means=seeds)
@@ -49,19 +64,21 @@ class Split:
     ) -> tuple[Array, Array | None]:
         """A label for each row, and the means to start from if they are not those of the labels."""
         if not isinstance(self.method, str):
-            return self.method, self.means
+            return self.method[rows.indices], self.means
         if self.n_components == 1 and self.method == "kmeans":
             return np.zeros(len(rows.X), np.intp), self.means
         units = natural_units(shape, rows.summary.variance) if self.units is None else self.units
         if self.means is not None:
-            return nearest(rows, self.means, units), self.means
+            return nearest(self.means, units).rough_labels(rows.X, rows.dtype), self.means
         if self.method == "kmeans":
             start = CentreStart(self.n_components, plus_plus_centres, self.search)
             return _kmeans_labels(rows.rescaled(units), start, rng), None
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
         # Random responsibilities would put every mean on the data's own, where EM stalls.
-        return nearest(rows, seeds, units), None if self.method == "random" else seeds
+        return nearest(seeds, units).rough_labels(
+            rows.X, rows.dtype
+        ), None if self.method == "random" else seeds
 
 
 def natural_units(shape: Shape, variance: Array) -> Array:
@@ -69,7 +86,7 @@ def natural_units(shape: Shape, variance: Array) -> Array:
     return np.where(spread > 0, spread, 1)
 
 
-def _one_vague_row_each(starved: Array, moments: Moments, rows: Rows) -> Moments:
+def _one_vague_row_each(starved: Array, moments: Moments, rows: Dataset) -> Moments:
     """For each starved component, one row's weight with the whole data's variance: a chance."""
     shape, counts = moments.shape, rows.weight_unit * starved
     spread = np.broadcast_to(np.sqrt(rows.summary.variance), moments.means.shape)
@@ -78,10 +95,10 @@ def _one_vague_row_each(starved: Array, moments: Moments, rows: Rows) -> Moments
     return Moments(shape, counts, moments.means, scatter)
 
 
-def nearest(rows: Rows, means: Array, units: Array) -> Array:
-    factors = np.broadcast_to(1 / units, means.shape)
-    return Gaussians(SHAPES["diag"], np.zeros(len(means)), means, factors).rough_labels(
-        rows.X, rows.dtype
+def nearest(means: Array, units: Array) -> Gaussians:
+    """Gaussians whose labels are the nearest of these means."""
+    return Gaussians(
+        SHAPES["diag"], np.zeros(len(means)), means, np.broadcast_to(1 / units, means.shape)
     )
 
 

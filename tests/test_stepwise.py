@@ -1,0 +1,133 @@
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+
+import fastem
+from tests.conftest import unconverged
+from tests.reference import (
+    SHAPES,
+    assert_close,
+    blobs,
+    explicit_start,
+    m_step,
+    parameters,
+    with_gaps,
+)
+from tests.test_inputs import fitted_state
+
+X = blobs(12_000, 5, 4, separation=6)[0]
+# On X, which has no independent sources, batch EM itself needs hundreds of iterations to find some.
+UNMIXABLE = fastem.IndependentFactorAnalysis.from_parameters(
+    X[:5, :2], 0.3, [[0.3, 0.7], [0.5, 0.5]], [[-2, 1], [0, 0]], [[0.2, 0.3], [0.1, 2]]
+).sample(len(X), random_state=0)[0]
+
+MODELS = {
+    **{shape: fastem.GaussianMixture(4, covariance_type=shape) for shape in SHAPES},
+    "MAP": fastem.GaussianMixture(4, prior="auto"),
+    "variational": fastem.BayesianGaussianMixture(n_components=4, covariance_type="tied"),
+    "PPCA": fastem.PPCA(2),
+    "factor analysis": fastem.PPCA(2, "diagonal"),
+    "subspaces": fastem.MixtureOfPPCA(4),
+    "shared sources": fastem.MixtureSourcePPCA(3, 4),
+    "independent sources": fastem.IndependentFactorAnalysis(2, 2),
+    "mean field": fastem.IndependentFactorAnalysis(2, 2, inference="mean_field"),
+    "k-means": fastem.KMeans(4),
+    "soft k-means": fastem.SoftKMeans(4, beta=0.5),
+}
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    return clone(MODELS[request.param]).set_params(random_state=0)
+
+
+def feed(model, rows, n_batches, n_passes=1):
+    for _ in range(n_passes):
+        for batch in np.array_split(rows, n_batches):
+            model.partial_fit(batch)
+    return model
+
+
+def mean_score(model, rows):
+    return model.score(rows) / (len(rows) if hasattr(model, "cluster_centers_") else 1)
+
+
+@unconverged
+@pytest.mark.parametrize("share", [0, 0.15])
+def test_three_passes_come_near_the_batch_fit(model, share):
+    rows = UNMIXABLE if isinstance(model, fastem.IndependentFactorAnalysis) else X
+    rows = rows if hasattr(model, "n_clusters") else with_gaps(rows, share)
+    expected = mean_score(clone(model).fit(rows), rows)
+    assert mean_score(feed(model, rows, 24, 3), rows) > expected - 0.02
+    assert model.n_samples_seen_ == 3 * len(X)
+
+
+@unconverged
+def test_whole_steps_on_all_rows_are_plain_em(model):
+    model.fit(X[:500])
+    if hasattr(model, "warm_start"):
+        twin = copy.deepcopy(model).set_params(warm_start=True, max_iter=2, tol=0)
+    else:
+        twin = clone(model).set_params(init=model.cluster_centers_, max_iter=2, tol=0)
+    rows = X[:500]
+    for _ in range(2):
+        is_mixture = hasattr(model, "covariances_")
+        model.partial_fit(rows, step_size=1, **{"total_weight": 500} if is_mixture else {})
+    assert mean_score(model, X) == pytest.approx(mean_score(twin.fit(rows), X), rel=1e-6)
+
+
+@unconverged
+def test_the_step_size_is_the_documented_one(shape):
+    model = fastem.GaussianMixture(**explicit_start(X, 4, shape), reg_covar=0)
+    first, second = X[:300], X[300:400]
+    start = clone(model).set_params(max_iter=0).fit(first)
+    shares = [
+        start.predict_proba(first) / 300,
+        model.partial_fit(first, step_size=1).predict_proba(second) / 100,
+    ]
+    step = (100 / 400) ** 0.6
+    expected = m_step(X[:400], np.r_[(1 - step) * shares[0], step * shares[1]], shape)
+    assert_close(parameters(model.partial_fit(second)), expected, 1e-10)
+
+
+def test_a_prior_is_weighed_against_the_stated_total():
+    model = fastem.BayesianGaussianMixture(n_components=4, random_state=0)
+    feed(model, X, 6, 2)
+    assert model.mean_precision_.sum() == pytest.approx(4 + 2 * len(X))
+    model.partial_fit(X[:100], total_weight=len(X))
+    assert model.mean_precision_.sum() == pytest.approx(4 + len(X))
+
+
+@unconverged
+@pytest.mark.filterwarnings("ignore:A covariance was singular")
+def test_single_rows_in_small_units_with_a_constant_column(model):
+    rows = np.c_[X[:700] * 1e-7, np.full(700, 0.1)]
+    before = mean_score(model.partial_fit(rows[:500]), rows)
+    after = mean_score(feed(model, rows[500:], 200), rows)
+    best = mean_score(clone(model).fit(rows), rows)
+    assert before - 0.02 * abs(before) < after < best + 0.02 * abs(best)
+
+
+@unconverged
+def test_a_fit_starts_afresh_and_a_bad_batch_changes_nothing(model):
+    frame = pd.DataFrame(X[:400].astype(np.float32), columns=list("abcde"))
+    fresh = fitted_state(clone(model).fit(frame))
+    before = fitted_state(model.partial_fit(frame).partial_fit(frame[:50]))
+    for batch, options, cause in (
+        (frame[list("edcba")], {}, "same order"),
+        (frame * np.inf, {}, "infinity"),
+        (frame, {"step_size": 1.5}, "step_size"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            model.partial_fit(batch, **options)
+    np.testing.assert_equal(fitted_state(model), before)
+    np.testing.assert_equal(fitted_state(model.fit(frame)), fresh)
+
+
+def test_a_model_made_by_hand_can_go_on():
+    model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[-1.0], [1]], [1, 1], "spherical")
+    rows = np.random.default_rng(0).normal(np.tile([-3, 3], 4000))[:, None]
+    assert_close(feed(model, rows, 80).means_, [[-3], [3]], 0.03)
