@@ -80,17 +80,31 @@ def test_whole_steps_on_all_rows_are_plain_em(model):
 
 
 @unconverged
-def test_the_step_size_is_the_documented_one(shape):
+@pytest.mark.parametrize("chosen", [None, 0.3])
+def test_the_step_size_is_the_documented_one(shape, chosen):
     model = fastem.GaussianMixture(**explicit_start(X, 4, shape), reg_covar=0)
-    first, second = X[:300], X[300:400]
+    first, second = X[:3000], X[3000:3100]
     start = clone(model).set_params(max_iter=0).fit(first)
     shares = [
-        start.predict_proba(first) / 300,
+        start.predict_proba(first) / 3000,
         model.partial_fit(first, step_size=1).predict_proba(second) / 100,
     ]
-    step = (100 / 400) ** 0.6
-    expected = m_step(X[:400], np.r_[(1 - step) * shares[0], step * shares[1]], shape)
-    assert_close(parameters(model.partial_fit(second)), expected, 1e-10)
+    memory = max(500, 10 * (5 if shape == "full" else 1) / model.weights_.min())
+    quick, steady = 100 / (memory * (3100 / memory) ** 0.3), 1 - (3000 / 3100) ** 5
+    step = chosen or quick * steady
+    expected = m_step(X[:3100], np.r_[(1 - step) * shares[0], step * shares[1]], shape)
+    assert_close(parameters(model.partial_fit(second, step_size=chosen)), expected, 1e-10)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-9])
+def test_a_rare_component_survives_small_batches_on_any_scale_of_weights(unit):
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.r_[rng.normal(size=(9950, 2)), rng.normal(9, 0.3, (50, 2))])
+    model = fastem.GaussianMixture(2, means_init=[[0, 0], [9, 9]])
+    for batch in [rows[:2000], *np.split(rows[2000:], 400)]:
+        model.partial_fit(batch, sample_weight=np.full(len(batch), unit))
+    assert model.weights_[1] == pytest.approx(0.005, rel=0.4)
+    assert np.diagonal(model.covariances_[1]) == pytest.approx([0.09, 0.09], rel=0.6)
 
 
 def test_a_prior_is_weighed_against_the_stated_total():

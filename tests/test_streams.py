@@ -95,7 +95,8 @@ SOURCES = {
 
 # Log odds near 0 and 1 would magnify the rounding of their sums a millionfold.
 COIN = dataclasses.replace(
-    bernoulli, m_step=lambda counts, means, old: bernoulli.m_step(counts, means.clip(0.01, 0.99), old)
+    bernoulli,
+    m_step=lambda counts, means, old: bernoulli.m_step(counts, means.clip(0.01, 0.99), old),
 )
 
 MODELS = {

@@ -11,12 +11,12 @@ from sklearn.utils import check_random_state
 
 from fastem._data.rows import Dataset, Rows, float_type, weighted_sum
 from fastem._data.validation import check_parameter
-from fastem._estimators.base import remember_columns, scoring_table
+from fastem._estimators.base import scoring_table
 from fastem._estimators.blockwise import by_blocks
-from fastem._estimators.stepwise import Instalment, remember_rows
+from fastem._estimators.stepwise import Instalment
 from fastem._models.kmeans import neighbours
 from fastem._models.seeding import CentreStart, Seeder, plus_plus_centres, random_centres
-from fastem._models.stepwise import move_centres
+from fastem._models.stepwise import move_centres, surviving_memory
 from fastem._typing import Array, DType
 
 
@@ -75,15 +75,14 @@ def take_step(
     shares = check_parameter(
         getattr(estimator, "running_statistics_", even)[0], "running_statistics_", counts.shape
     )
-    centres, shares = move_centres(centres, shares, means, counts, batch.step)
+    step = batch.pace.step(surviving_memory(shares))
+    centres, shares = move_centres(centres, shares, means, counts, step)
     rows = batch.rows
     dtype = (
         rows.dtype if batch.is_first else float_type(rows.X, np.asarray(estimator.cluster_centers_))
     )
     found = neighbours(rows.widened(), centres, "labels", "errors")
-    if batch.is_first:
-        remember_columns(estimator, rows)
-    remember_rows(estimator, rows, batch.seen_weight)
+    batch.remember(estimator)
     estimator.cluster_centers_, estimator.running_statistics_ = centres.astype(dtype), (shares,)
     estimator.labels_, estimator.inertia_ = found.labels, weighted_sum(found.errors, rows.weights)
     estimator.n_iter_ = 1 + (0 if batch.is_first else getattr(estimator, "n_iter_", 0))

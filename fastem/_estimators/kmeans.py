@@ -16,7 +16,6 @@ from fastem._data.validation import check_sample_weight
 from fastem._estimators.base import (
     REFINE_CONSTRAINT,
     fitting_rows,
-    remember_columns,
 )
 from fastem._estimators.blockwise import weighted_total
 from fastem._estimators.centres import (
@@ -126,7 +125,6 @@ class KMeans(cluster.KMeans):
             found = neighbours(rows.subset(weightless, None), best.centres, "labels")
             labels[weightless] = found.labels
 
-        remember_columns(self, rows)
         remember_rows(self, rows)
         self.cluster_centers_, self.labels_ = best.centres.astype(rows.dtype), labels
         self.inertia_, self.n_iter_ = best.inertia, best.n_iter

@@ -23,7 +23,6 @@ from fastem._estimators.base import (
     check_same_columns,
     checked_table,
     fitting_rows,
-    remember_columns,
 )
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.checkpoints import Callback, watcher
@@ -38,6 +37,7 @@ from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
 from fastem._models.posterior import Linear
 from fastem._models.sources import SharedSources, Sources
+from fastem._models.stepwise import surviving_memory
 from fastem._typing import Array, Seed
 
 COUNT = [Interval(Integral, 1, None, closed="left")]
@@ -123,16 +123,7 @@ class LinearEstimator(
         *,
         step_size: float | None = None,
     ) -> Self:
-        """One step of stepwise EM on a batch of rows.
-
-        Parameters
-        ----------
-        X, y, sample_weight
-            As for `fit`. The first batch gives the start, so it must be like the whole.
-        step_size : float, optional
-            The batch's share in the running average of statistics. By default (w / W)^0.6, where
-            w is its weight, and W that of all rows so far.
-        """
+        """One step of stepwise EM. The arguments are as for `GaussianMixture.partial_fit`."""
         batch = Instalment.of(self, X, sample_weight, step_size, "mean_")
         rows, rng = batch.rows.widened(), check_random_state(self.random_state)
         start = (
@@ -143,15 +134,14 @@ class LinearEstimator(
         with serial_blas():
             model = self._model(rows, start)
             params = model.initialize(rows, rng)
-            if (
-                new := add(*(model.e_step(params, block) for block in rows.passing_blocks()))
-            ) is None:
+            new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+            if new is None:  # the batch is all gaps
                 return self
-            old = params.implied_sums().scaled((1 - batch.step) * rows.total_weight)
-            params = model.m_step(params, old + new.scaled(batch.step))
-        if batch.is_first:
-            remember_columns(self, rows)
-        remember_rows(self, rows, batch.seen_weight)
+            shares = params.sources.weights.ravel()
+            step = batch.pace.step(max(params.mixing.size, surviving_memory(shares)))
+            old = params.implied_sums().scaled((1 - step) * rows.total_weight)
+            params = model.m_step(params, old + new.scaled(step))
+        batch.remember(self)
         self._keep(params)
         self._record_step(new.objective / rows.total_weight, batch.is_first)
         return self
@@ -243,7 +233,6 @@ class LinearEstimator(
         return loop.fit(model, rows, self.n_init, check_random_state(self.random_state))
 
     def _finish(self, rows: Dataset, result: Result[Linear]) -> None:
-        remember_columns(self, rows)
         remember_rows(self, rows)
         self._keep(result.params)
         self._record(result)

@@ -14,14 +14,12 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted
 
-from fastem._data.chunks import add
 from fastem._data.rows import Dataset, float_type
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import (
     REFINE_CONSTRAINT,
     check_same_columns,
     fitting_rows,
-    remember_columns,
     scoring_table,
 )
 from fastem._estimators.blockwise import by_blocks
@@ -37,7 +35,7 @@ from fastem._models.gaussian_mixture import Mixture, draw, weighted_gaussians
 from fastem._models.gaussians import Gaussians
 from fastem._models.moments import Moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser, fits_float32
-from fastem._models.stepwise import blend, implied_moments, stand_in
+from fastem._models.stepwise import advance, implied_moments, stand_in
 from fastem._typing import Array, DType, Seed
 
 CONSTRAINTS = {
@@ -49,6 +47,8 @@ CONSTRAINTS = {
 
 # A smaller gain a row is lost in float32's rounding, and stopping would be left to luck.
 _LEAST_FLOAT32_TOL = 1e-6
+
+_RUNNING = "counts", "means", "scatter"
 
 
 class Plan(NamedTuple):
@@ -129,42 +129,36 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
         X, y, sample_weight
             As for `fit`. The first batch gives the start, so it must be like the whole.
         step_size : float, optional
-            The batch's share in the running average of statistics. By default (w / W)^0.6, where
-            w is its weight, and W that of all rows so far.
+            The batch's share in the running statistics. By default it shrinks as rows are seen.
         total_weight : float, optional
-            The weight of the whole data, against which a prior is weighed. By default W, which
-            is too much if rows come more than once.
+            The weight of the whole data, against which a prior is weighed. By default that of
+            all rows so far, which is too much if rows come more than once.
         """
         batch = Instalment.of(self, X, sample_weight, step_size, "means_")
         rows, shape = batch.rows.widened(), self._shape
         if total_weight is not None and not 1e-100 < total_weight < 1e100:
             raise ValueError(f"total_weight must be a positive number, not {total_weight}.")
         total, twin = float(total_weight or batch.seen_weight), copy.copy(self)
-        earlier, old = rows, None
+        earlier, running = rows, []
         if not batch.is_first:
-            twin.warm_start, old = True, self._running_moments()
-            earlier = stand_in(old, rows.summary, total)
+            twin.warm_start, running = True, self._running_moments()
+            whole = running[1] if running else implied_moments(self._as_mixture())
+            earlier = stand_in(whole, rows.summary, total)
         plan = twin._checked_plan(earlier)
         with serial_blas():
             model = plan.build_model(earlier, Regulariser.for_rows(earlier, shape, self.reg_covar))
             params = model.initialize(earlier, check_random_state(self.random_state))
-            old = old or implied_moments(
-                params if isinstance(params, Mixture) else params.plug_in()
-            )
-            new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
-            if new is None:  # the batch is all gaps
-                return self
-            moments = blend(old, new, batch.step, rows.total_weight, total)
-            bound = new.objective / rows.total_weight - model.penalty(params) / total
-            params = model.m_step(params, moments)
-
+            found = advance(model, params, running, rows, batch.pace, total)
+        if found is None:  # the batch is all gaps
+            return self
+        params, running, bound = found
         _warn_if_raised(model.regulariser)
         is_narrow = batch.is_first or np.asarray(self.means_).dtype == np.float32
-        if batch.is_first:
-            remember_columns(self, rows)
-        remember_rows(self, rows, batch.seen_weight)
+        batch.remember(self)
         self._keep_fit(model, params, batch.rows.dtype if is_narrow else rows.dtype)
-        self.running_statistics_ = moments.counts, moments.means, moments.scatter
+        self.running_statistics_ = tuple(
+            np.array([getattr(each, name) for each in running]) for name in _RUNNING
+        )
         self._record_step(bound * (total if plan.bound_unit != 1 else 1), batch.is_first)
         return self
 
@@ -253,21 +247,21 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
     def _finish(
         self, plan: Plan, rows: Dataset, model: Any, result: Result[Any], dtype: DType
     ) -> None:
-        remember_columns(self, rows)
         remember_rows(self, rows)
         self._keep_fit(model, result.params, dtype)
         self._record(result, plan.bound_unit)
 
-    def _running_moments(self) -> Moments:
-        implied = implied_moments(self._as_mixture())
+    def _running_moments(self) -> list[Moments]:
+        """The running statistics and their average, if `partial_fit` has left any."""
         if not hasattr(self, "running_statistics_"):
-            return implied
-        shapes = (each.shape for each in (implied.counts, implied.means, implied.scatter))
-        pairs = zip(self.running_statistics_, shapes, strict=True)
-        counts, means, scatter = (
-            check_parameter(each, "running_statistics_", shape) for each, shape in pairs
+            return []
+        size = np.shape(self.means_)
+        shapes = size[:1], size, self._shape.dimensions(*size)
+        arrays = (
+            check_parameter(each, "running_statistics_", (2, *shape))
+            for each, shape in zip(self.running_statistics_, shapes, strict=True)
         )
-        return Moments(self._shape, counts, means, scatter)
+        return [Moments(self._shape, *each) for each in zip(*arrays, strict=True)]
 
     def _keep(self, params: Mixture, dtype: DType) -> None:
         if dtype == np.float32 and not fits_float32(

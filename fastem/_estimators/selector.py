@@ -163,8 +163,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
 
         model = GaussianMixture._of(best.result.params)
         model.set_params(**{name: getattr(self, name) for name in (*_AS_MIXTURE, "max_iter")})
-        for estimator in (self, model):
-            remember_columns(estimator, rows)
+        remember_columns(self, rows)
         remember_rows(model, rows)
         self.best_estimator_, self.best_index_, self.results_ = model, int(index), results
         self.best_params_ = {

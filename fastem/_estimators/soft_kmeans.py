@@ -18,7 +18,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from fastem._data.chunks import add
 from fastem._data.rows import Dataset
-from fastem._estimators.base import fitting_rows, remember_columns
+from fastem._estimators.base import fitting_rows
 from fastem._estimators.blockwise import by_blocks, weighted_total
 from fastem._estimators.centres import current_centres, measure, prepare, scoring_input, take_step
 from fastem._estimators.kmeans import KMeans
@@ -118,7 +118,6 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         best = max(runs, key=lambda run: run.bound)
         found = all_labels(rows, best.params), inertia(rows, best.params)
 
-        remember_columns(self, rows)
         remember_rows(self, rows)
         self.cluster_centers_, self.beta_ = best.params.astype(rows.dtype), beta
         self.labels_, self.inertia_ = found

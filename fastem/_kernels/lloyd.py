@@ -193,8 +193,8 @@ class LloydPass:
     def __init__(self, strips: Array, weights: Array, n_centres: int, n_features: int) -> None:
         n_strips, _, lanes = strips.shape
         self._strips, self._weights = strips, weights
-        # No more margins to a row than it has features, or 16.
-        grouping = ((n_centres - 1) // (lanes * max(16, n_features))).bit_length()
+        # No more margins to a row than it has features, or 8.
+        grouping = ((n_centres - 1) // (lanes * max(8, n_features))).bit_length()
         self._group_starts = np.arange(0, n_centres, 1 << grouping)
         n_vectors = -(-len(self._group_starts) // lanes)
         margins = aligned((n_strips, n_vectors, lanes), strips.dtype)

@@ -1,38 +1,78 @@
 """Stepwise EM: the M-step is given a running average of the batches' statistics."""
 
-import math
-from numbers import Real
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from sklearn.utils import check_scalar
 
+from fastem._data.chunks import add
 from fastem._data.rows import Rows, Summary
 from fastem._models.covariance import square_root
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.moments import Moments, per_count
 from fastem._typing import Array
 
-# Over ½, so that noise dies away; under 1, so that the first, poor E-steps are forgotten.
-DECAY = 0.6
+_LEAST_MEMORY = 500  # rows
+_ROWS_TO_SURVIVE = 10  # in the smallest component's memory, for each dimension that it must span
 
 
-def step_size(batch_weight: float, seen_weight: float, chosen: float | None) -> float:
-    """The new batch's share. Before any rows were seen, the start counts as one batch."""
-    if chosen is None:
-        return (batch_weight / (batch_weight + (seen_weight or batch_weight))) ** DECAY
-    check_scalar(chosen, "step_size", Real, min_val=0, max_val=1, include_boundaries="right")
-    if math.isnan(chosen):
-        raise ValueError("step_size is NaN.")
-    return float(chosen)
+@dataclass(frozen=True)
+class Pace:
+    """How much a batch counts. The default goes by rows, however they are cut into batches."""
+
+    n_rows: float  # the batch's weight, in rows of the mean weight so far
+    n_seen: float  # with the batch
+    chosen: float | None
+
+    def step(self, memory: float, is_averaged: bool = False) -> float:
+        """The batch's share in statistics whose memory starts at this many rows, and grows.
+
+        It grows fast enough for noise to die away, unless averaging will see to that.
+        """
+        memory = max(memory, _LEAST_MEMORY)
+        memory *= max(1, self.n_seen / memory) ** (0.3 if is_averaged else 0.6)
+        return self.chosen or min(1, self.n_rows / memory)
+
+    @property
+    def averaging_step(self) -> float:
+        """Its share in their average over about the last fifth of the rows, as Polyak's method."""
+        return 1 if self.chosen else 1 - max(0, 1 - self.n_rows / self.n_seen) ** 5
 
 
-def blend(
-    old: Moments, new: Moments, step: float, batch_weight: float, total_weight: float
-) -> Moments:
+def surviving_memory(shares: Array, n_dimensions: int = 1) -> float:
+    """Rows enough that the smallest component, unless it is all but dead, does not collapse."""
+    return _ROWS_TO_SURVIVE * n_dimensions / max(shares.min() / shares.sum(), 0.003 / len(shares))
+
+
+def advance(
+    model: Any, params: Any, running: list[Moments], rows: Rows, pace: Pace, total_weight: float
+) -> tuple[Any, list[Moments], float] | None:
+    """One step for a Gaussian mixture: new parameters, running statistics, and the batch's bound.
+
+    The E-step follows statistics with a short memory, which leave a poor start quickly. The
+    parameters come from their average, which is steady. Both are `running`, after the first step.
+    """
+    if running:
+        params = model.m_step(params, running[0].scaled(total_weight / running[0].counts.sum()))
+    else:
+        running = 2 * [implied_moments(params if isinstance(params, Mixture) else params.plug_in())]
+    new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+    if new is None:
+        return None
+    bound = new.objective / rows.total_weight - model.penalty(params) / total_weight
+    shape, (quick, steady) = new.shape, running
+    n_parameters = shape.n_parameters(*new.means.shape) + new.means.size
+    spanned = shape.wishart_blocks(rows.n_features)[0] if shape.name != "tied" else 1
+    memory = max(n_parameters / 2, surviving_memory(steady.counts, spanned))
+    quick = _blend(quick, new, pace.step(memory, is_averaged=True), total_weight)
+    steady = _blend(steady, quick, pace.averaging_step, total_weight)
+    return model.m_step(params, steady), [quick, steady], bound
+
+
+def _blend(old: Moments, new: Moments, step: float, total_weight: float) -> Moments:
     """The running average, as if it came from `total_weight` of rows."""
-    return old.scaled((1 - step) * total_weight / old.counts.sum()) + new.scaled(
-        step * total_weight / batch_weight
-    )
+    old = old.scaled((1 - step) * total_weight / old.counts.sum())
+    return old + new.scaled(step * total_weight / new.counts.sum())
 
 
 def implied_moments(params: Mixture) -> Moments:
