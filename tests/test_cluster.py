@@ -3,6 +3,7 @@
 import os
 import signal
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -66,6 +67,15 @@ def test_tasks_run_on_workers_with_one_thread_each(client, rows):
     )
     assert set(processes) <= set(client.run(os.getpid).values())
     assert threads == (1,) * 20
+
+
+def test_the_parameters_are_in_the_graph_only_once(client, rows):
+    means = np.random.default_rng(0).normal(size=(2000, 4))
+    model = fastem.GaussianMixture.from_parameters(
+        np.full(2000, 1 / 2000), means, np.ones((2000, 4)), "diag"
+    )
+    tasks = model.predict(rows).__dask_graph__().values()
+    assert sum(len(cloudpickle.dumps(task)) > means.nbytes for task in tasks) == 1
 
 
 def test_a_killed_worker_changes_nothing(client, rows):

@@ -1,7 +1,9 @@
 """Dask arrays and data frames: functions go to the chunks, and sums come back in a tree."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +34,7 @@ class DaskChunks(Chunks):
         self._parts: list[tuple[Any, Any, int]] = []
 
     def sum(self, function: Callable[[Chunk], T], reader: Reader) -> T | None:
-        job = dask.delayed(_Job(function, reader))  # one node, so that it is sent only once
+        job = _sent_once(_Job(function, reader))
         terms = [
             job(X, weights, number, start)
             for number, (X, weights, start) in enumerate(self._located())
@@ -47,7 +49,7 @@ class DaskChunks(Chunks):
         self, function: Callable[[Array], Array], reader: Reader, example: Callable[[], Array]
     ) -> Any:
         empty = example()[:0]
-        job = dask.delayed(
+        job = _sent_once(
             _Job(lambda chunk: function(chunk.X).astype(empty.dtype, copy=False), reader, empty)
         )
         parts = [
@@ -92,3 +94,8 @@ class _Job:
         with serial_kernels():  # Dask gives each task one thread
             chunk = self.reader(X, weights, number, start)
             return self.empty if chunk is None else self.function(chunk)
+
+
+def _sent_once(job: _Job) -> Callable[..., Any]:
+    """As an argument, a job is one node of the graph. As the function, it is in every task."""
+    return functools.partial(dask.delayed(operator.call), dask.delayed(job))
