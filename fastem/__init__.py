@@ -11,8 +11,10 @@ from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._models.family import Family
 from fastem._models.priors import ConjugatePrior
+from fastem.compat import patch_sklearn, to_sklearn
 from fastem.divergence import NormalWishart, kl_divergence
 from fastem.steps import decompose_bound, responsibilities, weighted_moments
+from fastem.storage import load, save
 
 __all__ = [
     "PPCA",
@@ -32,11 +34,15 @@ __all__ = [
     "decompose_bound",
     "em",
     "kl_divergence",
+    "load",
+    "patch_sklearn",
     "plot",
     "responsibilities",
+    "save",
+    "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Pickles name a class by its module, and only this one is sure to last.
 for _name in __all__:

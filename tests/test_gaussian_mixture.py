@@ -273,13 +273,6 @@ def test_cannot_score_or_sample_before_a_fit():
         GaussianMixture().sample()
 
 
-@pytest.mark.parametrize("step", ["_e_step", "_m_step"])
-def test_an_overridden_step_is_not_silently_skipped(step):
-    subclass = type("Custom", (GaussianMixture,), {step: lambda *_, **__: None})
-    with pytest.raises(TypeError, match=f"overrides {step}"):
-        subclass().fit(blobs(20, 2, 1)[0])
-
-
 @unconverged
 @pytest.mark.parametrize("prior", [None, "auto"])
 @pytest.mark.parametrize("fixed", ["weights", "means", "covariances", ("weights", "covariances")])

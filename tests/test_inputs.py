@@ -17,6 +17,7 @@ from fastem import (
     IndependentFactorAnalysis,
     KMeans,
     MixtureOfPPCA,
+    MixtureSelector,
     MixtureSourcePPCA,
     SoftKMeans,
 )
@@ -270,3 +271,20 @@ def test_a_fit_holds_one_copy_and_scoring_only_its_output(dtype):
     assert peak_bytes(model.fit, data) < 8 * n_rows * (n_features + 14)
     for method in (model.predict, model.score_samples):
         assert peak_bytes(method, data) < 8 * n_rows + 5e6
+
+
+@pytest.mark.parametrize(
+    ("model", "way_out"),
+    [
+        (GaussianMixture(), '"diag" or "spherical"'),
+        (GaussianMixture(2, covariance_type="tied", prior="auto"), '"diag" or "spherical"'),
+        (BayesianGaussianMixture(), '"diag" or "spherical"'),
+        (MixtureSelector(), '"diag" or "spherical"'),
+        (PPCA(), "fewer sources"),
+        (IndependentFactorAnalysis(), "fewer sources"),
+    ],
+    ids=repr,
+)
+def test_a_model_too_large_for_memory_is_refused(model, way_out):
+    with pytest.raises(ValueError, match=way_out):
+        model.fit(np.eye(4, 100_000))

@@ -26,6 +26,14 @@ PRELUDE = """
         return hashlib.sha256(b"".join(np.array(each).tobytes() for each in outputs)).hexdigest()
 """
 
+SMALL_FIT = """
+from numba.core import event
+import fastem
+with event.install_recorder("numba:compile") as compiles:
+    labels = fastem.KMeans(2, init=[[0], [9]]).fit([[1], [8]]).labels_
+print(labels, "compiled" if compiles.buffer else "loaded")
+"""
+
 
 @pytest.fixture(params=["omp", "workqueue", "tbb"])
 def layer(request):
@@ -89,6 +97,43 @@ def test_a_later_process_compiles_nothing(run_python):
     """
     run_python(PRELUDE + code)
     assert run_python(PRELUDE + code) == "0\n"
+
+
+def test_two_processes_fill_one_cold_cache(run_python, tmp_path):
+    code = f"""
+    import subprocess, sys
+    command = [sys.executable, "-c", {SMALL_FIT!r}]
+    pair = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    outputs = [each.communicate()[0] for each in pair] + [subprocess.check_output(command)]
+    print(*(output.decode().strip() for output in outputs), sep=";")
+    """
+    printed = run_python(code, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+    assert printed == "[0 1] compiled;[0 1] compiled;[0 1] loaded\n"
+
+
+def test_ctrl_c_stops_a_pass_part_way_and_changes_nothing(run_python):
+    code = """
+    import signal, numpy as np
+    from fastem import GaussianMixture
+    from fastem._kernels import threads
+
+    X = np.random.default_rng(0).normal(size=(200_000, 32))
+    model = GaussianMixture(64, init_params="random", refine=False, max_iter=0).fit(X[:5000])
+    before, run_slabs = model.means_.copy(), threads._run_slabs
+
+    def interrupted(closure, first, count, n_slabs, *rest):
+        run_slabs(closure, first, count, n_slabs, *rest)
+        if count < n_slabs:
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threads._run_slabs = interrupted
+    try:
+        model.set_params(max_iter=1, warm_start=True).fit(X)
+    except KeyboardInterrupt:
+        print((model.means_ == before).all(), threads._state.pool.locked())
+    """
+    assert run_python(code, NUMBA_NUM_THREADS="2") == "True False\n"
 
 
 def test_works_where_no_cache_can_be_written(run_python):

@@ -22,6 +22,9 @@ _VIEW_SIZE, _COPY_SIZE = 2**24, 2**18
 # With fewer rows, sorting them costs more than pruning saves.
 _LEAST_ROWS_TO_SORT = 4096
 
+# Sorting by value is slow, and a start's luck matters most on few rows.
+_MOST_ROWS_TO_MERGE, _SORT_KEYS = 500, 8
+
 # Spreads whose squares, and the reciprocals of those, are far from overflow.
 _SPREAD_RANGE = {np.dtype(np.float32): (1e-10, 1e10), np.dtype(np.float64): (1e-140, 1e140)}
 
@@ -171,6 +174,7 @@ class Rows(Dataset):
     """A table in memory."""
 
     indices: slice | Array = slice(None)  # which of the user's rows these are
+    _is_distinct = False
 
     def __init__(self, X: Array, weights: Array | None = None, dtype: DType | None = None) -> None:
         self.X = self.head = X
@@ -264,6 +268,24 @@ class Rows(Dataset):
         other.summary = self.summary
         other._shift, other._scale = self._shift, self._scale
         return other
+
+    def distinct(self, least: int) -> Self:
+        """A small table with its rows in order and repeats merged, if that leaves `least` rows.
+
+        A random start from these does not depend on how the same rows were written down.
+        """
+        if len(self.X) > _MOST_ROWS_TO_MERGE or self._is_distinct:
+            return self
+        weights = self.weights
+        order = np.lexsort(self.X.T[:_SORT_KEYS][::-1])
+        order = order[weights[order] > 0]
+        X = self.X[order]
+        firsts = np.flatnonzero(np.r_[True, (X[1:] != X[:-1]).any(axis=1)])
+        if len(firsts) < least:
+            return self
+        merged = self.subset(order[firsts], np.add.reduceat(weights[order], firsts))
+        merged._is_distinct = True
+        return merged
 
     def blocks(self) -> Iterator[Packed]:
         yield self._block or self.pack()

@@ -67,7 +67,21 @@ def remember_columns(estimator: Any, rows: Dataset) -> None:
 def check_same_columns(estimator: Any, rows: Dataset) -> None:
     """For a fit that goes on from the current attributes."""
     if hasattr(rows.head, "columns") and hasattr(estimator, "feature_names_in_"):
-        validate_data(estimator, rows.head, reset=False, skip_check_array=True)
+        check_names(estimator, rows.head)
+
+
+def check_names(estimator: Any, X: Any) -> None:
+    """scikit-learn's check of X's columns, which would not say which one is out of order."""
+    try:
+        validate_data(estimator, X, reset=False, skip_check_array=True)
+    except ValueError as error:
+        pairs = zip(
+            column_names(X) or (), getattr(estimator, "feature_names_in_", ()), strict=False
+        )
+        for place, (found, wanted) in enumerate(pairs):
+            if found != wanted:
+                raise ValueError(f"{error}Column {place} is {found!r}, not {wanted!r}.") from None
+        raise
 
 
 def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
@@ -78,7 +92,7 @@ def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
 
 def checked_table(estimator: Any, X: Any, n_features: int) -> Array:
     if has_names := hasattr(X, "columns"):
-        validate_data(estimator, X, reset=False, skip_check_array=True)
+        check_names(estimator, X)
     table = check_table(X, estimator)
     if not has_names and hasattr(estimator, "feature_names_in_"):
         validate_data(estimator, table, reset=False, skip_check_array=True)

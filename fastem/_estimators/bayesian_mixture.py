@@ -10,10 +10,11 @@ from sklearn import mixture
 from fastem._data.rows import Dataset
 from fastem._data.validation import check_parameter
 from fastem._estimators.blockwise import by_blocks
+from fastem._estimators.inherited import refuse_with_own_steps
 from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.bayesian_mixture import Posterior, VariationalModel
 from fastem._models.conjugate import Belief
-from fastem._models.filling import for_rows
+from fastem._models.filling import OnAnyRows
 from fastem._models.gaussians import Gaussians
 from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
 from fastem._models.proportions import Dirichlet, StickBreaking
@@ -131,6 +132,7 @@ covariance_prior_
         """
         if not predictive:
             return super().score_samples(X)
+        refuse_with_own_steps(self, predictive=True)
         table, _ = self._scoring_input(X)
         posterior = self._posterior()
         terms = posterior.belief.predictive(posterior.factors)
@@ -151,7 +153,7 @@ covariance_prior_
             split = Split(
                 int(self.n_components), self._split_method(rows), search=bool(self.refine)
             )
-            return for_rows(split, rows)
+            return OnAnyRows(split)
         self._check_warm_size(rows)
         return self._posterior()
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.chunks import Chunks, Reader
 from fastem._data.rows import float_type, weighted_sum
 from fastem._data.stream import as_chunks, survey
 from fastem._data.validation import check_sample_weight, takes_gaps
+from fastem._estimators.base import check_names
 from fastem._typing import Array
 
 
@@ -52,7 +53,7 @@ def weighted_total(
 def _for_blocks(estimator: Any, chunks: Chunks) -> tuple[Any, Reader]:
     """A copy that expects no names, is light to send and will not change; and its reader."""
     check_is_fitted(estimator)
-    validate_data(estimator, chunks.head, reset=False, skip_check_array=True)
+    check_names(estimator, chunks.head)
     twin = copy.copy(estimator)
     for name in ("feature_names_in_", "labels_", "init_params"):
         vars(twin).pop(name, None)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.mixture._base import BaseMixture
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from fastem import em
 from fastem._data.rows import Dataset, Rows
 from fastem._data.validation import check_table
-from fastem._estimators.base import fitting_rows, remember_columns
+from fastem._estimators.base import check_names, fitting_rows, remember_columns
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.checkpoints import Callback, watcher
 from fastem._estimators.density import InformationCriteria, MixtureMethods
@@ -91,7 +91,7 @@ class FamilyMixture(MixtureMethods, InformationCriteria, DensityMixin, BaseEstim
         self._check_row_count(rows)
         method, start = self._split_method(rows), None
         if self.warm_start and hasattr(self, "params_"):
-            validate_data(self, rows.head, reset=False, skip_check_array=True)
+            check_names(self, rows.head)
             if len(self.weights_) != self.n_components:
                 raise ValueError("warm_start needs the n_components of the current model.")
             start = FamilyParams(self.weights_, self.params_)
@@ -147,9 +147,7 @@ class FamilyMixture(MixtureMethods, InformationCriteria, DensityMixin, BaseEstim
     def _table(self, X: Any) -> Array:
         check_is_fitted(self, "params_")
         table = check_table(X, self)
-        validate_data(
-            self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True
-        )
+        check_names(self, X if hasattr(X, "columns") else table)
         return table
 
     def _by_batch(self, X: Any, reduce: Callable[[Array], Array]) -> Array:

@@ -17,7 +17,7 @@ from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
 from fastem._models.audition import Audition
 from fastem._models.bayesian_mixture import MapModel, starting_mode
 from fastem._models.covariance import SHAPES, Shape
-from fastem._models.filling import for_rows
+from fastem._models.filling import OnAnyRows
 from fastem._models.gaussian_mixture import Mixture, MixtureModel
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
@@ -184,7 +184,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         start: Start = Split(int(self.n_components), method, given.get("means"))
         if is_random and self.n_components > 1 and self.refine and self.max_iter > 0:
             start = Audition(int(self.n_components), str(method))
-        start, fixed = for_rows(start, rows), self._fixed()
+        start, fixed = OnAnyRows(start), self._fixed()
 
         def build_model(rows: Dataset, regulariser: Regulariser) -> MixtureModel:
             least_count = LEAST_COUNT * rows.weight_unit

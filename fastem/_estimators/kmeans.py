@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -25,8 +28,9 @@ from fastem._estimators.centres import (
     take_step,
     warn_if_unoccupied,
 )
+from fastem._estimators.inherited import own_steps, refuse_with_own_steps
 from fastem._estimators.stepwise import Instalment, forget_rows, remember_rows
-from fastem._loop import Loop
+from fastem._loop import Loop, Step
 from fastem._models.kmeans import all_labels, labels_or_centres_still, lloyd, neighbours
 from fastem._models.partition import Partition
 from fastem._typing import Array, Seed
@@ -36,8 +40,8 @@ class KMeans(cluster.KMeans):
     """k-means clustering.
 
     A subclass of `sklearn.cluster.KMeans` with all of its arguments, attributes and methods. From
-    the same centres, in float64, it takes the same steps, unless rounding decides a tie. Sparse
-    data is left to the parent class.
+    the same centres, in float64, it takes the same steps, unless rounding decides a tie. Data that
+    is very sparse is left to the parent class.
 
     Parameters
     ----------
@@ -52,7 +56,7 @@ class KMeans(cluster.KMeans):
         Stop when the centres' squared movement is at most this times the features' mean variance,
         or when no row changes cluster.
     verbose : int, default=0
-        Show a progress bar for each start.
+        Print each iteration's inertia.
     random_state : int or RandomState, optional
     copy_x, algorithm
         Accepted, with no effect: X is never changed, and pruning is always on and exact.
@@ -105,8 +109,9 @@ class KMeans(cluster.KMeans):
 
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
-        if issparse(X):
-            weights = check_sample_weight(sample_weight, X.shape[0])
+        X = _dense_if_cheap(X)
+        if issparse(X) or own_steps(self):
+            weights = check_sample_weight(sample_weight, np.shape(X)[0])
             twin = copy.copy(self)  # so that a fit that fails changes nothing
             self.__dict__ = vars(super(KMeans, twin).fit(X, y, weights))
             forget_rows(self)
@@ -114,7 +119,12 @@ class KMeans(cluster.KMeans):
         rows = fitting_rows(self, X, sample_weight, min_rows=1)
         start, n_init = prepare(self, rows)
         rows, rng = rows.in_safe_precision(), check_random_state(self.random_state)
-        loop = Loop(self.max_iter, labels_or_centres_still(rows, self.tol), bool(self.verbose))
+        if self.algorithm == "elkan" and start.n_clusters == 1:
+            message = "algorithm='elkan' doesn't make sense for a single cluster."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        has_converged = labels_or_centres_still(rows, self.tol)
+        report = functools.partial(_report, has_converged) if self.verbose else None
+        loop = Loop(self.max_iter, has_converged, callback=report)
         runs = (lloyd(rows, start.centres(rows, rng), loop) for _ in range(n_init))
         best = min(runs, key=lambda run: run.inertia)
         labels = best.labels
@@ -144,7 +154,10 @@ class KMeans(cluster.KMeans):
 
         The arguments are as for `GaussianMixture.partial_fit`.
         """
-        batch = Instalment.of(self, X, sample_weight, step_size, "cluster_centers_")
+        refuse_with_own_steps(self, partial_fit=True)
+        batch = Instalment.of(
+            self, _dense_if_cheap(X), sample_weight, step_size, "cluster_centers_"
+        )
         centres, rows = current_centres(self, batch), batch.rows.widened()
         clusters = Partition(rows, len(centres), may_sort=False).assign(centres)
         take_step(self, batch, centres, clusters.means, clusters.counts)
@@ -156,25 +169,43 @@ class KMeans(cluster.KMeans):
 
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
-        return (
-            super().predict(self._like_centres(X))
-            if issparse(X)
-            else measure(self, X, wanted="labels")
-        )
+        X = _dense_if_cheap(X)
+        if issparse(X):
+            return super().predict(self._like_centres(X))
+        return measure(self, X, wanted="labels")
 
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
-        return super().transform(X) if issparse(X) else measure(self, X, wanted="distances")
+        X = _dense_if_cheap(X)
+        if issparse(X) or own_steps(self):
+            return super().transform(X)
+        return measure(self, X, wanted="distances")
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of these rows."""
+        X = _dense_if_cheap(X)
         if issparse(X):
             weights = check_sample_weight(sample_weight, X.shape[0])
             return super().score(self._like_centres(X), y, weights)
-        return -weighted_total(self, functools.partial(measure, wanted="errors"), X, sample_weight)[
-            0
-        ]
+        errors = functools.partial(measure, wanted="errors")
+        return -weighted_total(self, errors, X, sample_weight)[0]
 
     def _like_centres(self, X: Any) -> Any:
         check_is_fitted(self)
         return X.astype(np.asarray(self.cluster_centers_).dtype, copy=False)
+
+
+def _dense_if_cheap(X: Any) -> Any:
+    """Dense rows are faster, unless nearly all of their cells are zero."""
+    return X.toarray() if issparse(X) and math.prod(X.shape) <= 4 * X.nnz else X
+
+
+def _report(has_converged: Callable[[Step[Array]], bool], step: Step[Array]) -> None:
+    """In the words that programs look for in scikit-learn's output."""
+    if step.iteration == 1:
+        print("Initialization complete")
+    print(f"Iteration {step.iteration - 1}, inertia {-step.statistics.objective}.")
+    if has_converged(step):
+        shift = ((step.after - step.before) ** 2).sum()
+        reason = f"center shift {shift} within tolerance" if shift else "strict convergence"
+        print(f"Converged at iteration {step.iteration - 1}: {reason}.")

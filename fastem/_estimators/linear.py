@@ -32,6 +32,7 @@ from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
+from fastem._models.covariance import MOST_ENTRIES
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
@@ -154,12 +155,12 @@ class LinearEstimator(
         """The sources' posterior mean for each row, E[s | x]."""
         return self._infer(X, wanted="sources")
 
-    def inverse_transform(self, S: Any) -> Array:
+    def inverse_transform(self, X: Any) -> Array:
         """The mean of x given the sources, mean + A s."""
         params = self._params()
         weights = params.sources.states.weights[:, 0] if self._leading_axes else np.ones(1)
         mixing = np.tensordot(weights, params.mixing, 1)
-        return self._checked_sources(S) @ mixing.T + weights @ params.means
+        return self._checked_sources(X) @ mixing.T + weights @ params.means
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Any:
         """Rows in random order, and their labels. The seed defaults to the estimator's."""
@@ -210,11 +211,18 @@ class LinearEstimator(
             raise ValueError(
                 f"{n_sources} sources are too many for n_features = {rows.n_features}."
             )
+        if n_sources * rows.n_features * self._size()[1] ** self._leading_axes > MOST_ENTRIES:
+            raise ValueError(
+                f"{n_sources} sources for {rows.n_features} features are over the limit of 2**28 "
+                "numbers in mixing_. Ask for fewer sources."
+            )
         return n_sources
 
     def _model(self, rows: Dataset, start: LinearStart) -> LinearModel:
         noise = Noise(self.noise == "diagonal", rows.summary.variance)
-        return LinearModel(noise, LEAST_COUNT * rows.weight_unit, start, int(self._size()[1]))
+        has_labels = not isinstance(getattr(self, "init_params", ""), str)
+        least_count = LEAST_COUNT * rows.weight_unit
+        return LinearModel(noise, least_count, start, int(self._size()[1]), has_labels)
 
     def _run(
         self, rows: Dataset, start: LinearStart, current: Linear | None, watch: Any
@@ -306,11 +314,11 @@ class LinearEstimator(
         table = checked_table(self, X, params.means.shape[1])
         return params.infer(table, wanted, float_type(table))
 
-    def _checked_sources(self, S: Any) -> Array:
-        sources = check_table(S)
+    def _checked_sources(self, X: Any) -> Array:
+        sources = check_table(X)
         if sources.shape[1] != self._n_features_out:
             raise ValueError(
-                f"S has {sources.shape[1]} columns, but there are {self._n_features_out} sources."
+                f"X has {sources.shape[1]} columns, but there are {self._n_features_out} sources."
             )
         return sources
 

@@ -26,6 +26,12 @@ from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.checkpoints import Callback, watcher
 from fastem._estimators.conditioning import Conditioning
 from fastem._estimators.density import MixtureMethods
+from fastem._estimators.inherited import (
+    InheritedSteps,
+    own_steps,
+    refuse_with_own_steps,
+    unless_overridden,
+)
 from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
@@ -59,7 +65,7 @@ class Plan(NamedTuple):
     bound_unit: float = 1.0  # the weight for which `tol` and `lower_bound_` are stated
 
 
-class KernelMixture(MixtureMethods, Conditioning, ABC):
+class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
     """Goes before one of scikit-learn's mixtures among a class's bases."""
 
     # Set by scikit-learn's constructor.
@@ -92,6 +98,9 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
         After each iteration, `callback` gets a fitted copy of the estimator, and may return True
         to stop.
         """
+        if own_steps(self):
+            self._fit_by_steps(X, sample_weight=sample_weight, callback=callback)
+            return self
         rows = fitting_rows(
             self, X, sample_weight, min_rows=1 if getattr(self, "prior", None) else 2
         )
@@ -134,6 +143,7 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
             The weight of the whole data, against which a prior is weighed. By default that of
             all rows so far, which is too much if rows come more than once.
         """
+        refuse_with_own_steps(self, partial_fit=True)
         batch = Instalment.of(self, X, sample_weight, step_size, "means_")
         rows, shape = batch.rows.widened(), self._shape
         if total_weight is not None and not 1e-100 < total_weight < 1e100:
@@ -163,18 +173,21 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
         return self
 
     @by_blocks
+    @unless_overridden
     def predict(self, X: Any) -> Array:
         """The most probable component for each row."""
         table, dtype = self._scoring_input(X)
         return self._classifier().labels(table, dtype)
 
     @by_blocks
+    @unless_overridden
     def predict_proba(self, X: Any) -> Array:
         """Each component's posterior probability for each row."""
         table, dtype = self._scoring_input(X)
         return self._classifier().responsibilities(table, dtype)
 
     @by_blocks
+    @unless_overridden
     def score_samples(self, X: Any) -> Array:
         """The log density of each row."""
         table, dtype = self._scoring_input(X)
@@ -201,14 +214,6 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
     def _shape(self) -> Shape:
         return SHAPES[self.covariance_type]
 
-    def _refuse_own_steps(self) -> None:
-        for name in ("_e_step", "_m_step"):
-            if not getattr(type(self), name).__module__.startswith("sklearn."):
-                raise TypeError(
-                    f"{type(self).__name__} overrides {name}, which the fused pass would skip. "
-                    "Subclass scikit-learn's class instead, or write a model for fastem.em.fit."
-                )
-
     def _size(self, rows: Dataset) -> tuple[int, int]:
         return int(self.n_components), rows.n_features
 
@@ -223,7 +228,6 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
             )
 
     def _checked_plan(self, rows: Dataset) -> Plan:
-        self._refuse_own_steps()
         self._shape.check_size(*self._size(rows))
         if self._is_warm():
             check_same_columns(self, rows)
@@ -303,6 +307,7 @@ class KernelMixture(MixtureMethods, Conditioning, ABC):
         """The scores whose softmax is the responsibilities."""
         return self._density()
 
+    @unless_overridden
     def _estimate_weighted_log_prob(self, X: Any, xp: Any = None) -> Array:
         table, dtype = self._scoring_input(X)
         return self._classifier().log_joint(table, dtype)

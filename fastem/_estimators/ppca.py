@@ -190,23 +190,23 @@ class MixtureOfPPCA(LabelledLinear):
         """A model that can score and sample without a fit. Shapes are those of the attributes."""
         return cls()._adopt(mixing, noise_variance, mean, weights=weights)
 
-    def inverse_transform(self, S: Any, labels: ArrayLike | None = None) -> Array:
+    def inverse_transform(self, X: Any, labels: ArrayLike | None = None) -> Array:
         """The mean of x given the sources and, if there are `labels`, each row's component.
 
         Sources say nothing of their component. To rebuild rows, pass `predict(X)` as the labels:
         without them, the result is averaged over the components.
         """
         if labels is None:
-            return super().inverse_transform(S)
-        params, sources, labels = self._params(), self._checked_sources(S), np.asarray(labels)
+            return super().inverse_transform(X)
+        params, sources, labels = self._params(), self._checked_sources(X), np.asarray(labels)
         if labels.shape != (len(sources),) or not np.isin(labels, range(len(params.means))).all():
             raise ValueError(
                 f"labels must be one integer a row, from 0 to {len(params.means) - 1}."
             )
-        X = params.means[labels.astype(np.intp)]
+        rebuilt = params.means[labels.astype(np.intp)]
         for k, mixing in enumerate(params.mixing):
-            X[labels == k] += sources[labels == k] @ mixing.T
-        return X
+            rebuilt[labels == k] += sources[labels == k] @ mixing.T
+        return rebuilt
 
     def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
         self._check_row_count(rows)

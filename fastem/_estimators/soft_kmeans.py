@@ -52,8 +52,10 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     anneal : int, default=0
         First fit at β / 2^anneal, then at twice that, and so on, which can undo a poor start.
         The result is kept only if it beats a direct fit.
-    init, n_init, max_iter, verbose, random_state, refine
+    init, n_init, max_iter, random_state, refine
         As for `KMeans`. The start with the lowest free energy is kept.
+    verbose : int, default=0
+        Show a progress bar for each start.
     tol : float, default=1e-4
         Stop when the centres' squared movement is at most this times the features' mean variance.
 

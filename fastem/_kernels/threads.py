@@ -30,6 +30,7 @@ from fastem._typing import Array
 _MOST_SLABS = 256  # four each for 64 threads
 SLAB_WORK = 4_000_000  # multiply-adds: enough to be worth waking a thread for
 _MOST_ACCUMULATOR_BYTES = 2**30
+_WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
 
 
 class Slab(NamedTuple):
@@ -52,7 +53,7 @@ class Schedule:
         affordable = max(8, max(data_bytes // 8, 2**20) // accumulator_bytes)
         affordable = min(affordable, _MOST_ACCUMULATOR_BYTES // accumulator_bytes)
         most = max(1, min(_MOST_SLABS, n_items, int(work // SLAB_WORK), affordable))
-        self.n_items = n_items
+        self.n_items, self._work = n_items, work
         self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
         self.n_threads = min(self.n_slabs, _usable_threads()) if self.n_slabs > 1 else 1
 
@@ -74,11 +75,16 @@ class Schedule:
         if self.n_threads > 1 and _state.pool.acquire(blocking=False):
             try:
                 closure = bind(worker, Slab(0, 0, 0, 0), arguments)
-                tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
-                _run_slabs(closure, self.n_slabs, self.n_items, tickets)
+                each = max(1, int(_WAVE_WORK * self.n_slabs / self._work))
+                wave, has_failed = each * self.n_threads, False
+                for first in range(0, self.n_slabs, wave):
+                    tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
+                    count = min(wave, self.n_slabs - first)
+                    _run_slabs(closure, first, count, self.n_slabs, self.n_items, tickets)
+                    has_failed = has_failed or bool(tickets[:, 1].any())
             finally:
                 _state.pool.release()
-            if not tickets[:, 1].any():
+            if not has_failed:
                 return
             self._run_serially(worker, arguments)  # to raise what vanished inside `prange`
             raise RuntimeError(f"The kernel {worker.__name__} raised an exception.")
@@ -95,8 +101,10 @@ def _slab(number: int, n_slabs: int, n_items: int, thread: int) -> Slab:
 
 
 @functools.partial(kernel, parallel=True, _nrt=True)
-def _run_slabs(closure: Array, n_slabs: int, n_items: int, tickets: Array) -> None:
-    """Each thread works through its own run of slabs, then helps with the others' runs.
+def _run_slabs(
+    closure: Array, first: int, count: int, n_slabs: int, n_items: int, tickets: Array
+) -> None:
+    """Each thread works through its own run of the `count` slabs, then helps with the others.
 
     Pruning makes slabs unequal, so helping is needed; a run of its own keeps a thread's rows in
     its cache from pass to pass. A row of `tickets` counts a run's slabs, and its exceptions.
@@ -105,10 +113,10 @@ def _run_slabs(closure: Array, n_slabs: int, n_items: int, tickets: Array) -> No
     for thread in numba.prange(n_threads):
         for turn in range(n_threads):
             owner = (np.intp(thread) + turn) % n_threads
-            run = _slab(owner, n_threads, n_slabs, 0)
+            run = _slab(owner, n_threads, count, 0)
             number = run.start + _take_ticket(tickets[owner])
             while number < run.stop:
-                if call(closure, _slab(number, n_slabs, n_items, np.intp(thread))):
+                if call(closure, _slab(first + number, n_slabs, n_items, np.intp(thread))):
                     tickets[owner, 1] = 1
                 number = run.start + _take_ticket(tickets[owner])
 

@@ -14,7 +14,7 @@ from fastem._kernels import moments, scores
 from fastem._typing import Array
 
 # 2 GiB in float64. A fit holds several arrays of this size at once.
-_MOST_ENTRIES = 2**28
+MOST_ENTRIES = 2**28
 
 
 class Shape(ABC):
@@ -106,7 +106,7 @@ class Shape(ABC):
 
     def check_size(self, n_components: int, n_features: int) -> None:
         dimensions = self.dimensions(n_components, n_features)
-        if math.prod(dimensions) > _MOST_ENTRIES:
+        if math.prod(dimensions) > MOST_ENTRIES:
             raise ValueError(
                 f"Covariances of shape {dimensions} are over the limit of 2**28 numbers. Use fewer "
                 'features or components, or a cheaper covariance_type: "diag" or "spherical".'

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +123,10 @@ class FamilyModel(Model[FamilyParams]):
         if not isinstance(self.split.method, str):
             return self.split.method[data.indices]
         rows = Rows(data.X, data.weights).in_safe_precision()
-        return self.split.labels(rows, SHAPES["diag"], rng)[0].astype(np.intp)
+        if (sample := rows.distinct(self.split.n_components)) is rows:
+            return self.split.labels(rows, SHAPES["diag"], rng)[0].astype(np.intp)
+        cells = replace(self.split, means=self.split.moments(sample, SHAPES["diag"], rng).means)
+        return cells.labels(rows, SHAPES["diag"], rng)[0]
 
     def e_step(self, params: FamilyParams, block: Table) -> Statistics:
         sums = self._sums(block, params.components, np.log(params.weights), np.empty(0, np.intp))

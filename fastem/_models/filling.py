@@ -42,7 +42,7 @@ def filled(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Rows:
 
 
 @dataclass(frozen=True)
-class Indirect:
+class OnAnyRows:
     """A random start gets a filled sample. A given split is made of all rows, filled by means."""
 
     start: Start
@@ -53,12 +53,19 @@ class Indirect:
 
     def moments(self, rows: Dataset, shape: Shape, rng: np.random.RandomState) -> Moments:
         start, size = self.start, self.n_components
-        if isinstance(start, Split) and not start.is_random:
-            found = start.completed(
-                rows.sum(functools.partial(_cells, start, shape, rng)), start.means, rows
-            )
+        is_random = not isinstance(start, Split) or start.is_random
+        whole = rows if isinstance(rows, Rows) and not rows.has_gaps else None
+        if is_random:
+            sample = rows.sample(size, rng).distinct(size)
+            if sample is whole:
+                return start.moments(whole, shape, rng)
+            found = start.moments(filled(sample, size, rng), shape, rng)
+        elif whole is not None:
+            return start.moments(whole, shape, rng)
         else:
-            found = start.moments(filled(rows.sample(size, rng), size, rng), shape, rng)
+            assert isinstance(start, Split)
+            cells = rows.sum(functools.partial(_cells, start, shape, rng))
+            found = start.completed(cells, start.means, rows)
         nearest(found.means, natural_units(shape, rows.summary.variance)).sort(rows)
         return found
 
@@ -66,7 +73,3 @@ class Indirect:
 def _cells(split: Split, shape: Shape, rng: np.random.RandomState, rows: Rows) -> Moments:
     rows = filled(rows, 1, rng)
     return split.cells(rows, shape, split.labels(rows, shape, rng)[0])
-
-
-def for_rows(start: Start, rows: Dataset) -> Start:
-    return start if isinstance(rows, Rows) and not rows.has_gaps else Indirect(start)

@@ -46,9 +46,12 @@ class LinearModel(Model[Linear]):
     least_count: float
     start: Callable[[Rows, Noise, np.random.RandomState], Linear]
     n_components: int = 1
+    has_labels: bool = False  # for the start, one a row
 
     def initialize(self, data: Dataset, rng: np.random.RandomState) -> Linear:
-        return self.start(data.sample(self.n_components, rng), self.noise, rng)
+        rows = data.sample(self.n_components, rng)
+        rows = rows if self.has_labels else rows.distinct(max(2, self.n_components))
+        return self.start(rows, self.noise, rng)
 
     def e_step(self, params: Linear, block: Block) -> LinearSums:
         sums = params.sums(block)

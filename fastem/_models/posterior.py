@@ -114,10 +114,8 @@ class Linear:
             for indices, part, _ in incomplete_parts(X, out.probabilities.shape[1]):
                 found = self._room(len(part), wanted)
                 self._incomplete.run(as_batch(part), no_weights, found)
-                out.evidence[indices], getattr(out, wanted)[indices] = (
-                    found.evidence,
-                    getattr(found, wanted),
-                )
+                out.evidence[indices] = found.evidence
+                getattr(out, wanted)[indices] = getattr(found, wanted)
         return out
 
     def _room(self, n_rows: int, wanted: str = "") -> Findings:
@@ -173,14 +171,11 @@ class _Projected:
         states, (_, n_features, n_sources) = params.sources.states, params.mixing.shape
         deviations = np.sqrt(params.noise)[..., None]
         # The SVD, not QR, so that Σ is graded and factors accurately at any noise level.
-        Q, singular_values, rotation = np.linalg.svd(
-            params.mixing / deviations, full_matrices=False
-        )
-        R, V, identity = (
-            (singular_values[..., None] * rotation)[:, None],
-            states.covariances,
-            np.eye(n_sources),
-        )
+        Q, lengths, rotation = np.linalg.svd(params.mixing / deviations, full_matrices=False)
+        # Rounding would give a column of zeros a length, which tiny noise would magnify.
+        lengths *= np.arange(n_sources) < params.mixing.any(axis=1).sum(axis=1)[:, None]
+        R = (lengths[..., None] * rotation)[:, None]
+        V, identity = states.covariances, np.eye(n_sources)
         centres, covariances = (R @ states.means[..., None])[..., 0], R @ V @ R.mT + identity
         whitening = np.linalg.inv(np.linalg.cholesky(covariances))
         gains = V @ R.mT @ whitening.mT @ whitening
@@ -189,12 +184,9 @@ class _Projected:
         self.prior_means, self.gains = states.means, gains
 
         log_weights, cutoffs = _logs_and_cutoffs(states.weights)
-        log_determinants = np.log(np.einsum("ckii->cki", whitening)).sum(axis=2) - np.log(
-            deviations
-        ).sum(axis=1)
-        constants = (log_weights + log_determinants).ravel() - n_features / 2 * math.log(
-            2 * math.pi
-        )
+        normalisers = np.log(deviations).sum(axis=1) + n_features / 2 * math.log(2 * math.pi)
+        log_determinants = np.log(np.einsum("ckii->cki", whitening)).sum(axis=2)
+        constants = (log_weights + log_determinants - normalisers).ravel()
         signal = (np.einsum("ckii->ck", covariances) + (centres**2).sum(axis=2)).max() / n_features
         loadings = (Q * deviations).mT[: len(Q) if signal > _MOST_SIGNAL else 0]
         self.subspaces = _subspaces(params, Q / deviations, loadings)
@@ -272,9 +264,8 @@ class _Direct:
 
     def in_source_terms(self, sums: SourceSums, unit: float) -> LinearSums:
         is_exact = isinstance(self.sources, Priors)
-        shape, n_each = (
-            (SHAPES["full"], self.sources.means.shape[1]) if is_exact else (SHAPES["diag"], 1)
-        )
+        shape = SHAPES["full" if is_exact else "diag"]
+        n_each = self.sources.means.shape[1] if is_exact else 1
         own = _as_grams(sums.states * unit, n_each)
         counts = own[:, 0, 0]
         shifts = per_count(own[:, 0, 1:], counts[:, None])

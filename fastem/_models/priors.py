@@ -11,7 +11,7 @@ from fastem._data.validation import check_parameter
 from fastem._loop import Loop, gain_below
 from fastem._models.conjugate import Belief, dof_beyond_mode
 from fastem._models.covariance import SHAPES, Shape
-from fastem._models.filling import for_rows
+from fastem._models.filling import OnAnyRows
 from fastem._models.gaussian_mixture import plain_model
 from fastem._models.moments import pooled_moments
 from fastem._models.proportions import Dirichlet
@@ -107,7 +107,7 @@ def _covariance(rows: Dataset, shape: Shape) -> Array:
     unbiased = rows.total_weight / max(rows.total_weight - 1, rows.total_weight / 2)
     if not rows.has_gaps:
         return pooled_moments(rows, shape).scatter * (unbiased / rows.total_weight)
-    model = plain_model(rows, shape, for_rows(Split(1, "kmeans"), rows))
+    model = plain_model(rows, shape, OnAnyRows(Split(1, "kmeans")))
     params = Loop(50, gain_below(1e-5)).fit(model, rows, 1, np.random.RandomState(0)).params
     return params.covariances * unbiased
 

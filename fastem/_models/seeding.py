@@ -26,6 +26,8 @@ class CentreStart:
 
     def centres(self, data: Dataset, rng: np.random.RandomState) -> Array:
         rows: Any = data if self.is_given and not self.refine else data.sample(self.n_clusters, rng)
+        if self.seeder in (plus_plus_centres, random_centres):
+            rows = rows.distinct(self.n_clusters)
         if not self.refine or self.n_clusters == 1:
             return self._seeds(rows, rng)
         chosen = representatives(rows, self.n_clusters, 128, rng)

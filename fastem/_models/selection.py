@@ -11,7 +11,7 @@ from fastem._data.rows import Dataset
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.audition import Audition
 from fastem._models.covariance import Shape
-from fastem._models.filling import for_rows
+from fastem._models.filling import OnAnyRows
 from fastem._models.gaussian_mixture import Mixture, MixtureModel, plain_model
 from fastem._models.regularisation import SingularError
 from fastem._models.starts import natural_units
@@ -68,7 +68,7 @@ class Search:
         )
 
     def _model(self, size: int) -> MixtureModel:
-        start = for_rows(Audition(size, "kmeans"), self.rows)
+        start = OnAnyRows(Audition(size, "kmeans"))
         return plain_model(self.rows, self.shape, start, self.reg_covar)
 
     def _starts(self, size: int, neighbour: Mixture | None) -> Iterator[Mixture]:

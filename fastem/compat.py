@@ -1,0 +1,76 @@
+"""For programs that name scikit-learn's classes, or insist on exactly them."""
+
+import contextlib
+import copy
+from typing import Any
+
+import numpy as np
+from sklearn import cluster, mixture
+from sklearn.decomposition import FactorAnalysis
+from sklearn.pipeline import Pipeline
+
+from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
+from fastem._estimators.family_mixture import FamilyMixture
+from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.kmeans import KMeans
+from fastem._estimators.linear import LabelledLinear
+from fastem._estimators.ppca import PPCA
+from fastem._estimators.selector import MixtureSelector
+from fastem._estimators.soft_kmeans import SoftKMeans
+
+_HOMES = {GaussianMixture: mixture, BayesianGaussianMixture: mixture, KMeans: cluster}
+_COUNTERPARTS: dict[type, Any] = {
+    GaussianMixture: mixture.GaussianMixture,
+    BayesianGaussianMixture: mixture.BayesianGaussianMixture,
+    KMeans: cluster.KMeans,
+    SoftKMeans: cluster.KMeans,
+    PPCA: FactorAnalysis,
+}
+
+
+def patch_sklearn() -> contextlib.ExitStack:
+    """Put fastem's classes in place of those in `sklearn.mixture` and of `sklearn.cluster.KMeans`.
+
+    Call it before importing whatever uses them. Use the result in a `with` statement, or `close`
+    it, to put the old classes back.
+    """
+    undo = contextlib.ExitStack()
+    for ours, home in _HOMES.items():
+        undo.callback(setattr, home, ours.__name__, getattr(home, ours.__name__))
+        setattr(home, ours.__name__, ours)
+    return undo
+
+
+def to_sklearn(model: Any) -> Any:
+    """A copy of the model, or of a pipeline, in scikit-learn's own classes.
+
+    `SoftKMeans` gives a `KMeans`, `PPCA` a `FactorAnalysis`, and `MixtureSelector` its best
+    mixture. Arguments that scikit-learn lacks are dropped, or get its defaults.
+    """
+    if isinstance(model, Pipeline):
+        pipeline = copy.copy(model)
+        pipeline.steps = [(name, _step_to_sklearn(step)) for name, step in model.steps]
+        return pipeline
+    if isinstance(model, MixtureSelector):
+        return to_sklearn(model.best_estimator_)
+    if type(model) not in _COUNTERPARTS:
+        hint = " Its to_mixture() has the same density." * isinstance(model, LabelledLinear)
+        raise TypeError(f"scikit-learn has no counterpart of {type(model).__name__}.{hint}")
+    found, state = _COUNTERPARTS[type(model)](), copy.deepcopy(vars(model))
+    for name in model.get_params(deep=False):
+        value = state.pop(name, None)
+        is_labels = name == "init_params" and not isinstance(value, str)
+        if hasattr(found, name) and not is_labels and (name, str(value)) != ("reg_covar", "auto"):
+            setattr(found, name, value)
+    vars(found).update(state)
+    if "cluster_centers_" in state:
+        found._n_threads, found._n_features_out = 1, len(found.cluster_centers_)
+    if "mixing_" in state:
+        found.components_ = found.mixing_.T
+        found.noise_variance_ = found.noise_variance_ + np.zeros_like(found.mean_)
+    return found
+
+
+def _step_to_sklearn(step: Any) -> Any:
+    ours = Pipeline, MixtureSelector, LabelledLinear, FamilyMixture, *_COUNTERPARTS
+    return to_sklearn(step) if isinstance(step, ours) else copy.deepcopy(step)

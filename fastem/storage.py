@@ -1,0 +1,202 @@
+"""Models in files that hold data and no code.
+
+A file is an uncompressed .npz. Its member `fastem` is UTF-8 JSON with the `format` number and the
+`model`. What JSON has no type for is an object with one key, as `_encode` writes it.
+"""
+
+import collections
+import json
+import math
+import os
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.metadata_routing import MetadataRequest
+
+import fastem
+from fastem._typing import Array
+
+FORMAT = 1
+
+_COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
+_DAMAGE = (
+    *(ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError),
+    *(TypeError, ValueError, zipfile.BadZipFile),
+)
+
+
+class _Refusal(ValueError):
+    """The file is whole, but cannot be opened as asked."""
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write any of fastem's estimators to `path`. A file already there stays until this is whole.
+
+    Functions are not saved: give `load` a `FamilyMixture`'s `family`, or a callable `init`.
+    """
+    if not isinstance(model, BaseEstimator) or type(model) not in _classes().values():
+        raise TypeError(f"Only fastem's own estimators can be saved, not {type(model)}.")
+    arrays: dict[str, Any] = {}
+    header = {"format": FORMAT, "written_by": fastem.__version__}
+    text = json.dumps(header | {"model": _encode(model, "model", arrays)})
+    target = Path(path).resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        with open(Path(folder, "draft"), "wb") as file:
+            np.savez(file, fastem=np.frombuffer(text.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, target)
+
+
+def load(path: str | os.PathLike[str], **functions: Any) -> Any:
+    """The estimator that `save` wrote. Pass any argument that was code by name, as `family=`."""
+    with open(path, "rb") as file:
+        try:
+            arrays = _read_arrays(file)
+            header = json.loads(arrays["fastem"].tobytes())
+            if header["format"] > FORMAT:
+                raise _Refusal(
+                    f"It has format {header['format']}, from a newer fastem, and this one reads up "
+                    f"to {FORMAT}. Upgrade fastem."
+                )
+            model = _decode(header["model"], arrays, functions)
+            if not isinstance(model, BaseEstimator):
+                raise TypeError("There is no estimator in it.")
+        except _Refusal as error:
+            raise ValueError(f"Cannot load {path}. {error}") from None
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is truncated or damaged, or was not written by fastem.save: {error!r}"
+            ) from error
+    return model
+
+
+def _classes() -> dict[str, type]:
+    public = {name: getattr(fastem, name) for name in fastem.__all__}
+    kinds = BaseEstimator, fastem.ConjugatePrior
+    return {
+        name: each
+        for name, each in public.items()
+        if isinstance(each, type) and issubclass(each, kinds)
+    }
+
+
+def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
+    """`value` for JSON, with its arrays moved to `arrays`. `name` is the attribute it is in."""
+
+    def each(values: Any) -> list[Any]:
+        return [_encode(part, name, arrays) for part in values]
+
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return each(value)
+    if kind in _COLLECTIONS.values():
+        return {kind.__name__: each(value)}
+    if kind is dict:
+        return {"dict": each(map(list, value.items()))}
+    if kind is range:
+        return {"range": [value.start, value.stop, value.step]}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {"namedtuple": [kind.__name__, value._fields, each(value)]}
+    if kind is np.random.RandomState:
+        return {"random_state": _encode(value.get_state(legacy=False), name, arrays)}
+    if kind is MetadataRequest:
+        return {"requests": value._serialize()}
+    if kind in _classes().values():
+        state = {key: _encode(part, key, arrays) for key, part in vars(value).items()}
+        return {"object": [kind.__name__, state]}
+    if callable(value) or kind is fastem.Family:
+        return {"function": name}
+    if not hasattr(value, "__array__"):
+        raise TypeError(f"Cannot save {name}, which holds a {kind.__name__}.")
+    array = np.asarray(value)
+    if array.dtype == object:
+        return {"objects": [array.shape, each(array.ravel())]}
+    arrays[member := f"{len(arrays)}_{name}"] = array
+    return {"scalar" if isinstance(value, np.generic) else "array": member}
+
+
+def _decode(value: Any, arrays: dict[str, Array], functions: dict[str, Any]) -> Any:
+    def inner(part: Any) -> Any:
+        return _decode(part, arrays, functions)
+
+    if isinstance(value, list):
+        return [inner(part) for part in value]
+    if not isinstance(value, dict):
+        return value
+    match list(value.items()):
+        case [("array", member)]:
+            return arrays[member]
+        case [("scalar", member)]:
+            return arrays[member][()]
+        case [("objects", [shape, parts])]:
+            return np.fromiter(inner(parts), object).reshape(shape)
+        case [("dict", pairs)]:
+            return dict(inner(pairs))
+        case [("range", limits)]:
+            return range(*limits)
+        case [("namedtuple", [name, fields, parts])]:
+            return collections.namedtuple(name, fields)(*inner(parts))
+        case [("random_state", state)]:
+            return _random_state(inner(state))
+        case [("requests", methods)]:
+            return _requests(methods)
+        case [("object", [name, state])]:
+            if name not in _classes():
+                raise _Refusal(f"This version has no class {name!r}. Upgrade fastem.")
+            found: Any = object.__new__(_classes()[name])
+            vars(found).update({key: inner(part) for key, part in state.items()})
+            return found
+        case [("function", name)]:
+            if name not in functions:
+                raise _Refusal(f"Its {name} is code, which files do not hold: pass {name}= too.")
+            return functions[name]
+        case [(kind, parts)]:
+            return _COLLECTIONS[kind](inner(parts))
+    raise ValueError("An entry has no type.")
+
+
+def _random_state(state: dict[str, Any]) -> np.random.RandomState:
+    generators = np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.SFC64
+    kind = {each.__name__: each for each in (*generators, np.random.Philox)}[state["bit_generator"]]
+    # NumPy takes these positions on trust, and reads memory at them.
+    if not (0 <= state["state"].get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4):
+        raise ValueError("A random state is out of range.")
+    rng = np.random.RandomState(kind())
+    rng.set_state(state)
+    return rng
+
+
+def _requests(methods: dict[str, dict[str, Any]]) -> MetadataRequest:
+    found = MetadataRequest(owner="a loaded model")
+    for method, aliases in methods.items():
+        vars(found)[method].requests.update(aliases)
+    return found
+
+
+def _read_arrays(file: Any) -> dict[str, Array]:
+    """Sizes are checked against the file's own before anything is allocated."""
+    room, arrays = os.fstat(file.fileno()).st_size, {}
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.compress_type != zipfile.ZIP_STORED:
+                raise ValueError("It is compressed.")
+            with archive.open(member) as stream:
+                if np.lib.format.read_magic(stream) != (1, 0):
+                    raise ValueError("An array has an unknown header.")
+                shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+                room -= math.prod(max(1, length) for length in shape) * max(1, dtype.itemsize)
+                if room < 0:
+                    raise ValueError(f"It claims an array of shape {shape}, which it cannot hold.")
+                stream.seek(0)
+                array = np.lib.format.read_array(stream, allow_pickle=False)
+                if stream.read(1):  # the checksum is tested only at the end
+                    raise ValueError("An array is longer than it claims.")
+            arrays[member.filename.removesuffix(".npy")] = array
+    return arrays
