@@ -68,9 +68,9 @@ def test_hmmlearn(patched, monkeypatch):
     fits, fit = [], fastem.KMeans.fit
     monkeypatch.setattr(fastem.KMeans, "fit", lambda *given: fits.append(1) or fit(*given))
     order = np.argsort(np.arange(len(X)) // 300 * 3 + LABELS)
-    states = (
-        GaussianHMM(3, "full", init_params="mc", random_state=0).fit(X[order]).predict(X[order])
-    )
+    chain = GaussianHMM(3, "full", init_params="mc", random_state=0)
+    chain.startprob_, chain.transmat_ = np.full(3, 1 / 3), np.full((3, 3), 1 / 3)
+    states = chain.fit(X[order]).predict(X[order])
     assert fits
     assert adjusted_rand_score(states, LABELS[order]) > 0.99
 

@@ -11,7 +11,7 @@ from fastem._data.gaps import IncompleteRows
 from fastem._data.rows import Rows
 from fastem._models.covariance import SHAPES
 from fastem._models.family import FamilyModel
-from fastem._models.filling import for_rows
+from fastem._models.filling import OnAnyRows
 from fastem._models.kmeans import KMeansModel
 from fastem._models.linear import LinearModel, Noise
 from fastem._models.linear_starts import (
@@ -41,7 +41,7 @@ def test_gaussian_mixtures(estimator, shape, kind):
     rows = kind(with_gaps(X, 0.2 * kind.has_gaps))
     regulariser = Regulariser.for_rows(rows, SHAPES[shape], 0)
     model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
-    model = replace(model, start=for_rows(Split(3, "kmeans"), rows))
+    model = replace(model, start=OnAnyRows(Split(3, "kmeans")))
     check_model(model, rows.X, make_data=kind, follows_units=not hasattr(model, "prior"), tol=1e-12)
 
 

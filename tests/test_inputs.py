@@ -244,12 +244,10 @@ def test_bad_mixture_arguments(options, cause, forbid_kernels):
         GaussianMixture(3, **options).fit(X)
 
 
-def test_mixtures_refuse_sparse_data_and_covariances_beyond_memory(forbid_kernels):
+def test_mixtures_refuse_sparse_data(forbid_kernels):
     forbid_kernels()
     with pytest.raises(TypeError, match="dense data is required"):
         GaussianMixture().fit(sparse.csr_array(X))
-    with pytest.raises(ValueError, match='"diag" or "spherical"'):
-        GaussianMixture().fit(np.zeros((2, 100_000)))
 
 
 def peak_bytes(function, *arguments):
@@ -285,6 +283,7 @@ def test_a_fit_holds_one_copy_and_scoring_only_its_output(dtype):
     ],
     ids=repr,
 )
-def test_a_model_too_large_for_memory_is_refused(model, way_out):
+def test_a_model_too_large_for_memory_is_refused(model, way_out, forbid_kernels):
+    forbid_kernels()
     with pytest.raises(ValueError, match=way_out):
         model.fit(np.eye(4, 100_000))

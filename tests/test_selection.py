@@ -47,6 +47,7 @@ def test_weights_count_as_rows():
     assert_close(selector.fit(X, sample_weight=counts).results_["bic"], expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The best n_components")
 @pytest.mark.parametrize("extra", [[], [np.ones(306)]], ids=["plain", "a constant column"])
 def test_a_collapsed_fit_is_never_chosen(extra):
     rows = np.r_[np.random.default_rng(0).normal(size=(300, 2)), np.full((6, 2), 4.0)]
