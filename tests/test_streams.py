@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import pickle
 import subprocess
 import sys
 import textwrap
@@ -285,11 +284,11 @@ def test_the_manuals_recipe_survives_being_killed(tmp_path):
         os.replace = lambda *paths: (replace(*paths), time.sleep(float(os.environ["PAUSE"])))
     """
     (tmp_path / "fit.py").write_text(textwrap.dedent(preamble) + recipe, "utf-8")
-    checkpoint, command = tmp_path / "checkpoint.pickle", [sys.executable, "fit.py"]
+    checkpoint, command = tmp_path / "checkpoint.npz", [sys.executable, "fit.py"]
 
     def finish():
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"PAUSE": "0"}, check=True)
-        return pickle.loads(checkpoint.read_bytes())
+        return fastem.load(checkpoint)
 
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"PAUSE": "0.2"}) as process:
         while not checkpoint.exists():
@@ -297,7 +296,7 @@ def test_the_manuals_recipe_survives_being_killed(tmp_path):
             time.sleep(0.05)
         time.sleep(0.5)
         process.kill()
-    n_done, resumed = pickle.loads(checkpoint.read_bytes()).n_iter_, finish()
+    n_done, resumed = fastem.load(checkpoint).n_iter_, finish()
     checkpoint.unlink()
     whole = finish()
     assert 0 < n_done == whole.n_iter_ - resumed.n_iter_ < whole.n_iter_
