@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from fastem._data.rows import batches, float_type
-from fastem._kernels.packing import is_finite
+from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
 from fastem._typing import Array
 
 _NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNORECASE)
@@ -56,24 +56,21 @@ def takes_gaps(estimator: Any) -> bool:
 
 def check_cells(table: Array, may_have_gaps: bool) -> bool:
     """Refuse infinities, and perhaps gaps. Say whether there are gaps."""
-    if table.dtype.kind != "f" or (
-        table.size < 50_000 and np.isfinite(table).all() and table.itemsize <= 8
-    ):
+    is_small = table.size < 50_000 and table.itemsize <= 8
+    if table.dtype.kind != "f" or (is_small and np.isfinite(table).all()):
         return False
-    has_gaps = False
+    worst = FINITE
     with np.errstate(over="ignore"):
-        for rows, batch in batches(table, float_type(table)):
-            if table.size < 50_000 or not is_finite(batch):
-                part = table[rows].astype(batch.values.dtype, copy=False)
-                if np.isinf(part).any():
-                    raise ValueError("Input X contains infinity or a value too large for float64.")
-                has_gaps |= bool(np.isnan(part).any())
-    if has_gaps and not may_have_gaps:
+        for _, batch in batches(table, float_type(table)):
+            worst = max(worst, worst_cell(batch))
+    if worst == INFINITE:
+        raise ValueError("Input X contains infinity or a value too large for float64.")
+    if worst == GAP and not may_have_gaps:
         raise ValueError(
             "Input X contains NaN, or null or masked cells. GaussianMixture and the linear models "
             "take those as missing values, and their impute method fills them in."
         )
-    return has_gaps
+    return worst == GAP
 
 
 def _check_column(name: Any, column: Any) -> None:

@@ -16,7 +16,6 @@ from fastem._data.validation import (
     as_table,
     check_cells,
     check_sample_weight,
-    check_table,
     takes_gaps,
 )
 from fastem._typing import Array
@@ -91,9 +90,15 @@ def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
 
 
 def checked_table(estimator: Any, X: Any, n_features: int) -> Array:
+    return table_and_gaps(estimator, X, n_features)[0]
+
+
+def table_and_gaps(estimator: Any, X: Any, n_features: int) -> tuple[Array, bool]:
+    """X for a fitted model, and whether it has gaps."""
     if has_names := hasattr(X, "columns"):
         check_names(estimator, X)
-    table = check_table(X, estimator)
+    table = as_table(X, estimator)
+    has_gaps = check_cells(table, takes_gaps(estimator))
     if not has_names and hasattr(estimator, "feature_names_in_"):
         validate_data(estimator, table, reset=False, skip_check_array=True)
     if table.shape[1] != n_features:
@@ -101,4 +106,4 @@ def checked_table(estimator: Any, X: Any, n_features: int) -> Array:
             f"X has {table.shape[1]} features, but {type(estimator).__name__} is expecting "
             f"{n_features} features as input."
         )
-    return table
+    return table, has_gaps

@@ -51,13 +51,14 @@ class Conditioning:
         deviations = np.zeros(table.shape, float_type(table)) if return_std else None
         if draw and return_std:
             self._fill(filled.copy(), deviations, None)
-        self._fill(
-            filled, None if draw else deviations, self._sampler(1, random_state) if draw else None
-        )
-        found = with_values(X, filled, np.flatnonzero(np.isnan(table).any(axis=0)))
-        return (
-            found if deviations is None else (found, with_values(X, deviations, range(self._width)))
-        )
+        rng = self._sampler(1, random_state) if draw else None
+        self._fill(filled, None if draw else deviations, rng)
+        # Lazy, since only a frame needs to know.
+        changed = (j for j, column in enumerate(table.T) if np.isnan(column).any())
+        found = with_values(X, filled, changed)
+        if deviations is None:
+            return found
+        return found, with_values(X, deviations, range(self._width))
 
     def marginal(self, features: Any) -> "GaussianMixture":
         """The mixture of these columns alone, given by number or name, and in this order."""

@@ -36,7 +36,7 @@ from fastem._models.covariance import MOST_ENTRIES
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
-from fastem._models.posterior import Linear
+from fastem._models.posterior import Linear, affine
 from fastem._models.sources import SharedSources, Sources
 from fastem._models.stepwise import surviving_memory
 from fastem._typing import Array, Seed
@@ -160,20 +160,12 @@ class LinearEstimator(
         params = self._params()
         weights = params.sources.states.weights[:, 0] if self._leading_axes else np.ones(1)
         mixing = np.tensordot(weights, params.mixing, 1)
-        return self._checked_sources(X) @ mixing.T + weights @ params.means
+        return affine(self._checked_sources(X), 0, mixing.T, weights @ params.means)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Any:
         """Rows in random order, and their labels. The seed defaults to the estimator's."""
         params, rng = self._params(), self._sampler(n_samples, random_state)
-        sources, labels = params.sources.draw(int(n_samples), rng)
-        X = rng.standard_normal((len(sources), params.means.shape[1]))
-        for c, (mixing, mean, noise) in enumerate(
-            zip(params.mixing, params.means, params.noise, strict=True)
-        ):
-            own = labels == c if self._leading_axes else slice(None)
-            X[own] *= np.sqrt(noise)
-            X[own] += sources[own] @ mixing.T + mean
-        return X, labels
+        return params.draw(int(n_samples), rng)
 
     def to_mixture(self) -> GaussianMixture:
         """The same density as a `GaussianMixture`, with a full covariance for each joint state."""

@@ -197,7 +197,11 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         """Rows in random order, and their components. The seed defaults to the estimator's."""
         check_is_fitted(self, "means_")
         rng = self._sampler(n_samples, random_state)
-        return draw(self._shape, *self._attributes("covariances_"), int(n_samples), rng)
+        weights, means, covariances = self._attributes("covariances_")
+        if self._shape.diagonal(covariances).min() < 0:
+            raise ValueError("covariances_ has a negative variance.")
+        roots = self._shape.roots(covariances, means.shape)
+        return draw(weights, means, *roots, int(n_samples), rng)
 
     def __sklearn_tags__(self) -> Any:
         # Skip scikit-learn's mixture, which only claims support for other array libraries.

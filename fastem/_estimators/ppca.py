@@ -6,8 +6,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._data.rows import Dataset, Summary
+from fastem._data.rows import Dataset, Summary, float_type
 from fastem._data.validation import check_mixing_weights
+from fastem._estimators.base import table_and_gaps
+from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.linear import (
     CONSTRAINTS,
     COUNT,
@@ -19,7 +21,7 @@ from fastem._estimators.linear import (
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Result
 from fastem._models.linear_starts import GaussianStart, SubspacesStart
-from fastem._models.posterior import Linear
+from fastem._models.posterior import Linear, affine
 from fastem._models.principal import factor_analysis, has_spread, ppca, spread_of
 from fastem._models.sources import SharedSources
 from fastem._models.starts import Split
@@ -88,6 +90,15 @@ class PPCA(LinearEstimator):
     ) -> Self:
         """A model that can score and sample without a fit. Shapes are those of the attributes."""
         return cls()._adopt(mixing, noise_variance, mean)
+
+    @by_blocks
+    def transform(self, X: Any) -> Array:
+        """The sources' posterior mean for each row, E[s | x]."""
+        params = self._params()
+        table, has_gaps = table_and_gaps(self, X, params.means.shape[1])
+        if has_gaps:
+            return params.infer(table, "sources", float_type(table))
+        return affine(table, params.means[0], params.gain(), 0)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Rows drawn from the model. The seed defaults to the estimator's."""

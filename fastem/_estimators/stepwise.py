@@ -11,8 +11,8 @@ from sklearn.utils import check_scalar
 from fastem._data.census import Census
 from fastem._data.gaps import rows_of
 from fastem._data.rows import Dataset, Rows
-from fastem._data.validation import check_cells, check_parameter, check_sample_weight, takes_gaps
-from fastem._estimators.base import checked_table, remember_columns, rows_in_memory
+from fastem._data.validation import check_parameter, check_sample_weight
+from fastem._estimators.base import remember_columns, rows_in_memory, table_and_gaps
 from fastem._models.stepwise import Pace
 
 _REMEMBERED = "n_samples_seen_", "weight_seen_", "feature_means_", "feature_variances_"
@@ -45,8 +45,8 @@ class Instalment:
         if is_first := not hasattr(estimator, locations):
             rows = rows_in_memory(estimator, X, sample_weight, min_rows=1)
         else:
-            table = checked_table(estimator, X, np.shape(getattr(estimator, locations))[-1])
-            has_gaps = check_cells(table, takes_gaps(estimator))
+            n_features = np.shape(getattr(estimator, locations))[-1]
+            table, has_gaps = table_and_gaps(estimator, X, n_features)
             rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_gaps)
         if seen := float(getattr(estimator, "weight_seen_", 0)):
             mean, variance = (

@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from fastem._kernels.compiler import inlined, kernel
 from fastem._kernels.nearest import measure, rank, rounding_slack
 from fastem._kernels.packing import MOVE_WORK
-from fastem._kernels.processor import REGISTER_BYTES, aligned
+from fastem._kernels.processor import PARTS, REGISTER_BYTES, aligned
 from fastem._kernels.simd import (
     fill,
     fma,
@@ -76,23 +76,30 @@ def _measure_within_reach(
 
     Returns each row's least squared distance, and the number of centres `listed`.
     """
-    margins, grouping, lanes = memory.margins[s], memory.grouping, strip.shape[1]
-    n_old = 0
-    for v in range(len(margins)):
-        was_nearest = lane_bits(load(margins, v) <= 0)
-        n_old = _append(was_nearest, v * lanes, grouping, len(centres), listed, n_old)
-    best = measure(strip, centres, listed[:n_old], out, strip.size * strip.itemsize)
+    margins, grouping, lanes = (
+        memory.margins[s],
+        memory.grouping,
+        PARTS * REGISTER_BYTES // strip.itemsize,
+    )
+    # Bits are gathered into whole words, since each loop over them ends in a mispredicted branch.
+    each, ahead, n_old = 64 // lanes, strip.size * strip.itemsize, 0
+    for first in range(0, len(margins), each):
+        was_nearest = 0
+        for v in range(min(each, len(margins) - first)):
+            was_nearest |= lane_bits(load(margins, first + v) <= 0) << v * lanes
+        n_old = _append(was_nearest, first * lanes, grouping, len(centres), listed, n_old)
+    best = measure(strip, centres, listed[:n_old], out, ahead)
     retreat = largest(sqrt(best) * (1 + rounding_slack(centres)) - sqrt(load(memory.errors, s)))
     n_listed = n_old
-    for v in range(len(margins)):
-        before = load(margins, v)
-        after = where(before > 0, maximum(before - load(drifts, v) - retreat, 0), 0)
-        store(margins, v, after)
-        spent = lane_bits(before > 0) & lane_bits(after == 0)
-        n_listed = _append(spent, v * lanes, grouping, len(centres), listed, n_listed)
-    return minimum(
-        measure(strip, centres, listed[n_old:n_listed], out, strip.size * strip.itemsize), best
-    ), n_listed
+    for first in range(0, len(margins), each):
+        spent = 0
+        for v in range(min(each, len(margins) - first)):
+            before = load(margins, first + v)
+            after = where(before > 0, maximum(before - load(drifts, first + v) - retreat, 0), 0)
+            store(margins, first + v, after)
+            spent |= lane_bits(where(before > 0, after, 1) == 0) << v * lanes
+        n_listed = _append(spent, first * lanes, grouping, len(centres), listed, n_listed)
+    return minimum(measure(strip, centres, listed[n_old:n_listed], out, ahead), best), n_listed
 
 
 @inlined
@@ -124,9 +131,8 @@ def _renew_margins(
         n_kept += not gap > tie
     radius = sqrt(fill(gaps, furthest)) * (1 + 4 * slack)
     for v in range(len(margins)):
-        renewed = (sqrt(fma(load(gaps, v), most, furthest)) - radius) * (
-            0.99 / most
-        )  # 1% for rounding
+        least = sqrt(fma(load(gaps, v), most, furthest)) - radius
+        renewed = least * (0.99 / most)  # 1% for rounding
         store(margins, v, where(load(margins, v) > 0, load(margins, v), maximum(renewed, 0)))
     return n_kept
 

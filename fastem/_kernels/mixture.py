@@ -18,7 +18,7 @@ from fastem._kernels.moments import (
     claim,
 )
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch, no_rows, read_strip
-from fastem._kernels.processor import BLOCK, PARTS
+from fastem._kernels.processor import BLOCK, HAS_32_REGISTERS, PARTS
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, store, total, where
 from fastem._kernels.softmax import softmax
@@ -29,7 +29,7 @@ from fastem._typing import Array
 @inlined
 def _tile_strips(kind: int) -> int:
     """A long tile spreads the cost of summing across lanes; a short one stays near the core."""
-    return (64 if kind < PRODUCTS else 32) // PARTS
+    return (64 if kind < PRODUCTS or not HAS_32_REGISTERS else 32) // PARTS
 
 
 Source = Components | Batch | Array

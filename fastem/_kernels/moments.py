@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import inlined, micro_kernel
-from fastem._kernels.processor import BLOCK, PARTS
+from fastem._kernels.compiler import Compiled, inlined, micro_kernel
+from fastem._kernels.processor import BLOCK, HAS_32_REGISTERS, PARTS
 from fastem._kernels.simd import (
     add_totals,
     fill,
@@ -146,11 +146,9 @@ def _add_squares(strips: Array, share: _Share, j: int, width: int) -> None:
 
 
 @inlined
-def _keep(panel: Array, index: int, v0: Vector, v1: Vector, v2: Vector, v3: Vector) -> None:
-    store(panel, index * BLOCK, v0)
-    store(panel, index * BLOCK + 1, v1)
-    store(panel, index * BLOCK + 2, v2)
-    store(panel, index * BLOCK + 3, v3)
+def _keep(panel: Array, index: int, width: int, vectors: tuple[Vector, ...]) -> None:
+    for i in range(width):
+        store(panel, index * BLOCK + i, vectors[i])
 
 
 @inlined
@@ -183,9 +181,9 @@ def _add_triangle(strips: Array, share: _Share, j: int, width: int, panels: Arra
             f3, s30, s31 = f3 + w3, fma(w3, e0, s30), fma(w3, e1, s31)
             s32, s33 = fma(w3, e2, s32), fma(w3, e3, s33)
             if j + BLOCK < len(share.origin):
-                _keep(centred, index, e0, e1, e2, e3)
-        if j > 0:
-            _keep(weighted, index, w0, w1, w2, w3)
+                _keep(centred, index, width, (e0, e1, e2, e3))
+        if j > 0 or width < BLOCK:  # in so short a loop, a branch costs more than the stores
+            _keep(weighted, index, width, (w0, w1, w2, w3))
     start = _block_start(j, j)
     add_totals(share.first, j, (f0, f1, f2, f3))
     add_totals(share.second, start, (s00, s10, s20, s30, zero, s11, s21, s31))
@@ -194,10 +192,37 @@ def _add_triangle(strips: Array, share: _Share, j: int, width: int, panels: Arra
 
 
 @inlined
-def _add_rectangles(share: _Share, j: int, width: int, panels: Array) -> None:
-    """Add the products of the features that `_add_triangle` just did with all earlier ones."""
+def _stage(error: Vector, weight: Vector, panels: Array, j: int, place: int) -> Vector:
+    store(panels[1 + j // BLOCK], place, error)
+    store(panels[0], place, weight * error)
+    return weight * error
+
+
+@inlined
+def _add_corner(strips: Array, share: _Share, j: int, panels: Array) -> None:
+    """What 16 registers can hold of a whole block's `_add_triangle`: its last two rows."""
+    m0, m1, m2, m3 = _block_of(share.origin, j, BLOCK)
+    zero = f0 = f1 = f2 = f3 = s22 = s32 = s33 = fill_part(strips, 0)
+    for index in range(len(share.places)):
+        place, weight, at = share.places[index], load_part(share.weights, index), index * BLOCK
+        f0 += _stage(_centred(strips, place, j, m0), weight, panels, j, at)
+        f1 += _stage(_centred(strips, place, j + 1, m1), weight, panels, j, at + 1)
+        e2 = _centred(strips, place, j + 2, m2)
+        w2 = _stage(e2, weight, panels, j, at + 2)
+        f2, s22 = f2 + w2, fma(w2, e2, s22)
+        e3 = _centred(strips, place, j + 3, m3)
+        w3 = _stage(e3, weight, panels, j, at + 3)
+        f3, s32, s33 = f3 + w3, fma(w3, e2, s32), fma(w3, e3, s33)
+    add_totals(share.first, j, (f0, f1, f2, f3))
+    corner = zero, zero, s22, s32, zero, zero, zero, s33
+    add_totals(share.second, _block_start(j, j) + 2 * BLOCK, corner)
+
+
+@inlined
+def _add_rectangles(share: _Share, j: int, width: int, stop: int, panels: Array) -> None:
+    """Add the products of the features in panel 0 with all those before `stop`."""
     weighted = panels[0]
-    for earlier in range(0, j, PARTS):
+    for earlier in range(0, stop, PARTS):
         centred, offset = panels[1 + earlier // BLOCK], earlier % BLOCK // PARTS
         s0 = s1 = s2 = s3 = fill(centred, 0)
         for index in range(len(share.places)):
@@ -212,19 +237,35 @@ def _add_rectangles(share: _Share, j: int, width: int, panels: Array) -> None:
         add_totals(share.second, _block_start(earlier, j), (s0, s1, s2, s3))
 
 
-# Whole blocks get a call of their own below: with the width a constant, the branches vanish.
+def _block_adder(width: int) -> Compiled:
+    """Each width is compiled apart: with it a constant, the branches vanish."""
+    is_split = width == BLOCK and not HAS_32_REGISTERS
+
+    @inlined
+    def add_block(strips: Array, share: _Share, j: int, panels: Array) -> None:
+        if is_split:
+            _add_corner(strips, share, j, panels)
+        else:
+            _add_triangle(strips, share, j, width, panels)
+        _add_rectangles(share, j, width, j + PARTS * is_split, panels)
+
+    return add_block
+
+
+_add_one, _add_two, _add_three, _add_four = map(_block_adder, range(1, BLOCK + 1))
 
 
 @micro_kernel
 def _add_products(strips: Array, share: _Share, panels: Array) -> None:
-    whole = len(share.origin) // BLOCK * BLOCK
+    whole, width = len(share.origin) // BLOCK * BLOCK, len(share.origin) % BLOCK
     for j in range(0, whole, BLOCK):
-        _add_triangle(strips, share, j, BLOCK, panels)
-        _add_rectangles(share, j, BLOCK, panels)
-    width = len(share.origin) & (BLOCK - 1)
-    if width:
-        _add_triangle(strips, share, whole, width, panels)
-        _add_rectangles(share, whole, width, panels)
+        _add_four(strips, share, j, panels)
+    if width == 1:
+        _add_one(strips, share, whole, panels)
+    elif width == 2:
+        _add_two(strips, share, whole, panels)
+    elif width == 3:
+        _add_three(strips, share, whole, panels)
 
 
 @inlined

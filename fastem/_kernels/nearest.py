@@ -6,8 +6,8 @@ import numpy as np
 
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
-from fastem._kernels.processor import strip_rows
-from fastem._kernels.scores import share_of, squared_distances
+from fastem._kernels.processor import WAYS, strip_rows
+from fastem._kernels.scores import four_from, share_of, squared_distances
 from fastem._kernels.simd import any_lane, fill, load, maximum, minimum, sqrt, store, where
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array, Vector
@@ -19,18 +19,24 @@ def rounding_slack(centres: Array) -> float:
     return (centres.shape[1] + 4) * (2.0**-23 if centres.itemsize == 4 else 2.0**-52)
 
 
-@micro_kernel
+@inlined
 def measure(
     strip: Array, centres: Array, candidates: Array, distances: Array, ahead: int
 ) -> Vector:
     """Write the candidates' squared distances into (K, lanes), and return each row's least."""
     best = fill(strip, np.inf)
-    for index in range(0, len(candidates), 2):
-        k0, k1 = candidates[index], candidates[min(index + 1, len(candidates) - 1)]
-        d0, d1 = squared_distances(strip, centres, None, k0, k1, share_of(ahead, index // 2))
-        store(distances, k0, d0)
-        store(distances, k1, d1)
-        best = minimum(minimum(d0, d1), best)
+    for turn in range((len(candidates) + WAYS - 1) // WAYS):
+        i0, i1, i2, i3 = four_from(turn * WAYS, len(candidates))
+        chosen = (
+            candidates[np.uintp(i0)],
+            candidates[np.uintp(i1)],
+            candidates[np.uintp(i2)],
+            candidates[np.uintp(i3)],
+        )
+        found = squared_distances(strip, centres, None, chosen, share_of(ahead, turn))
+        for way in range(WAYS):
+            store(distances, chosen[way], found[way])
+            best = minimum(found[way], best)
     return best
 
 

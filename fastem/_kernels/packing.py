@@ -25,6 +25,8 @@ from fastem._typing import Array, DType, Vector
 # Moving a number to or from a strided place takes about as long as this many multiply-adds.
 MOVE_WORK = 20
 
+FINITE, GAP, INFINITE = range(3)  # what `worst_cell` finds
+
 
 class Batch(NamedTuple):
     """Rows in C or Fortran order, in one form, so that each kernel is compiled once."""
@@ -159,27 +161,27 @@ def sort_places(labels: Array, places: Array) -> None:
 
 
 @kernel
-def _probe(slab: Slab, batch: Batch, probes: Array) -> None:
-    """Multiply every number by zero, which gives NaN for an infinity too."""
+def _probe(slab: Slab, batch: Batch, flags: Array) -> None:
+    """Multiplying by zero finds NaN and infinities, and the largest size tells which."""
     is_by_row = batch.feature_step == 1
     n_runs = 1 if is_by_row else batch.n_features
     length = (slab.stop - slab.start) * (batch.n_features if is_by_row else 1)
     lanes = PARTS * REGISTER_BYTES // batch.values.itemsize
-    probe, rest = fill(batch.values, 0), 0.0
+    probe = size = fill(batch.values, 0)
     for j in range(n_runs):
         run = batch.values[slab.start * batch.row_step + j * batch.feature_step :]
-        for s in range(length // lanes):
-            probe = fma(load(run, s), 0, probe)
-        for i in range(length // lanes * lanes, length):
-            rest += 0 * run[i]
-    probes[slab.number] = total(probe) + rest
+        for s in range(length // lanes + length % lanes):
+            is_whole = s < length // lanes
+            x = load(run, s) if is_whole else fill(run, run[length - 1 + length // lanes - s])
+            probe, size = fma(x, 0, probe), maximum(maximum(x, 0 - x), size)
+    flags[slab.number] = INFINITE if largest(size) == np.inf else total(probe) != 0
 
 
-def is_finite(batch: Batch) -> bool:
-    schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK / 8)
-    probes = schedule.accumulators()
-    schedule.run(_probe, batch, probes)
-    return bool(probes.sum() == 0)
+def worst_cell(batch: Batch) -> int:
+    schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK / 2)
+    flags = np.empty(schedule.n_slabs, np.intp)
+    schedule.run(_probe, batch, flags)
+    return int(flags.max())
 
 
 PATTERN_BITS = 36  # of a key, below the number of gaps
@@ -205,7 +207,10 @@ def find_gaps(batch: Batch, keys: Array) -> None:
 def _summarise(
     slab: Slab, batch: Batch, weights: Array, origin: Array, scratch: Array, sums: Array
 ) -> None:
-    strip, weight = scratch[slab.thread, 1:], scratch[slab.thread, 0]
+    strip, weight = scratch[slab.thread, 4], scratch[slab.thread, 5, 0]
+    linear, square = scratch[slab.thread, 0], scratch[slab.thread, 1]
+    reach, counts = scratch[slab.thread, 2], scratch[slab.thread, 3]
+    scratch[slab.thread, :4].fill(0)
     lanes = len(weight)
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         n_rows = read_strip(batch, start, strip)
@@ -215,12 +220,14 @@ def _summarise(
             error = load(strip, j) - origin[j]
             seen = where(error == error, load(weight, 0), 0)
             error = where(seen > 0, error, 0)
-            sums[slab.number, 3, j] += total(seen)
-            sums[slab.number, 0, j] += total(seen * error)
-            sums[slab.number, 1, j] += total(seen * error * error)
-            sums[slab.number, 2, j] = max(
-                sums[slab.number, 2, j], largest(maximum(error, 0 - error))
-            )
+            store(linear, j, fma(seen, error, load(linear, j)))
+            store(square, j, fma(seen * error, error, load(square, j)))
+            store(reach, j, maximum(maximum(error, 0 - error), load(reach, j)))
+            store(counts, j, seen + load(counts, j))
+    for kind in range(4):
+        for j in range(batch.n_features):
+            found = load(scratch[slab.thread, kind], j)
+            sums[slab.number, kind, j] = largest(found) if kind == 2 else total(found)
 
 
 def summarise(batch: Batch, weights: Array, origin: Array) -> tuple[Array, ...]:
@@ -230,7 +237,7 @@ def summarise(batch: Batch, weights: Array, origin: Array) -> tuple[Array, ...]:
     """
     lanes = strip_rows(np.float64)
     schedule = Schedule(-(-batch.n_rows // lanes), batch.n_rows * batch.n_features * MOVE_WORK)
-    scratch = schedule.scratch((1 + batch.n_features, lanes), np.float64)
+    scratch = schedule.scratch((6, batch.n_features, lanes), np.float64)
     sums = schedule.accumulators(4, batch.n_features)
     schedule.run(_summarise, batch, weights, origin, scratch, sums)
     linear, square, _, counts = sums.sum(axis=0)

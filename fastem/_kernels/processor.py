@@ -10,18 +10,18 @@ from numpy.typing import DTypeLike
 
 from fastem._typing import Array
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
-    ","
-)
-_HAS_32_REGISTERS = "+avx512f" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+_ASKED = config.CPU_FEATURES
+_FEATURES = (get_host_cpu_features() if _ASKED is None else _ASKED).split(",")
+HAS_32_REGISTERS = "+avx512f" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 
 # A strip is as many rows as fill PARTS registers. Micro-kernels keep BLOCK strips of running
 # sums, which is half of the registers: enough to hide the latency of a multiply-add, with the
 # other half left for operands.
-PARTS = 4 if _HAS_32_REGISTERS else 2
+PARTS = 4 if HAS_32_REGISTERS else 2
 BLOCK = 4
+WAYS = 8 // PARTS  # centres measured at once: each needs registers for its errors too
 
 _LINE_BYTES = 64
 

@@ -7,20 +7,21 @@ While one strip is scored, the strip `ahead` bytes on is fetched, a cache line a
 of prefetches would stall the core. With `ahead` = 0 nothing new is fetched.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from fastem._kernels.compiler import inlined, micro_kernel
-from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES
+from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES, WAYS
 from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store
 from fastem._typing import Array, Vector
 
 # How `Components.factors` is read.
-TRIANGULAR = 0  # (K, D, D), lower; or (1, D, D) if all components share one
+TRIANGULAR = 0  # (K, 1, n): lower triangles `as_stream`; or (1, 1, n) if all components share one
 DIAGONAL = 1  # (K, 1, D)
 ISOTROPIC = 2  # (K, 1, 1)
-WHITENED = 3  # (1, D, D), applied once to x − origin; `means` have had the same done to them
+WHITENED = 3  # (1, 1, n), applied once to x − origin; `means` have had the same done to them
 
 
 class Components(NamedTuple):
@@ -33,6 +34,22 @@ class Components(NamedTuple):
     factors: Array
     origin: Array  # (D,)
     cutoffs: Array  # (K,): a score this far from a row's best, or further, counts as −∞
+
+
+@functools.lru_cache(maxsize=8)
+def _stream_order(n_features: int) -> Array:
+    head = n_features % BLOCK
+    parts = [np.dot([n_features, 1], np.tril_indices(head))]
+    rows, columns = np.tril_indices(BLOCK)
+    for j in range(head, n_features, BLOCK):
+        parts.append((j + rows) * n_features + j + columns)
+        parts.append(np.add.outer(range(j), np.arange(j, j + BLOCK) * n_features).ravel())
+    return np.concatenate(parts).astype(np.intp)
+
+
+def as_stream(triangles: Array) -> Array:
+    """Lower triangles (K, D, D) as (K, 1, n), in the order in which scoring reads their entries."""
+    return triangles.reshape(len(triangles), 1, -1).take(_stream_order(triangles.shape[1]), axis=2)
 
 
 @inlined
@@ -62,8 +79,13 @@ def read_ahead(strip: Array, j: int, ahead: int) -> Vector:
 
 
 @inlined
+def _entry(values: Array, index: int) -> float:
+    return values[np.uintp(index)]  # unsigned, so that there is no test for a negative index
+
+
+@inlined
 def _centre(strip: Array, mean: Array, j: int, centred: Array | None, ahead: int) -> Vector:
-    error = read_ahead(strip, j, ahead) - mean[j]
+    error = read_ahead(strip, j, ahead) - _entry(mean, j)
     if centred is not None:
         store(centred, j, error)
     return error
@@ -80,13 +102,13 @@ def _project_head(
     y0 = y1 = y2 = fill(strip, 0)
     if head > 0:
         e0 = _centre(strip, mean, 0, centred, ahead)
-        y0 = e0 * factor[0, 0]
+        y0 = e0 * factor[0]
         if head > 1:
             e1 = _centre(strip, mean, 1, centred, ahead)
-            y1 = fma(e1, factor[1, 1], e0 * factor[1, 0])
+            y1 = fma(e1, factor[2], e0 * factor[1])
             if head > 2:
                 e2 = _centre(strip, mean, 2, centred, ahead)
-                y2 = fma(e2, factor[2, 2], fma(e1, factor[2, 1], e0 * factor[2, 0]))
+                y2 = fma(e2, factor[5], fma(e1, factor[4], e0 * factor[3]))
     return y0, y1, y2
 
 
@@ -95,19 +117,22 @@ def _project_block(
     strip: Array, mean: Array, factor: Array, j: int, centred: Array, ahead: int
 ) -> tuple[Vector, Vector, Vector, Vector]:
     """Entries j to j + 3 of factor (x − mean). Reads centred[:j], and writes the next four."""
-    f0, f1, f2, f3 = factor[j], factor[j + 1], factor[j + 2], factor[j + 3]
+    at = j * (j + 1) >> 1
     error = _centre(strip, mean, j, centred, ahead)
-    y0, y1, y2, y3 = error * f0[j], error * f1[j], error * f2[j], error * f3[j]
+    y0, y1 = error * _entry(factor, at), error * _entry(factor, at + 1)
+    y2, y3 = error * _entry(factor, at + 3), error * _entry(factor, at + 6)
     error = _centre(strip, mean, j + 1, centred, ahead)
-    y1, y2, y3 = fma(error, f1[j + 1], y1), fma(error, f2[j + 1], y2), fma(error, f3[j + 1], y3)
+    y1, y2 = fma(error, _entry(factor, at + 2), y1), fma(error, _entry(factor, at + 4), y2)
+    y3 = fma(error, _entry(factor, at + 7), y3)
     error = _centre(strip, mean, j + 2, centred, ahead)
-    y2, y3 = fma(error, f2[j + 2], y2), fma(error, f3[j + 2], y3)
+    y2, y3 = fma(error, _entry(factor, at + 5), y2), fma(error, _entry(factor, at + 8), y3)
     error = _centre(strip, mean, j + 3, centred, ahead)
-    y3 = fma(error, f3[j + 3], y3)
+    y3 = fma(error, _entry(factor, at + 9), y3)
     for i in range(j):
-        error = load(centred, i)
-        y0, y1 = fma(error, f0[i], y0), fma(error, f1[i], y1)
-        y2, y3 = fma(error, f2[i], y2), fma(error, f3[i], y3)
+        error, place = load(centred, i), at + 10 + i * BLOCK
+        y0, y1 = fma(error, _entry(factor, place), y0), fma(error, _entry(factor, place + 1), y1)
+        y2 = fma(error, _entry(factor, place + 2), y2)
+        y3 = fma(error, _entry(factor, place + 3), y3)
     return y0, y1, y2, y3
 
 
@@ -126,7 +151,7 @@ def score_triangular(
     for turn in range(n_components):
         k = np.uintp(0 if turn == favourite else favourite if turn == 0 else turn)
         mean, constant = components.means[k], components.constants[k]
-        factor = components.factors[k * np.uintp(len(components.factors) > 1)]
+        factor = components.factors[k * np.uintp(len(components.factors) > 1), 0]
         reach, fetch = (constant - components.cutoffs[k]) - best, share_of(ahead, turn)
         y0, y1, y2 = _project_head(strip, mean, factor, head, centred, fetch)
         distance = fma(y2, y2, fma(y1, y1, y0 * y0))
@@ -151,7 +176,7 @@ def _score_narrow(strip: Array, components: Components, scores: Array, ahead: in
     """`score_triangular` for less than a block of features, where pruning could save nothing."""
     n_components, n_features = components.means.shape
     for k in range(n_components):
-        factor = components.factors[k if len(components.factors) > 1 else 0]
+        factor = components.factors[k if len(components.factors) > 1 else 0, 0]
         y0, y1, y2 = _project_head(
             strip, components.means[k], factor, n_features, None, share_of(ahead, k)
         )
@@ -173,21 +198,36 @@ def _whiten(strip: Array, origin: Array, factor: Array, centred: Array, out: Arr
 
 
 @inlined
+def four_from(first: int, count: int) -> tuple[int, int, int, int]:
+    """Successive numbers below `count`, with the last repeated if they run out."""
+    return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
+
+
+@inlined
+def _add_square(error: Vector, distance: Vector) -> Vector:
+    return fma(error, error, distance)
+
+
+@inlined
 def squared_distances(
-    strip: Array, centres: Array, scales: Array | None, k0: int, k1: int, ahead: int
-) -> tuple[Vector, Vector]:
-    """‖scales[k, 0] (x − centres[k])‖² for two centres: more would not fit in the registers."""
-    d0 = d1 = fill(strip, 0)
-    c0, c1 = centres[k0], centres[k1]
+    strip: Array, centres: Array, scales: Array | None, chosen: tuple[int, ...], ahead: int
+) -> tuple[Vector, Vector, Vector, Vector]:
+    """‖scales[k, 0] (x − centres[k])‖² for four centres, of which `WAYS` fit in the registers.
+
+    Only the first two are scaled. The compiler drops the work for any that the caller leaves.
+    """
+    d0 = d1 = d2 = d3 = fill(strip, 0)
+    c0, c1 = centres[np.uintp(chosen[0])], centres[np.uintp(chosen[1])]
+    c2, c3 = centres[np.uintp(chosen[2])], centres[np.uintp(chosen[3])]
     if scales is not None:
-        u0, u1 = scales[k0, 0], scales[k1, 0]
+        u0, u1 = scales[np.uintp(chosen[0]), 0], scales[np.uintp(chosen[1]), 0]
     for j in range(centres.shape[1]):
         x = read_ahead(strip, j, ahead)
-        e0, e1 = x - c0[j], x - c1[j]
-        if scales is not None:
-            e0, e1 = e0 * u0[j], e1 * u1[j]
-        d0, d1 = fma(e0, e0, d0), fma(e1, e1, d1)
-    return d0, d1
+        d0 = _add_square((x - c0[j]) * (1 if scales is None else u0[j]), d0)
+        d1 = _add_square((x - c1[j]) * (1 if scales is None else u1[j]), d1)
+        d2 = _add_square(x - c2[j], d2)
+        d3 = _add_square(x - c3[j], d3)
+    return d0, d1, d2, d3
 
 
 @micro_kernel
@@ -200,16 +240,16 @@ def _score_diagonal(
     ahead: int,
 ) -> None:
     means, constants, factors = components.means, components.constants, components.factors
-    for k0 in range(0, len(means), 2):
-        k1 = min(k0 + 1, len(means) - 1)
-        d0, d1 = squared_distances(strip, means, scales, k0, k1, share_of(ahead, k0 // 2))
-        if components.form == ISOTROPIC:
-            store(distances, k0, d0)
-            store(distances, k1, d1)
-            u0, u1 = factors[k0, 0, 0], factors[k1, 0, 0]
-            d0, d1 = d0 * (u0 * u0), d1 * (u1 * u1)
-        store(scores, k0, constants[k0] - d0)
-        store(scores, k1, constants[k1] - d1)
+    ways = WAYS if scales is None else 2
+    for turn in range((len(means) + ways - 1) // ways):
+        chosen = four_from(turn * ways, len(means))
+        found = squared_distances(strip, means, scales, chosen, share_of(ahead, turn))
+        for way in range(ways):
+            k, distance = np.uintp(chosen[way]), found[way]
+            if scales is None and components.form == ISOTROPIC:
+                store(distances, k, distance)
+                distance *= factors[k, 0, 0] * factors[k, 0, 0]
+            store(scores, k, constants[k] - distance)
 
 
 @inlined
@@ -229,7 +269,7 @@ def score(
     else:
         if components.form == WHITENED:
             whitened = spare[len(components.origin) :]
-            _whiten(strip, components.origin, components.factors[0], spare, whitened)
+            _whiten(strip, components.origin, components.factors[0, 0], spare, whitened)
             ahead += int(np.intp(strip.ctypes.data - whitened.ctypes.data)) if ahead else 0
             strip = whitened
         _score_diagonal(strip, components, None, spare, scores, ahead)

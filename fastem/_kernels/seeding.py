@@ -4,8 +4,8 @@ import numpy as np
 
 from fastem._kernels.compiler import kernel, micro_kernel
 from fastem._kernels.packing import MOVE_WORK
-from fastem._kernels.processor import aligned
-from fastem._kernels.scores import share_of, squared_distances
+from fastem._kernels.processor import WAYS, aligned
+from fastem._kernels.scores import four_from, share_of, squared_distances
 from fastem._kernels.simd import load, minimum, store, total
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
@@ -18,15 +18,13 @@ def _try_candidates(
     """Fold the newest seed, trials[0], into `closest`. Write each strip's error with each trial."""
     for s in range(slab.start, slab.stop):
         nearest, weight = load(closest, s), load(weights, s)
-        for t0 in range(0, len(trials), 2):
-            t1 = min(t0 + 1, len(trials) - 1)
-            d0, d1 = squared_distances(
-                strips[s], trials, None, t0, t1, share_of(strips.strides[0], t0 // 2)
-            )
-            if t0 == 0:
-                nearest = minimum(d0, nearest)
-            errors[t0, s] = total(weight * minimum(d0, nearest))
-            errors[t1, s] = total(weight * minimum(d1, nearest))
+        for turn in range((len(trials) + WAYS - 1) // WAYS):
+            chosen, ahead = four_from(turn * WAYS, len(trials)), share_of(strips.strides[0], turn)
+            found = squared_distances(strips[s], trials, None, chosen, ahead)
+            if turn == 0:
+                nearest = minimum(found[0], nearest)
+            for way in range(WAYS):
+                errors[np.uintp(chosen[way]), s] = total(weight * minimum(found[way], nearest))
         store(closest, s, nearest)
 
 
@@ -57,7 +55,7 @@ def _draw_candidates(
     """Fill trials[1:] and places[1:] with the rows at `targets` along the running sum of errors."""
     for t in range(1, len(trials)):
         s, remainder = _locate(errors, targets[t])
-        distance = squared_distances(strips[s], trials, None, 0, 0, 0)[0]
+        distance = squared_distances(strips[s], trials, None, (0, 0, 0, 0), 0)[0]
         store(masses, 0, load(weights, s) * minimum(distance, load(closest, s)))
         lane = _locate(masses, remainder)[0]
         places[t] = s * len(masses) + lane

@@ -84,8 +84,8 @@ class Shape(ABC):
         """tr(scatter Λ) for each covariance."""
 
     @abstractmethod
-    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
-        """Rows of standard normal noise, given component k's covariance."""
+    def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
+        """Deviations and loadings, as `draw` takes them, for means of this size."""
 
     def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
         """The covariances of some features, as (K, features, features)."""
@@ -199,8 +199,8 @@ class Full(Shape):
     def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
         return np.ravel((scatter @ factors * factors).sum(axis=(-2, -1)))
 
-    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
-        return noise @ square_root(covariances[k])
+    def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
+        return np.empty((size[0], 0)), square_root(covariances.reshape(-1, size[1], size[1]))
 
 
 class Tied(Full):
@@ -224,9 +224,6 @@ class Tied(Full):
 
     def support(self, counts: Array) -> Array:
         return counts.sum()
-
-    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
-        return noise @ square_root(covariances)
 
 
 class Diagonal(Shape):
@@ -283,8 +280,8 @@ class Diagonal(Shape):
     def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
         return n_features * self.diagonal(scatter * factors**2).mean(axis=1)
 
-    def colour(self, noise: Array, covariances: Array, k: int) -> Array:
-        return noise * np.sqrt(covariances[k])
+    def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
+        return np.full(size, np.sqrt(self.diagonal(covariances))), np.empty((1, 0, size[1]))
 
     def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
         return self.diagonal(self.select(covariances, features))[..., None] * np.eye(len(features))
@@ -335,6 +332,7 @@ def _invert_upper(matrices: Array) -> Array:
 
 def square_root(covariance: Array) -> Array:
     """R with Rᵀ R = covariance, which may be singular and in any mix of units."""
-    units = np.sqrt(np.maximum(np.diagonal(covariance), np.finfo(float).tiny))
-    values, vectors = np.linalg.eigh(covariance / units / units[:, None])
-    return (vectors * np.sqrt(np.maximum(values, 0))).T * units
+    variances = np.diagonal(covariance, axis1=-2, axis2=-1)[..., None, :]
+    units = np.sqrt(np.maximum(variances, np.finfo(float).tiny))
+    values, vectors = np.linalg.eigh(covariance / units / units.mT)
+    return np.sqrt(np.maximum(values, 0))[..., None] * vectors.mT * units

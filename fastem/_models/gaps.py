@@ -1,6 +1,5 @@
 """What a mixture of Gaussians says of rows with gaps: the one place where it is conditioned."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,10 +25,9 @@ class Conditioner:
     marginals: Marginals
 
     @classmethod
-    def of(cls, components: Components, log_priors: Array, is_even: bool = False) -> Self:
-        """From float64 components that are not whitened."""
+    def of(cls, components: Components, roots: Array, log_priors: Array, is_even: bool) -> Self:
+        """From float64 components that are not whitened, and their shape's `kernel_factors`."""
         n_components, n_features = components.means.shape
-        roots = components.factors * math.sqrt(2)
         if components.form in (DIAGONAL, ISOTROPIC):
             shape = (n_components, 1, n_features)
             components = components._replace(

@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 import numpy as np
 
 from fastem._data.rows import Block, Dataset, Rows
+from fastem._kernels.linear import in_blocks
+from fastem._kernels.sampling import Recipe, sampling_pass
 from fastem._loop import Model
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaps import FLOAT
@@ -58,16 +60,18 @@ def weighted_gaussians(shape: Shape, weights: Array, means: Array, factors: Arra
 
 
 def draw(
-    shape: Shape, weights: Array, means: Array, covariances: Array, n: int, rng: np.random.Generator
+    weights: Array,
+    means: Array,
+    deviations: Array,
+    loadings: Array,
+    n_rows: int,
+    rng: np.random.Generator,
 ) -> tuple[Array, Array]:
-    """n rows from a mixture in random order, and the component that each came from."""
-    counts = rng.multinomial(n, weights / weights.sum())
-    X, labels = np.empty((n, means.shape[1])), np.empty(n, np.intp)
-    for k, rows in enumerate(np.split(rng.permutation(n), np.cumsum(counts[:-1]))):
-        if len(rows):
-            noise = rng.standard_normal((len(rows), means.shape[1]))
-            X[rows], labels[rows] = means[k] + shape.colour(noise, covariances, k), k
-    return X, labels
+    """Rows, and their components, whose covariances are diag(deviations²) + loadingsᵀ loadings."""
+    thresholds = np.cumsum(weights)
+    arrays = thresholds / thresholds[-1], means, deviations, in_blocks(loadings)
+    recipe = Recipe(*map(np.ascontiguousarray, arrays))
+    return sampling_pass(recipe, n_rows, int(rng.integers(2**63)))
 
 
 @dataclass(frozen=True)

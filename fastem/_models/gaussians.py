@@ -9,7 +9,7 @@ from fastem._data.rows import Block, Dataset, batches
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.inference import Outputs, scoring_pass
 from fastem._kernels.moments import POOLED_PRODUCTS
-from fastem._kernels.scores import WHITENED, Components
+from fastem._kernels.scores import WHITENED, Components, as_stream
 from fastem._kernels.student import student_pass
 from fastem._models.covariance import Shape
 from fastem._models.gaps import FLOAT, TOO_FAR, Conditioner
@@ -43,13 +43,11 @@ class Gaussians:
         log_shares = np.clip(self.log_weights, math.log(least), 0)
         if not block.is_most:
             cutoffs = np.full(len(log_shares), math.log(least * np.finfo(dtype).eps))
-            source = (
-                self.conditioner(cutoffs) if block.most_gaps else self._components(dtype, cutoffs)
-            )
+            has_gaps = block.most_gaps > 0
+            source = self.conditioner(cutoffs) if has_gaps else self._components(dtype, cutoffs)
             # A block of a sorted file has little scatter of its own, but others will add theirs.
-            expected = self.shape.pool(np.exp(log_shares) * block.total_weight / block.weight_unit)[
-                :, None
-            ]
+            n_rows = block.total_weight / block.weight_unit
+            expected = self.shape.pool(np.exp(log_shares) * n_rows)[:, None]
             elsewhere = 0.1 * expected / self.shape.precision_diagonal(self.factors)
             return take_moments(block, self.shape, source, self.means, floor, elsewhere)
         for _ in range(2):  # again if a count fell so far that what was skipped could matter
@@ -69,7 +67,8 @@ class Gaussians:
     def conditioner(self, cutoffs: Array | float = -np.inf, is_even: bool = False) -> Conditioner:
         components = self._components(FLOAT, np.full(len(self.means), cutoffs), may_whiten=False)
         log_priors = self.log_weights if self.log_priors is None else self.log_priors
-        return Conditioner.of(components, log_priors, is_even)
+        roots = self.shape.kernel_factors(self.factors)
+        return Conditioner.of(components, roots, log_priors, is_even)
 
     def labels(self, X: Array, dtype: DType) -> Array:
         return self._infer(X, dtype, "labels", -1).labels
@@ -147,6 +146,7 @@ class Gaussians:
             remoteness = (means - origin) ** 2 * shape.precision_diagonal(self.factors)
             if remoteness.max() < TOLERATED_LOSS**2:
                 form, means = WHITENED, (means - origin) @ factors[0].T
+        factors = factors if shape.is_diagonal else as_stream(factors)
         offset = float(constants.max())
         arrays = constants - offset, means, factors, origin, np.maximum(cutoffs, exp_limit(dtype))
         return Components(form, offset, *(array.astype(dtype, order="C") for array in arrays))

@@ -8,18 +8,19 @@ from typing import Any, Self
 import numpy as np
 
 from fastem._data.gaps import incomplete_parts
-from fastem._data.rows import Block, Dataset, as_batch, batches
+from fastem._data.rows import Block, Dataset, as_batch, batches, float_type
+from fastem._kernels.affine import affine_pass
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.linear import Findings, Subspaces, in_blocks
 from fastem._kernels.mean_field import SourceMixtures
-from fastem._kernels.packing import Batch, is_finite
+from fastem._kernels.packing import GAP, Batch, worst_cell
 from fastem._kernels.processor import strip_rows
-from fastem._kernels.scores import TRIANGULAR, Components
+from fastem._kernels.scores import TRIANGULAR, Components, as_stream
 from fastem._kernels.sources import Priors, SourceSums, source_pass
 from fastem._kernels.subspace import States, SubspaceSums, subspace_pass
 from fastem._models.covariance import SHAPES
 from fastem._models.gaps import FLOAT
-from fastem._models.gaussian_mixture import Mixture
+from fastem._models.gaussian_mixture import Mixture, draw
 from fastem._models.moments import Moments, per_count
 from fastem._models.sources import Coordinates, IndependentSources, Sources, grams_of
 from fastem._typing import Array
@@ -76,6 +77,33 @@ class Linear:
             np.concatenate(covariances),
         )
 
+    def draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Rows, and their labels."""
+        deviations = np.sqrt(self.noise)
+        if isinstance(self.sources, IndependentSources):  # whose joint states may be too many
+            sources, labels = self.sources.draw(n_rows, rng)
+            X = draw(np.ones(1), self.means, deviations, self.mixing.mT[:, :0], n_rows, rng)[0]
+            X += affine(sources, 0, self.mixing[0].T, 0)
+            return X, labels
+        states = self.sources
+        means = np.concatenate(self.means[:, None] + states.means @ self.mixing.mT)
+        loadings = np.concatenate(self.mixing[:, None] @ np.linalg.cholesky(states.covariances)).mT
+        deviations = deviations.repeat(states.weights.shape[1], axis=0)
+        return draw(states.weights.ravel(), means, deviations, loadings, n_rows, rng)
+
+    def gain(self) -> Array:
+        """For one subspace with standard normal sources, E[s | x] = (x − mean) gain."""
+        Q, lengths, rotation = (each[0] for each in self.whitened_axes())
+        return Q / np.sqrt(self.noise.T) * (lengths / (1 + lengths**2)) @ rotation
+
+    def whitened_axes(self) -> tuple[Array, Array, Array]:
+        """The SVD of each mixing matrix, in units of the noise."""
+        whitened = self.mixing / np.sqrt(self.noise)[..., None]
+        Q, lengths, rotation = np.linalg.svd(whitened, full_matrices=False)
+        # Rounding would give a column of zeros a length, which tiny noise would magnify.
+        lengths *= np.arange(lengths.shape[1]) < self.mixing.any(axis=1).sum(axis=1)[:, None]
+        return Q, lengths, rotation
+
     def sums(self, block: Block) -> LinearSums:
         """The E-step."""
         passes = self._passes(block.most_gaps > 0)
@@ -106,9 +134,9 @@ class Linear:
 
     def _findings(self, X: Array, wanted: str) -> Findings:
         out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(FLOAT)))
-        for rows, batch in batches(X, FLOAT):
+        for rows, batch in batches(X, float_type(X)):
             # Mean field would mistake a gap for the mean. The subspace pass gives its row no score.
-            passes = self._passes(not self.sources.is_exact and not is_finite(batch))
+            passes = self._passes(not self.sources.is_exact and worst_cell(batch) == GAP)
             passes.run(batch, no_weights, Findings(*(each[rows] for each in out)))
         if self.sources.is_exact and not np.isfinite(out.evidence).all():
             for indices, part, _ in incomplete_parts(X, out.probabilities.shape[1]):
@@ -138,6 +166,15 @@ class Linear:
     @functools.cached_property
     def _incomplete(self) -> "_Direct":
         return _Direct(self, has_gaps=True)
+
+
+def affine(X: Array, origin: Array | float, matrix: Array, offset: Array | float) -> Array:
+    """(X − origin) matrix + offset, rounded to the precision of X."""
+    out = np.empty((len(X), matrix.shape[1]), float_type(X))
+    origin, offset = np.full(len(matrix), origin, FLOAT), np.full(out.shape[1], offset, FLOAT)
+    for rows, batch in batches(X, out.dtype):
+        affine_pass(batch, origin, matrix, offset, out[rows])
+    return out
 
 
 def _groups(sources: Sources) -> Array:
@@ -171,9 +208,7 @@ class _Projected:
         states, (_, n_features, n_sources) = params.sources.states, params.mixing.shape
         deviations = np.sqrt(params.noise)[..., None]
         # The SVD, not QR, so that Σ is graded and factors accurately at any noise level.
-        Q, lengths, rotation = np.linalg.svd(params.mixing / deviations, full_matrices=False)
-        # Rounding would give a column of zeros a length, which tiny noise would magnify.
-        lengths *= np.arange(n_sources) < params.mixing.any(axis=1).sum(axis=1)[:, None]
+        Q, lengths, rotation = params.whitened_axes()
         R = (lengths[..., None] * rotation)[:, None]
         V, identity = states.covariances, np.eye(n_sources)
         centres, covariances = (R @ states.means[..., None])[..., 0], R @ V @ R.mT + identity
@@ -193,7 +228,7 @@ class _Projected:
         means = centres.reshape(-1, n_sources)
         factors = whitening.reshape(-1, n_sources, n_sources) * math.sqrt(0.5)
         densities = Components(
-            TRIANGULAR, 0.0, constants, means, factors, means[0], cutoffs.ravel()
+            TRIANGULAR, 0.0, constants, means, as_stream(factors), means[0], cutoffs.ravel()
         )
         offsets = in_blocks((unlearnt @ states.means[..., None]).reshape(-1, 1, n_sources))
         self.states = States(

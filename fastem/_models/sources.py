@@ -91,12 +91,6 @@ class SharedSources:
         found = type(self)(self.weights, means @ inverse.mT, (covariances + covariances.mT) / 2)
         return found, Coordinates(origin, axes)
 
-    def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """n sources, and their states."""
-        n_sources, weights = self.means.shape[2], self.weights.ravel()
-        covariances = self.covariances.reshape(-1, n_sources, n_sources)
-        return draw(SHAPES["full"], weights, self.means.reshape(-1, n_sources), covariances, n, rng)
-
 
 @dataclass(frozen=True)
 class IndependentSources:
@@ -204,13 +198,10 @@ class IndependentSources:
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """n sources, and each one's label."""
-        labels = np.transpose(
-            [rng.choice(len(each), n, p=each / each.sum()) for each in self.weights]
-        )
-        own = np.arange(len(self.weights)), labels
-        return self.means[own] + np.sqrt(self.variances)[own] * rng.standard_normal(
-            labels.shape
-        ), labels
+        deviations, no_loadings = np.sqrt(self.variances)[..., None], np.empty((1, 0, 1))
+        mixtures = zip(self.weights, self.means[..., None], deviations, strict=True)
+        sources, labels = zip(*(draw(*each, no_loadings, n, rng) for each in mixtures), strict=True)
+        return np.concatenate([each.T for each in sources]).T, np.transpose(labels)
 
 
 Sources = SharedSources | IndependentSources

@@ -3,7 +3,7 @@ import pytest
 
 from fastem._data import rows as rows_module
 from fastem._data.rows import Rows, batches
-from fastem._kernels.packing import is_finite
+from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +57,8 @@ def test_unpacked_rows_give_the_moments_of_packed_ones(dtype, arrange, n_feature
 def test_every_cell_is_probed(dtype, arrange, value):
     X = arrange(np.full((75, 3), np.finfo(dtype).max))
     batch = next(batches(X, dtype))[1]
-    assert is_finite(batch)
+    assert worst_cell(batch) == FINITE
     for cell in np.ndindex(X.shape):
         X[cell] = value
-        assert not is_finite(batch)
+        assert worst_cell(batch) == (GAP if np.isnan(value) else INFINITE)
         X[cell] = 0
