@@ -27,15 +27,18 @@ def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
 
 def as_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     """`check_table`, without reading the cells. Masked and null ones become NaN."""
+    if hasattr(X, "columns") and hasattr(X, "dtypes"):
+        dtypes = list(X.dtypes)
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
+            X = np.asarray(X.to_numpy())
+        for name, dtype in zip(getattr(X, "columns", ()), dtypes, strict=False):
+            if _NOT_NUMBERS.match(str(dtype)):
+                raise ValueError(f"Column {name!r} holds {dtype}, not numbers. Convert or drop it.")
     is_table = type(X) is np.ndarray and X.ndim == 2 and X.size and len(X) >= min_rows
     if is_table and X.dtype.kind in "biuf":
         return X  # the general check would take as long as scoring it
     if np.ma.is_masked(X) and X.dtype.kind in "biuf":
         X = X.astype(float_type(X)).filled(np.nan)
-    if hasattr(X, "columns") and hasattr(X, "dtypes"):
-        for name, dtype in zip(X.columns, X.dtypes, strict=True):
-            if _NOT_NUMBERS.match(str(dtype)):
-                raise ValueError(f"Column {name!r} holds {dtype}, not numbers. Convert or drop it.")
     options = {"ensure_all_finite": False, "estimator": estimator, "input_name": "X"}
     try:
         table = check_array(X, ensure_min_samples=min_rows, **options)

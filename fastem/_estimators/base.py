@@ -45,7 +45,8 @@ def rows_in_memory(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_
     has_gaps = check_cells(table, takes_gaps(estimator))
     rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_gaps)
     rows.head = X if hasattr(X, "columns") else table
-    remember_columns(BaseEstimator(), rows)  # some column names are refused
+    if rows.head is not table:
+        remember_columns(BaseEstimator(), rows)  # some column names are refused
     if has_gaps:
         _refuse_unseen(np.isnan(first_seen(table, rows.relative_weights)), X, rows)
     return rows

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import kernel, micro_kernel
+from fastem._kernels.compiler import inlined, kernel
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, write_table
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import TRIANGULAR, Components, score, spare_rows
@@ -33,7 +33,7 @@ class Outputs(NamedTuple):
         )
 
 
-@micro_kernel
+@inlined
 def write_outputs(
     scores: Array, components: Components, live: Array, spare: Array, start: int, outputs: Outputs
 ) -> Vector:

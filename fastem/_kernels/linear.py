@@ -183,7 +183,7 @@ def by_feature(sums: Array, n_features: int, n_columns: int) -> Array:
     return found.reshape(len(found), -1, found.shape[-1])[:, :n_features, :n_columns]
 
 
-@micro_kernel
+@inlined
 def report(
     evidence: Vector, sources: Array, probabilities: Array, spare: Array, s: int, out: Findings
 ) -> None:

@@ -13,11 +13,12 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from fastem._kernels.compiler import inlined, kernel
 from fastem._kernels.nearest import measure, rank, rounding_slack
 from fastem._kernels.packing import MOVE_WORK
-from fastem._kernels.processor import PARTS, REGISTER_BYTES, aligned
+from fastem._kernels.processor import REGISTER_BYTES, aligned
 from fastem._kernels.simd import (
     fill,
     fma,
     lane_bits,
+    lanes_in,
     largest,
     load,
     load_part,
@@ -76,11 +77,7 @@ def _measure_within_reach(
 
     Returns each row's least squared distance, and the number of centres `listed`.
     """
-    margins, grouping, lanes = (
-        memory.margins[s],
-        memory.grouping,
-        PARTS * REGISTER_BYTES // strip.itemsize,
-    )
+    margins, grouping, lanes = memory.margins[s], memory.grouping, lanes_in(strip)
     # Bits are gathered into whole words, since each loop over them ends in a mispredicted branch.
     each, ahead, n_old = 64 // lanes, strip.size * strip.itemsize, 0
     for first in range(0, len(margins), each):

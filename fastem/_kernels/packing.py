@@ -10,6 +10,7 @@ from fastem._kernels.processor import PARTS, REGISTER_BYTES, strip_height, strip
 from fastem._kernels.simd import (
     fill,
     fma,
+    lanes_in,
     largest,
     load,
     maximum,
@@ -46,7 +47,7 @@ def no_rows(dtype: DType) -> Batch:
 @micro_kernel
 def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
     """Transpose rows into strip (D, lanes), and return how many. The last fills spare lanes."""
-    lanes, width = strip.shape[1], REGISTER_BYTES // strip.itemsize
+    lanes, width = lanes_in(strip), lanes_in(strip) // PARTS
     n_rows = min(lanes, batch.n_rows - first_row)
     if n_rows == lanes and batch.feature_step == 1 and batch.n_features >= width:
         for part in range(PARTS):
@@ -59,12 +60,13 @@ def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
                 transpose(batch.values, start + j, batch.row_step, strip, j * PARTS + part)
         return n_rows
     for j in range(batch.n_features):
-        feature = strip[j]
-        column = batch.values[first_row * batch.row_step + j * batch.feature_step :]
-        for lane in range(n_rows):
-            feature[lane] = column[np.uintp(lane * batch.row_step)]
-        for lane in range(n_rows, lanes):
-            feature[lane] = feature[n_rows - 1]
+        feature, first = strip[j], first_row * batch.row_step + j * batch.feature_step
+        if n_rows == lanes and batch.row_step == 1:
+            for lane in range(lanes):
+                feature[lane] = batch.values[np.uintp(first + lane)]
+            continue
+        for lane in range(lanes):
+            feature[lane] = batch.values[np.uintp(first + min(lane, n_rows - 1) * batch.row_step)]
     return n_rows
 
 
@@ -105,6 +107,11 @@ def write_column(vector: Vector, buffer: Array, out: Array) -> None:
 @micro_kernel
 def write_table(table: Array, out: Array) -> None:
     """Transpose table (K, lanes) into out (rows, K)."""
+    if len(out) == lanes_in(table) and out.shape[1] < 16:  # short rows would be all loop
+        for k in range(out.shape[1]):
+            for lane in range(lanes_in(table)):
+                out[lane, k] = table[k, lane]
+        return
     for lane in range(len(out)):
         for k in range(out.shape[1]):
             out[lane, k] = table[k, lane]
@@ -114,7 +121,7 @@ def write_table(table: Array, out: Array) -> None:
 def _pack(
     slab: Slab, batch: Batch, places: Array, shift: Array, scale: Array, strips: Array
 ) -> None:
-    lanes = np.uintp(strips.shape[2])
+    lanes = np.uintp(lanes_in(strips))
     for row in range(slab.start, slab.stop):
         if places[row] < 0:
             continue
@@ -166,7 +173,7 @@ def _probe(slab: Slab, batch: Batch, flags: Array) -> None:
     is_by_row = batch.feature_step == 1
     n_runs = 1 if is_by_row else batch.n_features
     length = (slab.stop - slab.start) * (batch.n_features if is_by_row else 1)
-    lanes = PARTS * REGISTER_BYTES // batch.values.itemsize
+    lanes = lanes_in(batch.values)
     probe = size = fill(batch.values, 0)
     for j in range(n_runs):
         run = batch.values[slab.start * batch.row_step + j * batch.feature_step :]

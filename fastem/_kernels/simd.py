@@ -122,6 +122,12 @@ fill, fill_part = _filler(PARTS), _filler(1)
 
 
 @intrinsic
+def lanes_in(_: Any, like: Any) -> Typed:
+    """The lanes of a strip in this array's precision, as a constant that loops can unroll by."""
+    return types.intp(like), lambda *_: cgutils.intp_t(_registers(like.dtype, PARTS).lanes)
+
+
+@intrinsic
 def store(_: Any, array: Any, slot: Any, vector: Any) -> Typed:
     """The inverse of `load` or `load_part`, according to the vector's length."""
 

@@ -91,12 +91,13 @@ class Audition:
         """In units of the whole spread, of the spread within clusters, and at random."""
         size, variance = self.n_components, sample.summary.variance
         yield Split(size, self.method, search=True)
-        within = variance
-        for _ in range(2):
-            cells = Split(size, "kmeans", units=natural_units(shape, within))
-            scatter = cells.moments(sample, SHAPES["diag"], rng).scatter.sum(axis=0)
-            within = np.maximum(scatter / sample.total_weight, 1e-6 * variance)
-        yield Split(size, self.method, search=True, units=natural_units(shape, within))
+        if len(variance) > 1 and shape.name != "spherical":  # or units would make no difference
+            within = variance
+            for _ in range(2):
+                cells = Split(size, "kmeans", units=natural_units(shape, within))
+                scatter = cells.moments(sample, SHAPES["diag"], rng).scatter.sum(axis=0)
+                within = np.maximum(scatter / sample.total_weight, 1e-6 * variance)
+            yield Split(size, self.method, search=True, units=natural_units(shape, within))
         for _ in range(n_rivals - 2):
             stretched = variance * rng.lognormal(0, 2, len(variance))
             yield Split(size, self.method, units=natural_units(shape, stretched))
