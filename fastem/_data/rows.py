@@ -206,18 +206,19 @@ class Rows(Dataset):
 
     def summarise(self) -> tuple[Summary, Array]:
         """The summary of these rows alone, and the weight with which each feature was seen."""
-        weights, origin = self.relative_weights, self._origin()
+        origin = self._origin()
         linear, square, reach, counts = np.zeros((4, self.n_features))
         for rows, batch in batches(self.X, float_type(self.X)):
-            sums = packing.summarise(
-                batch, np.empty(0) if weights is None else weights[rows], origin
-            )
+            sums = packing.summarise(batch, self._weights_of(rows), origin)
             linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]
             reach = np.maximum(reach, sums[2])
         check_reach(reach)
         offset, second = (each / np.where(counts > 0, counts, 1) for each in (linear, square))
         summary = Summary(np.nan_to_num(origin) + offset, np.maximum(second - offset**2, 0), reach)
         return summary, counts * self.weight_unit
+
+    def _weights_of(self, rows: slice) -> Array:
+        return np.empty(0) if self.relative_weights is None else self.relative_weights[rows]
 
     def _origin(self) -> Array:
         weights = self.relative_weights
@@ -331,13 +332,12 @@ class Rows(Dataset):
         else:
             strips, weights = aligned(shape, self.dtype), aligned((n_strips, lanes), self.dtype)
         for rows, batch in batches(self.X, float_type(self.X)):
-            packing.pack(batch, places[rows], self._shift, self._scale, strips)
+            own = self._weights_of(rows)
+            packing.pack(batch, own, places[rows], self._shift, self._scale, strips, weights)
         strips[-1, :, lanes - spare :] = strips[-1, :, :1]
-
+        weights[-1, lanes - spare :] = 0
         totals = self.weight_unit, self.total_weight
         block = Packed(strips, weights, *totals, self.summary.mean, places)
-        weights[:] = 1 if self.relative_weights is None else block.lay_out(self.relative_weights)
-        weights[-1, lanes - spare :] = 0
         self._block = block
         return block
 

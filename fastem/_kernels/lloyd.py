@@ -154,6 +154,7 @@ def _lloyd_pass(
     centres: Array,
     drifts: Array,
     origins: Array,
+    resets: Array,
     memory: Memory,
     scratch: tuple[Array, ...],
     tallies: Array,
@@ -168,6 +169,8 @@ def _lloyd_pass(
         for array in (weights, memory.labels, memory.errors):
             _prefetch_next(array, s)
         strip, labels, margins = strips[s], memory.labels[s], memory.margins[s]
+        for v in range(len(resets)):
+            store(margins, v, load(resets, v))
         best, n_listed = _measure_within_reach(strip, centres, drifts, memory, s, listed, distances)
         n_kept = _renew_margins(listed[:n_listed], distances, best, slack, gaps, margins, grouping)
         rank(strip, centres, listed[:n_kept], distances, ranks)
@@ -201,8 +204,11 @@ class LloydPass:
         self._group_starts = np.arange(0, n_centres, 1 << grouping)
         n_vectors = -(-len(self._group_starts) // lanes)
         margins = aligned((n_strips, n_vectors, lanes), strips.dtype)
-        margins.reshape(n_strips, -1)[:, len(self._group_starts) :] = np.inf  # no such centres
-        self.memory = Memory(np.full_like(weights, -1), np.zeros_like(weights), margins, grouping)
+        self._spent = np.zeros(margins.shape[1:], strips.dtype)
+        self._spent.flat[len(self._group_starts) :] = np.inf  # no such centres
+        self.memory = Memory(
+            np.full_like(weights, -1), np.zeros(weights.shape, weights.dtype), margins, grouping
+        )
         self.forget_margins()
         self._drifts = np.zeros(n_vectors * lanes, strips.dtype)
 
@@ -224,7 +230,7 @@ class LloydPass:
 
     def forget_margins(self) -> None:
         """Call this after the rows have changed places."""
-        self.memory.margins.reshape(len(self._strips), -1)[:, : len(self._group_starts)] = 0
+        self._resets = self._spent  # which the next pass copies to every strip
 
     def __call__(self, centres: Array, drifts: Array, origins: Array) -> Moves:
         """Reassign the rows. No centre is further than its drift from where it last was."""
@@ -232,10 +238,11 @@ class LloydPass:
         self._drifts[: len(self._group_starts)] = np.maximum.reduceat(drifts, self._group_starts)
         self._origins[:, :n_features] = origins
         self._sums.fill(0)
-        inputs = self._strips, self._weights, centres, self._drifts, self._origins
+        inputs = self._strips, self._weights, centres, self._drifts, self._origins, self._resets
         self._schedule.run(
             _lloyd_pass, *inputs, self.memory, self._scratch, self._tallies, self._sums
         )
+        self._resets = self._spent[:0]
         inertia, n_rows, n_measured = self._tallies.sum(axis=0).tolist()
         sums = self._sums.sum(axis=0)
         return Moves(inertia, int(n_rows), int(n_measured), sums[:, -1], sums[:, :n_features])

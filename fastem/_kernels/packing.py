@@ -119,13 +119,20 @@ def write_table(table: Array, out: Array) -> None:
 
 @kernel
 def _pack(
-    slab: Slab, batch: Batch, places: Array, shift: Array, scale: Array, strips: Array
+    slab: Slab,
+    batch: Batch,
+    weights: Array,
+    places: Array,
+    shift: Array,
+    scale: Array,
+    out: tuple[Array, Array],
 ) -> None:
-    lanes = np.uintp(lanes_in(strips))
+    lanes = np.uintp(lanes_in(out[0]))
     for row in range(slab.start, slab.stop):
         if places[row] < 0:
             continue
-        strip, lane = strips[np.uintp(places[row]) // lanes], np.uintp(places[row]) % lanes
+        s, lane = np.uintp(places[row]) // lanes, np.uintp(places[row]) % lanes
+        strip, out[1][s, lane] = out[0][s], weights[row] if len(weights) else 1
         for j in range(batch.n_features):
             value = batch.values[np.uintp(row * batch.row_step + j * batch.feature_step)]
             if len(shift):
@@ -134,13 +141,15 @@ def _pack(
                 strip[j, lane] = value
 
 
-def pack(batch: Batch, places: Array, shift: Array, scale: Array, strips: Array) -> None:
-    """Put each row at its place in the strips, unless that is negative.
+def pack(
+    batch: Batch, weights: Array, places: Array, shift: Array, scale: Array, *out: Array
+) -> None:
+    """Put each row and its weight at its place in `out`, unless the place is negative.
 
-    Unless `shift` is empty, what is put there is (row − shift) · scale.
+    Empty `weights` count as ones. Unless `shift` is empty, a row becomes (row − shift) · scale.
     """
-    schedule = Schedule(batch.n_rows, batch.n_rows * batch.n_features * MOVE_WORK)
-    schedule.run(_pack, batch, places, shift, scale, strips)
+    schedule = Schedule(batch.n_rows, batch.n_rows * (1 + batch.n_features) * MOVE_WORK)
+    schedule.run(_pack, batch, weights, places, shift, scale, out)
 
 
 @kernel

@@ -28,7 +28,7 @@ from fastem._kernels.simd import Typed
 from fastem._typing import Array
 
 _MOST_SLABS = 256  # four each for 64 threads
-SLAB_WORK = 4_000_000  # multiply-adds: enough to be worth waking a thread for
+SLAB_WORK = 2_000_000  # multiply-adds: enough to be worth waking a thread for
 _MOST_ACCUMULATOR_BYTES = 2**30
 _WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
 
