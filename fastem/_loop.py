@@ -69,6 +69,8 @@ class Step(Generic[Params]):
 
 @dataclass(frozen=True)
 class Result(Generic[Params]):
+    """A finished fit: `params`, each iteration's `bounds`, the last `bound`, and `converged`."""
+
     params: Params
     bounds: list[float]  # per unit of weight, at the start of each iteration
     stop_reason: StopReason

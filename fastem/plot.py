@@ -221,17 +221,12 @@ def _scatter(ax: "Axes", points: Array, **style: Any) -> None:
 def _marginal(model: Any, columns: Array) -> GaussianMixture | None:
     """These columns' density, if it is a mixture of Gaussians that are few enough to list."""
     if isinstance(model, LinearEstimator):
-        return (
-            GaussianMixture._of(model._as_mixture(columns))
-            if getattr(model, "exact_", True)
-            else None
-        )
+        is_exact = getattr(model, "exact_", True)
+        return GaussianMixture._of(model._as_mixture(columns)) if is_exact else None
     if hasattr(model, "covariances_"):
-        weights, means, shape = (
-            model.weights_,
-            np.asarray(model.means_),
-            SHAPES[model.covariance_type],
-        )
+        weights = model.weights_
+        means = np.asarray(model.means_)
+        shape = SHAPES[model.covariance_type]
         covariances = shape.matrices(np.asarray(model.covariances_), len(means), columns)
     elif hasattr(model, "cluster_centers_"):  # k-means is a mixture of equal, round components
         means = model.cluster_centers_

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from scipy.special import entr
 from sklearn.utils import check_array
 
-from fastem._data.rows import Rows, batches, float_type, weighted_sum
+from fastem._data.arrays import batches, float_type, weighted_sum
+from fastem._data.rows import Rows
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._kernels.tempered import tempered_pass
 from fastem._models.covariance import SHAPES

@@ -17,11 +17,36 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
 
-import fastem
+from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
+from fastem._estimators.family_mixture import FamilyMixture
+from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.kmeans import KMeans
+from fastem._estimators.mixture_sources import IndependentFactorAnalysis, MixtureSourcePPCA
+from fastem._estimators.ppca import PPCA, MixtureOfPPCA
+from fastem._estimators.selector import MixtureSelector
+from fastem._estimators.soft_kmeans import SoftKMeans
+from fastem._models.family import Family
+from fastem._models.priors import ConjugatePrior
 from fastem._typing import Array
 
 FORMAT = 1
 
+_CLASSES: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (
+        BayesianGaussianMixture,
+        ConjugatePrior,
+        FamilyMixture,
+        GaussianMixture,
+        IndependentFactorAnalysis,
+        KMeans,
+        MixtureOfPPCA,
+        MixtureSelector,
+        MixtureSourcePPCA,
+        PPCA,
+        SoftKMeans,
+    )
+}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _DAMAGE = (
     *(ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError),
@@ -38,11 +63,10 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
     Functions are not saved: give `load` a `FamilyMixture`'s `family`, or a callable `init`.
     """
-    if not isinstance(model, BaseEstimator) or type(model) not in _classes().values():
+    if not isinstance(model, BaseEstimator) or type(model) not in _CLASSES.values():
         raise TypeError(f"Only fastem's own estimators can be saved, not {type(model)}.")
     arrays: dict[str, Any] = {}
-    header = {"format": FORMAT, "written_by": fastem.__version__}
-    text = json.dumps(header | {"model": _encode(model, "model", arrays)})
+    text = json.dumps({"format": FORMAT, "model": _encode(model, "model", arrays)})
     target = Path(path).resolve()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         with open(Path(folder, "draft"), "wb") as file:
@@ -75,16 +99,6 @@ def load(path: str | os.PathLike[str], **functions: Any) -> Any:
     return model
 
 
-def _classes() -> dict[str, type]:
-    public = {name: getattr(fastem, name) for name in fastem.__all__}
-    kinds = BaseEstimator, fastem.ConjugatePrior
-    return {
-        name: each
-        for name, each in public.items()
-        if isinstance(each, type) and issubclass(each, kinds)
-    }
-
-
 def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     """`value` for JSON, with its arrays moved to `arrays`. `name` is the attribute it is in."""
 
@@ -108,10 +122,10 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         return {"random_state": _encode(value.get_state(legacy=False), name, arrays)}
     if kind is MetadataRequest:
         return {"requests": value._serialize()}
-    if kind in _classes().values():
+    if kind in _CLASSES.values():
         state = {key: _encode(part, key, arrays) for key, part in vars(value).items()}
         return {"object": [kind.__name__, state]}
-    if callable(value) or kind is fastem.Family:
+    if callable(value) or kind is Family:
         return {"function": name}
     if not hasattr(value, "__array__"):
         raise TypeError(f"Cannot save {name}, which holds a {kind.__name__}.")
@@ -148,9 +162,9 @@ def _decode(value: Any, arrays: dict[str, Array], functions: dict[str, Any]) -> 
         case [("requests", methods)]:
             return _requests(methods)
         case [("object", [name, state])]:
-            if name not in _classes():
+            if name not in _CLASSES:
                 raise _Refusal(f"This version has no class {name!r}. Upgrade fastem.")
-            found: Any = object.__new__(_classes()[name])
+            found: Any = object.__new__(_CLASSES[name])
             vars(found).update({key: inner(part) for key, part in state.items()})
             return found
         case [("function", name)]:

@@ -1,6 +1,7 @@
 """The examples and the code in the manual run as written."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,8 @@ def test_page_runs_without_warnings(page, tmp_path, monkeypatch):
     namespace = {}
     exec(python_blocks(page), namespace)
     assert "fastem" in namespace
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    built = runpy.run_path(ROOT / "docs" / "build_api.py")
+    assert built["page"]() == built["PAGE"].read_text("utf-8"), "Run python docs/build_api.py"

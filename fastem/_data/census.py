@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastem._data.rows import Rows, Summary, check_reach
+from fastem._data.dataset import Summary, check_reach
+from fastem._data.rows import Rows
 from fastem._typing import Array
 
 

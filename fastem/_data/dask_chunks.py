@@ -22,11 +22,8 @@ class DaskChunks(Chunks):
     def __init__(self, X: Any, weights: Any) -> None:
         self._lengths: list[Any]
         if isinstance(X, dask.array.Array):
-            X = (
-                X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
-                if X.npartitions > X.numblocks[0]
-                else X
-            )
+            if X.npartitions > X.numblocks[0]:
+                X = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
             self.head, self._lengths = np.empty((0, *X.shape[1:]), X.dtype), list(X.chunks[0])
         else:
             self.head, self._lengths = X._meta, [math.nan] * X.npartitions

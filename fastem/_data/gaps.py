@@ -7,7 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from fastem._data.rows import Packed, Rows, batches, float_type
+from fastem._data.arrays import batches, float_type
+from fastem._data.blocks import Packed
+from fastem._data.rows import Rows
 from fastem._kernels import packing
 from fastem._typing import Array, DType
 

@@ -2,172 +2,25 @@
 
 import copy
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
+from fastem._data.arrays import batches, float_type
+from fastem._data.blocks import Block, Packed
+from fastem._data.dataset import Dataset, Summary, check_reach
 from fastem._kernels import packing
-from fastem._kernels.mixture import RawMoments, mixture_pass
-from fastem._kernels.moments import PRODUCTS
 from fastem._kernels.packing import Batch
 from fastem._kernels.processor import aligned, strip_height, strip_rows
 from fastem._typing import Array, DType, T
-
-# Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
-_VIEW_SIZE, _COPY_SIZE = 2**24, 2**18
 
 # With fewer rows, sorting them costs more than pruning saves.
 _LEAST_ROWS_TO_SORT = 4096
 
 # Sorting by value is slow, and a start's luck matters most on few rows.
 _MOST_ROWS_TO_MERGE, _SORT_KEYS = 500, 8
-
-# Spreads whose squares, and the reciprocals of those, are far from overflow.
-_SPREAD_RANGE = {np.dtype(np.float32): (1e-10, 1e10), np.dtype(np.float64): (1e-140, 1e140)}
-
-
-def float_type(*arrays: Array) -> DType:
-    """float32 if all of the arrays are, and otherwise float64."""
-    narrow = all(array.dtype.kind == "f" and array.itemsize == 4 for array in arrays)
-    return np.dtype(np.float32 if narrow else np.float64)
-
-
-def weighted_sum(values: Array, weights: Array | None) -> float:
-    """In float64. A row of weight zero adds nothing, even if its value is infinite."""
-    if weights is not None:
-        values = np.where(weights > 0, values, 0) * weights
-    return float(values.sum(dtype=np.float64))
-
-
-def batches(
-    X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None
-) -> Iterator[tuple[slice, Batch]]:
-    """X in the form that kernels read: in place if possible, or else converted piece by piece."""
-    n_rows, n_features = X.shape
-    in_place = convert is None and X.dtype == dtype and X.flags.aligned and X.flags.forc
-    step = max(256, (_VIEW_SIZE if in_place else _COPY_SIZE) // n_features)
-    for start in range(0, n_rows, step):
-        rows = slice(start, min(start + step, n_rows))
-        source, offset = X, start
-        if not in_place:
-            source, offset = (convert(X[rows]) if convert else X[rows]).astype(dtype, order="K"), 0
-        yield rows, as_batch(source, offset, rows.stop - start)
-
-
-def as_batch(X: Array, start: int = 0, n_rows: int | None = None) -> Batch:
-    """Rows of an aligned array of floats in C or Fortran order."""
-    steps = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
-    values = X.ravel(order="K")[start * steps[0] :]
-    values.flags.writeable = False
-    return Batch(values, n_rows or len(X), X.shape[1], *steps)
-
-
-class Summary(NamedTuple):
-    """Weighted statistics of each feature. The variance of a constant one is exactly 0."""
-
-    mean: Array
-    variance: Array
-    reach: Array  # the furthest that any row lies from the first
-
-
-@dataclass(frozen=True)
-class Block:
-    """Rows as a pass takes them. None has weight zero, but for those that pad the last strip."""
-
-    strips: Array | Batch  # (strips, D or more, lanes), or rows to be read where they lie
-    weights: Array  # (strips, lanes), in units of `weight_unit`
-    weight_unit: float  # the mean weight, so that any scale of weights suits float32
-    total_weight: float
-    centre: Array  # (D,): some point in the midst of the data
-    _: KW_ONLY
-    most_gaps: int = 0  # in any one row
-    is_most: bool = True  # whether the block holds most of the data
-
-    @property
-    def dtype(self) -> DType:
-        return self.weights.dtype
-
-    @functools.cached_property
-    def whole_moments(self) -> RawMoments:
-        """The moments of all rows as one component, about the centre rounded to their dtype."""
-        origin = self.centre[None].astype(self.dtype)
-        return mixture_pass(
-            self.strips, self.weights, np.zeros_like(self.weights), origin, PRODUCTS
-        )
-
-
-@dataclass(frozen=True)
-class Packed(Block):
-    """A copy of the rows in strips, in any order."""
-
-    strips: Array
-    places: Array  # (N,): where each of the user's rows went, or −1
-
-    def lay_out(self, values: Array) -> Array:
-        """One value for each of the user's rows, arranged like the weights."""
-        n_places = self.weights.size
-        flat = aligned((n_places + 1,), self.weights.dtype)
-        flat[n_places - self.weights.shape[1] :] = 0
-        flat[self.places] = values  # rows left out land in the spare last place
-        return flat[:n_places].reshape(self.weights.shape)
-
-    def in_user_order(self, values: Array) -> Array:
-        """The inverse of `lay_out`. Rows that were left out get an arbitrary row's value."""
-        return values.ravel()[self.places]
-
-    def rows_at(self, places: Array) -> Array:
-        strip, lane = np.divmod(places, self.strips.shape[2])
-        return self.strips[strip, : len(self.centre), lane].astype(np.float64)
-
-
-class Dataset(ABC):
-    """A validated table, its weights, and the precision in which it is worked on."""
-
-    head: Any  # anything with its columns
-    n_rows: int
-    n_features: int
-    n_weighted: int  # rows of positive weight
-    total_weight: float
-    lightest: float  # the least positive weight, in units of `weight_unit`
-    dtype: DType
-    summary: Summary
-    has_gaps = False
-
-    @abstractmethod
-    def widened(self) -> Self:
-        """The same rows, to be worked on in float64."""
-
-    @abstractmethod
-    def sum(self, function: Callable[["Rows"], T]) -> T:
-        """The sum of `function` over parts that are in memory, and have the whole's summary."""
-
-    @abstractmethod
-    def map(self, function: Callable[[Array], Array]) -> Any:
-        """The results for every row, which are lazy if the rows are."""
-
-    @abstractmethod
-    def sample(self, n_clusters: int, rng: np.random.RandomState) -> "Rows":
-        """Rows in memory from which to start."""
-
-    @abstractmethod
-    def sort_by(self, labels: Callable[[Array], Array]) -> None:
-        """Put rows with the same label together, if that would let passes skip enough."""
-
-    @property
-    def weight_unit(self) -> float:
-        return self.total_weight / self.n_weighted
-
-    def describe_count(self) -> str:
-        left_out = "" if self.n_weighted == self.n_rows else " (not counting rows of weight zero)"
-        return f"{self.n_weighted}{left_out}"
-
-    def in_safe_precision(self) -> Self:
-        """These rows, in float64 if their squares or weights would not fit in float32."""
-        is_extreme = _outside_range(self.summary.reach, self.dtype).any() or self.lightest < 1e-15
-        return self.widened() if is_extreme else self
 
 
 class Rows(Dataset):
@@ -350,18 +203,3 @@ class Rows(Dataset):
         places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
         packing.sort_places(labels, places)
         return places
-
-
-def check_reach(reach: Array) -> Array:
-    if (outside := _outside_range(reach, np.dtype(np.float64))).any():
-        column = outside.argmax()
-        raise ValueError(
-            f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "
-            "to be squared in float64. Rescale it."
-        )
-    return reach
-
-
-def _outside_range(reach: Array, dtype: DType) -> Array:
-    low, high = _SPREAD_RANGE[dtype]
-    return (reach > high) | ((reach > 0) & (reach < low))

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.sparse import issparse
 
+from fastem._data.arrays import float_type
 from fastem._data.census import Census
 from fastem._data.chunks import SPENT, Batches, Chunk, Chunks, Reader, Slices, add
+from fastem._data.dataset import Dataset, Summary
 from fastem._data.gaps import rows_of
-from fastem._data.rows import Dataset, Rows, Summary, float_type
+from fastem._data.rows import Rows
 from fastem._data.validation import check_sample_weight
 from fastem._typing import Array, DType, T
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from fastem._data.rows import batches, float_type
+from fastem._data.arrays import batches, float_type
 from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
 from fastem._typing import Array
 

@@ -9,8 +9,9 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastem._data.chunks import column_names
+from fastem._data.dataset import Dataset
 from fastem._data.gaps import first_seen, rows_of
-from fastem._data.rows import Dataset, Rows
+from fastem._data.rows import Rows
 from fastem._data.stream import StreamedRows, as_chunks
 from fastem._data.validation import (
     as_table,

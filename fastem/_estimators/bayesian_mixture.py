@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import mixture
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.inherited import refuse_with_own_steps

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
+from fastem._data.arrays import float_type, weighted_sum
 from fastem._data.chunks import Chunks, Reader
-from fastem._data.rows import float_type, weighted_sum
 from fastem._data.stream import as_chunks, survey
 from fastem._data.validation import check_sample_weight, takes_gaps
 from fastem._estimators.base import check_names

@@ -9,12 +9,16 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from fastem._data.rows import Dataset, Rows, float_type, weighted_sum
+from fastem._data.arrays import float_type, weighted_sum
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import scoring_table
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.stepwise import Instalment
 from fastem._models.kmeans import neighbours
+from fastem._models.moments import Moments
+from fastem._models.partition import Clusters
 from fastem._models.seeding import CentreStart, Seeder, plus_plus_centres, random_centres
 from fastem._models.stepwise import move_centres, surviving_memory
 from fastem._typing import Array, DType
@@ -56,47 +60,45 @@ def _call_init(init: Any, rows: Rows, n_clusters: int, rng: np.random.RandomStat
 def _check_centres(centres: ArrayLike, n_clusters: int, n_features: int) -> Array:
     shape = np.shape(centres)
     if len(shape) == 2 and shape != (n_clusters, n_features):
-        wanted = (
-            f"clusters {n_clusters}"
-            if shape[0] != n_clusters
-            else f"features of the data {n_features}"
-        )
+        wanted = f"features of the data {n_features}"
+        if shape[0] != n_clusters:
+            wanted = f"clusters {n_clusters}"
         raise ValueError(
             f"The shape of the initial centers {shape} does not match the number of {wanted}."
         )
     return check_parameter(centres, "init", (n_clusters, n_features))
 
 
-def take_step(
-    estimator: Any, batch: Instalment, centres: Array, means: Array, counts: Array
+def start_step(estimator: Any, batch: Instalment) -> tuple[Array, Rows]:
+    """The centres from which `partial_fit` goes on, and its rows in a precision that suits them."""
+    rows = batch.rows.in_safe_precision()
+    if batch.is_first:
+        rng = check_random_state(estimator.random_state)
+        return prepare(estimator, rows)[0].centres(rows, rng), rows
+    given = np.asarray(estimator.cluster_centers_)
+    centres = check_parameter(given, "cluster_centers_", given.shape)
+    is_narrow = (
+        given.dtype == np.float32 and 1e-10 < np.abs(centres - rows.summary.mean).max() < 1e10
+    )
+    return centres, rows if is_narrow else rows.widened()
+
+
+def finish_step(
+    estimator: Any, batch: Instalment, rows: Rows, centres: Array, clusters: Clusters | Moments
 ) -> None:
-    """The end of `partial_fit`, given the clusters that the batch has about `centres`."""
+    """The end of `partial_fit`, given the clusters that the rows have about `centres`."""
     even = (np.full(len(centres), 1 / len(centres)),)
-    shares = check_parameter(
-        getattr(estimator, "running_statistics_", even)[0], "running_statistics_", counts.shape
-    )
+    given = getattr(estimator, "running_statistics_", even)[0]
+    shares = check_parameter(given, "running_statistics_", clusters.counts.shape)
     step = batch.pace.step(surviving_memory(shares))
-    centres, shares = move_centres(centres, shares, means, counts, step)
-    rows = batch.rows
-    dtype = (
-        rows.dtype if batch.is_first else float_type(rows.X, np.asarray(estimator.cluster_centers_))
-    )
-    found = neighbours(rows.widened(), centres, "labels", "errors")
+    centres, shares = move_centres(centres, shares, clusters.means, clusters.counts, step)
+    found = neighbours(rows, centres, "labels", "errors")
     batch.remember(estimator)
-    estimator.cluster_centers_, estimator.running_statistics_ = centres.astype(dtype), (shares,)
+    estimator.cluster_centers_ = centres.astype(rows.dtype)
+    estimator.running_statistics_ = (shares,)
     estimator.labels_, estimator.inertia_ = found.labels, weighted_sum(found.errors, rows.weights)
     estimator.n_iter_ = 1 + (0 if batch.is_first else getattr(estimator, "n_iter_", 0))
     estimator._n_features_out = len(centres)
-
-
-def current_centres(estimator: Any, batch: Instalment) -> Array:
-    """Where a step of `partial_fit` starts."""
-    if not batch.is_first:
-        return check_parameter(
-            estimator.cluster_centers_, "cluster_centers_", np.shape(estimator.cluster_centers_)
-        )
-    rows = batch.rows.widened()
-    return prepare(estimator, rows)[0].centres(rows, check_random_state(estimator.random_state))
 
 
 def warn_if_unoccupied(n_occupied: int, n_clusters: int) -> None:

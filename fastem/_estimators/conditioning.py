@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastem._data.arrays import float_type
 from fastem._data.frames import with_values
-from fastem._data.rows import float_type
 from fastem._data.validation import check_features, check_parameter
 from fastem._estimators.base import checked_table
 from fastem._models.gaussian_mixture import Mixture

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_labels
 from fastem._estimators.blockwise import weighted_total
 from fastem._loop import Result

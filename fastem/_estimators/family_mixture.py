@@ -10,7 +10,8 @@ from sklearn.mixture._base import BaseMixture
 from sklearn.utils.validation import check_is_fitted
 
 from fastem import em
-from fastem._data.rows import Dataset, Rows
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._data.validation import check_table
 from fastem._estimators.base import check_names, fitting_rows, remember_columns
 from fastem._estimators.blockwise import by_blocks

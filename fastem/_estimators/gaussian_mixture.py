@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn import mixture
 from sklearn.utils._param_validation import StrOptions
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_mixing_weights, check_parameter
 from fastem._estimators.blockwise import weighted_total
 from fastem._estimators.density import InformationCriteria

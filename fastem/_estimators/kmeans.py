@@ -22,10 +22,10 @@ from fastem._estimators.base import (
 )
 from fastem._estimators.blockwise import weighted_total
 from fastem._estimators.centres import (
-    current_centres,
+    finish_step,
     measure,
     prepare,
-    take_step,
+    start_step,
     warn_if_unoccupied,
 )
 from fastem._estimators.inherited import own_steps, refuse_with_own_steps
@@ -158,9 +158,9 @@ class KMeans(cluster.KMeans):
         batch = Instalment.of(
             self, _dense_if_cheap(X), sample_weight, step_size, "cluster_centers_"
         )
-        centres, rows = current_centres(self, batch), batch.rows.widened()
+        centres, rows = start_step(self, batch)
         clusters = Partition(rows, len(centres), may_sort=False).assign(centres)
-        take_step(self, batch, centres, clusters.means, clusters.counts)
+        finish_step(self, batch, rows, centres, clusters)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:

@@ -14,9 +14,11 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
+from fastem._data.arrays import float_type
 from fastem._data.chunks import add
+from fastem._data.dataset import Dataset
 from fastem._data.gaps import incomplete_parts
-from fastem._data.rows import Dataset, Rows, float_type
+from fastem._data.rows import Rows
 from fastem._data.validation import check_parameter, check_table
 from fastem._estimators import mixture
 from fastem._estimators.base import (
@@ -36,7 +38,8 @@ from fastem._models.covariance import MOST_ENTRIES
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
-from fastem._models.posterior import Linear, affine
+from fastem._models.linear_passes import affine
+from fastem._models.posterior import Linear
 from fastem._models.sources import SharedSources, Sources
 from fastem._models.stepwise import surviving_memory
 from fastem._typing import Array, Seed

@@ -14,7 +14,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted
 
-from fastem._data.rows import Dataset, float_type
+from fastem._data.arrays import float_type
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import (
     REFINE_CONSTRAINT,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils._param_validation import StrOptions
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_mixing_weights, check_parameter
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.linear import (

@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._data.rows import Dataset, Summary, float_type
+from fastem._data.arrays import float_type
+from fastem._data.dataset import Dataset, Summary
 from fastem._data.validation import check_mixing_weights
 from fastem._estimators.base import table_and_gaps
 from fastem._estimators.blockwise import by_blocks
@@ -20,8 +21,9 @@ from fastem._estimators.linear import (
 )
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Result
+from fastem._models.linear_passes import affine
 from fastem._models.linear_starts import GaussianStart, SubspacesStart
-from fastem._models.posterior import Linear, affine
+from fastem._models.posterior import Linear
 from fastem._models.principal import factor_analysis, has_spread, ppca, spread_of
 from fastem._models.sources import SharedSources
 from fastem._models.starts import Split

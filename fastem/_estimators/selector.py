@@ -17,8 +17,10 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
+from fastem._data.arrays import weighted_sum
+from fastem._data.dataset import Dataset
 from fastem._data.gaps import first_seen
-from fastem._data.rows import Dataset, Rows, weighted_sum
+from fastem._data.rows import Rows
 from fastem._estimators.base import fitting_rows, remember_columns
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.stepwise import remember_rows
@@ -130,10 +132,8 @@ class MixtureSelector(DensityMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit every candidate. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows, rng = (
-            fitting_rows(self, X, sample_weight, min_rows=2).widened(),
-            check_random_state(self.random_state),
-        )
+        rows = fitting_rows(self, X, sample_weight, min_rows=2).widened()
+        rng = check_random_state(self.random_state)
         training, held_out = self._hold_out(rows, rng)
         sizes, shapes = self._grid(training)
         candidates, table = [], []
@@ -190,11 +190,9 @@ class MixtureSelector(DensityMixin, BaseEstimator):
     predict, predict_proba = _of_best("predict"), _of_best("predict_proba")
     score, score_samples, sample = _of_best("score"), _of_best("score_samples"), _of_best("sample")
     bic, icl, aic = _of_best("bic"), _of_best("icl"), _of_best("aic")
-    impute, marginal, conditional = (
-        _of_best("impute"),
-        _of_best("marginal"),
-        _of_best("conditional"),
-    )
+    impute = _of_best("impute")
+    marginal = _of_best("marginal")
+    conditional = _of_best("conditional")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -224,10 +222,8 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         if not isinstance(rows, Rows):
             raise ValueError('criterion="heldout" needs X in memory. On this many rows, use "bic".')
         weights = rows.weights
-        order, n_held = (
-            rng.permutation(np.flatnonzero(weights)),
-            math.ceil(self.validation_fraction * rows.n_weighted),
-        )
+        order = rng.permutation(np.flatnonzero(weights))
+        n_held = math.ceil(self.validation_fraction * rows.n_weighted)
         kept, held = np.sort(order[n_held:]), np.sort(order[:n_held])
         if np.isnan(first_seen(rows.X[kept], None)).any():
             raise ValueError(

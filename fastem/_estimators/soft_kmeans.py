@@ -17,10 +17,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from fastem._data.chunks import add
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._estimators.base import fitting_rows
 from fastem._estimators.blockwise import by_blocks, weighted_total
-from fastem._estimators.centres import current_centres, measure, prepare, scoring_input, take_step
+from fastem._estimators.centres import finish_step, measure, prepare, scoring_input, start_step
 from fastem._estimators.kmeans import KMeans
 from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._loop import Loop
@@ -146,11 +146,11 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         The arguments are as for `GaussianMixture.partial_fit`.
         """
         batch = Instalment.of(self, X, sample_weight, step_size, "cluster_centers_")
-        centres, rows = current_centres(self, batch), batch.rows.widened()
+        centres, rows = start_step(self, batch)
         beta = self._choose_beta(rows, centres) if batch.is_first else self.beta_
         model, rows = SoftKMeansModel(centres, beta), _precise_enough(rows, [centres], beta)
         moments = add(*(model.e_step(centres, block) for block in rows.passing_blocks()))
-        take_step(self, batch, centres, moments.means, moments.counts)
+        finish_step(self, batch, rows, centres, moments)
         self.beta_, self.converged_, self.free_energies_ = beta, False, [-moments.objective]
         return self
 

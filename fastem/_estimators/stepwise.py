@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_scalar
 
 from fastem._data.census import Census
+from fastem._data.dataset import Dataset
 from fastem._data.gaps import rows_of
-from fastem._data.rows import Dataset, Rows
+from fastem._data.rows import Rows
 from fastem._data.validation import check_parameter, check_sample_weight
 from fastem._estimators.base import remember_columns, rows_in_memory, table_and_gaps
 from fastem._models.stepwise import Pace

@@ -167,11 +167,9 @@ def _try(role: str, function: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def _contents(value: Any) -> Any:
-    return (
-        [_contents(each) for each in value]
-        if isinstance(value, tuple)
-        else np.asarray(value).tobytes()
-    )
+    if isinstance(value, tuple):
+        return [_contents(each) for each in value]
+    return np.asarray(value).tobytes()
 
 
 def _realigned(params: Any) -> Any:

@@ -124,12 +124,10 @@ def _fill_and_score(
     strip: Array, marginals: Marginals, k: int, n_gaps: int, work: _Work, filled: Array
 ) -> Vector:
     components, matrix = marginals.components, work.factors[_own(marginals, k)]
-    mean, errors, pulls, steps = (
-        components.means[k],
-        work.vectors[0],
-        work.vectors[1],
-        work.vectors[2],
-    )
+    mean = components.means[k]
+    errors = work.vectors[0]
+    pulls = work.vectors[1]
+    steps = work.vectors[2]
     for j in range(len(mean)):
         x = load(strip, j)
         store(filled, j, where(x == x, x, mean[j]))
@@ -275,11 +273,9 @@ def _gap_pass(
         scratch[0][t], scratch[1][t], scratch[2][t], scratch[3][t],
         scratch[4][t], scratch[5][t], scratch[6][t], scratch[7][t],
     )  # fmt: skip
-    claims, panels, tile = (
-        Claims(scratch[8][t], scratch[9][t], scratch[10][t]),
-        scratch[11][t],
-        scratch[12][t],
-    )
+    claims = Claims(scratch[8][t], scratch[9][t], scratch[10][t])
+    panels = scratch[11][t]
+    tile = scratch[12][t]
     (n_components, n_features), lanes = components.means.shape, weights.shape[1]
     objectives, moments, corrections = sums[0], sums[1], sums[2][slab.number]
     claims.lengths.fill(0)
@@ -313,10 +309,8 @@ def _gap_pass(
         objectives[slab.number] += total(weight * (evidence + components.offset))
         for index in range(n_live):
             k = int(np.intp(work.live[index]))
-            place, own = (
-                (slot * n_components + k) * tile.shape[1] * PARTS,
-                _own(marginals, k),
-            )
+            place = (slot * n_components + k) * tile.shape[1] * PARTS
+            own = _own(marginals, k)
             claim(work.scores, work.live[index : index + 1], weight * scale, place, claims)
             store(
                 work.masses, own, fma(load(work.scores, k), weight * scale, load(work.masses, own))
@@ -393,9 +387,7 @@ def gap_pass(
     schedule.run(
         _gap_pass, rows, weights, marginals, origins, kind, tile, scratch, sums, outputs, fills
     )
-    found, lower = (
-        raw_moments(sums[0], sums[1], n_features, kind),
-        sums[2].sum(axis=0)[:, :n_features, :n_features],
-    )
+    found = raw_moments(sums[0], sums[1], n_features, kind)
+    lower = sums[2].sum(axis=0)[:, :n_features, :n_features]
     found.second[:] += lower[:, 0] if is_diagonal else lower + np.tril(lower, -1).mT
     return found

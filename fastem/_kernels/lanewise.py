@@ -35,9 +35,8 @@ def factor(matrix: Array, n: int) -> Vector:
             if j < i:
                 store(matrix, at(i, j), (entry - known) * load(matrix, at(j, j)))
             else:
-                root = sqrt(
-                    maximum(entry - known, entry * 1e-16)
-                )  # rounding could leave it negative
+                # Rounding could leave the difference negative.
+                root = sqrt(maximum(entry - known, entry * 1e-16))
                 store(matrix, at(i, i), 1 / root)
                 log_det += log(root)
     return log_det

@@ -77,11 +77,9 @@ def _mixture_pass(
         slot = (slab.stop - 1 - s) & (_tile_strips(kind) - 1)
         at = fetch(rows, s, slot, slab)
         if table.n_rows:
-            n_live, scale, evidence = (
-                _read_shares(table, s, scores, live),
-                fill(scores, 1),
-                fill(scores, 0),
-            )
+            n_live = _read_shares(table, s, scores, live)
+            scale = fill(scores, 1)
+            evidence = fill(scores, 0)
         else:
             if len(labels):
                 for k in range(len(origins)):

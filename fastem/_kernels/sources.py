@@ -197,11 +197,9 @@ def _source_pass(
         matrices[0], matrices[1], matrices[2], work.vectors[2:], scratch[13][t], work.live
     )
     objectives, of_states = sums[0], sums[1][slab.number]
-    n_subspaces, n_sources, n_columns = (
-        len(subspaces.means),
-        out.sources.shape[1],
-        work.columns.shape[1],
-    )
+    n_subspaces = len(subspaces.means)
+    n_sources = out.sources.shape[1]
+    n_columns = work.columns.shape[1]
     claims.lengths.fill(0)
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0

@@ -77,11 +77,9 @@ def _project(
     clear(y, len(gains) * BLOCK)
     for stage in range(len(screens) + 1):
         start, stop = states.stages[stage], states.stages[stage + 1]
-        part, mean, precisions = (
-            strip[start:],
-            subspaces.means[c, start:],
-            subspaces.precisions[c, start:],
-        )
+        part = strip[start:]
+        mean = subspaces.means[c, start:]
+        precisions = subspaces.precisions[c, start:]
         found = product(part, gains[0, start:stop], mean, precisions, ahead)
         norm += found[4]
         add_block(y, 0, found)
@@ -252,10 +250,8 @@ def subspace_pass(
 
     The subspaces' `gains` are Q over the noise's deviation, and their `loadings` Q times it.
     """
-    (n_subspaces, n_features), (n_states, n_sources) = (
-        subspaces.means.shape,
-        states.densities.means.shape,
-    )
+    n_subspaces, n_features = subspaces.means.shape
+    n_states, n_sources = states.densities.means.shape
     dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
     n_strips = -(-strips.n_rows // lanes) if isinstance(strips, Batch) else len(strips)
     padded, width = whole_blocks(n_sources), whole_blocks(n_features)
@@ -286,10 +282,8 @@ def subspace_pass(
     of_features = moment_sums(schedule, summed, n_features, SQUARES)
     cross = schedule.accumulators(summed, width // BLOCK, padded, BLOCK)
     objectives = schedule.accumulators()
-    rows, sums = (
-        as_strips(strips, dtype, schedule, tile),
-        (objectives, of_states, of_features, cross),
-    )
+    rows = as_strips(strips, dtype, schedule, tile)
+    sums = (objectives, of_states, of_features, cross)
     schedule.run(_subspace_pass, rows, weights, subspaces, states, scratch, sums, out)
     if not is_fit:
         return None

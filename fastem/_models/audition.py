@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastem._data.rows import Rows, weighted_sum
+from fastem._data.arrays import weighted_sum
+from fastem._data.rows import Rows
 from fastem._loop import Loop, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, MixtureModel

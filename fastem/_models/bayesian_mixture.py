@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Dataset
+from fastem._data.blocks import Block
+from fastem._data.dataset import Dataset
 from fastem._models.conjugate import Belief
 from fastem._models.gaussian_mixture import Mixture, MixtureModel, checked_moments
 from fastem._models.moments import Moments

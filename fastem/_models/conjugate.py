@@ -81,10 +81,8 @@ class Belief:
         # E log det Λ − log det E Λ, for each feature
         jensen_gap = multidigamma(size, dof) / size - np.log(dof / 2)
         doubt = n_features / 2 * (jensen_gap - 1 / self.mean_precision)
-        log_weights, log_priors = (
-            self.weights.expected_logs() + doubt,
-            np.log(np.maximum(self.weights.mean(), 1e-300)),
-        )
+        log_weights = self.weights.expected_logs() + doubt
+        log_priors = np.log(np.maximum(self.weights.mean(), 1e-300))
         return Gaussians(self.shape, log_weights, self.means, factors, log_priors)
 
     def divergence(self, factors: Array, prior: Self) -> float:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastem._data.dataset import Dataset
 from fastem._data.gaps import IncompleteRows
-from fastem._data.rows import Dataset, Rows
+from fastem._data.rows import Rows
 from fastem._loop import Loop, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import plain_model

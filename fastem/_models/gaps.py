@@ -5,8 +5,9 @@ from typing import Self
 
 import numpy as np
 
+from fastem._data.arrays import as_batch
+from fastem._data.blocks import Block
 from fastem._data.gaps import incomplete_parts
-from fastem._data.rows import Block, as_batch
 from fastem._kernels.gaps import Fills, Marginals, gap_pass
 from fastem._kernels.inference import Outputs
 from fastem._kernels.linear import in_blocks

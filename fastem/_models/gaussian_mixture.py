@@ -5,7 +5,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Dataset, Rows
+from fastem._data.blocks import Block
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._kernels.linear import in_blocks
 from fastem._kernels.sampling import Recipe, sampling_pass
 from fastem._loop import Model

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastem._data.rows import Block, Dataset, batches
+from fastem._data.arrays import batches
+from fastem._data.blocks import Block
+from fastem._data.dataset import Dataset
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.inference import Outputs, scoring_pass
 from fastem._kernels.moments import POOLED_PRODUCTS

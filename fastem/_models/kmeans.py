@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastem._data.rows import Dataset, Rows, weighted_sum
+from fastem._data.arrays import weighted_sum
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._data.stream import StreamedRows
 from fastem._kernels.nearest import Neighbours, nearest_pass
 from fastem._loop import Loop, Model, Step, add_up

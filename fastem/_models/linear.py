@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Dataset, Rows
+from fastem._data.blocks import Block
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._loop import Model
-from fastem._models.posterior import Linear, LinearSums
+from fastem._models.linear_passes import LinearSums
+from fastem._models.posterior import Linear
 from fastem._models.sources import IndependentSources
 from fastem._typing import Array
 

@@ -7,7 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from fastem._data.rows import Block, Dataset, Rows
+from fastem._data.blocks import Block
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._kernels.mixture import RawMoments, Source, mixture_pass
 from fastem._kernels.moments import DISTANCES
 from fastem._kernels.scores import ISOTROPIC, WHITENED, Components

@@ -115,10 +115,8 @@ class Partition:
         furthest = furthest[np.argsort(-errors[furthest], kind="stable")]
         furthest = furthest[errors[furthest] > 0]
         places = places[furthest]
-        labels, weights = (
-            memory.labels.ravel()[places],
-            self._block.weights.ravel()[places] * np.float64(self.rows.weight_unit),
-        )
+        labels = memory.labels.ravel()[places]
+        weights = self._block.weights.ravel()[places] * np.float64(self.rows.weight_unit)
         return list(
             zip(
                 errors[furthest],

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import linalg, optimize
 from scipy.sparse.linalg import svds
 
-from fastem._data.rows import Dataset, Rows
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._loop import Result
 from fastem._models.covariance import SHAPES
 from fastem._models.linear import Noise

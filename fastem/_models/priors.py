@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._loop import Loop, gain_below
 from fastem._models.conjugate import Belief, dof_beyond_mode
@@ -97,9 +97,8 @@ class PartialPrior:
         if regulariser.may_raise_floor and not is_singular:
             regulariser = replace(regulariser, floor=0.0)
         scale = np.broadcast_to(scale, self.shape.dimensions(*size))
-        return Belief(
-            self.shape, self.weights, self.mean_precision, means, self.dof, scale
-        ), regulariser
+        belief = Belief(self.shape, self.weights, self.mean_precision, means, self.dof, scale)
+        return belief, regulariser
 
 
 def _covariance(rows: Dataset, shape: Shape) -> Array:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._models.covariance import Shape
 from fastem._typing import Array, DType
 
@@ -94,11 +94,9 @@ class Regulariser:
             factors = self.shape.factor(covariances)
         except np.linalg.LinAlgError:
             return None
-        return (
-            None
-            if self.may_raise_floor and _is_too_thin(self.shape, covariances, factors, self.dtype)
-            else factors
-        )
+        if self.may_raise_floor and _is_too_thin(self.shape, covariances, factors, self.dtype):
+            return None
+        return factors
 
     def _raise_floor(self, matrix: Array) -> Array:
         diagonal = self.shape.diagonal(matrix)

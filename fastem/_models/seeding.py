@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastem._data.rows import Dataset, Rows
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._kernels.seeding import greedy_seeds
 from fastem._models.partition import Partition
 from fastem._models.search import improve

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._data.rows import Dataset
+from fastem._data.dataset import Dataset
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.audition import Audition
 from fastem._models.covariance import Shape

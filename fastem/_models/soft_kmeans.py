@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.rows import Block, Dataset
+from fastem._data.blocks import Block
+from fastem._data.dataset import Dataset
 from fastem._loop import Loop, Model, Result
 from fastem._models.covariance import SHAPES
 from fastem._models.gaussians import Gaussians

@@ -74,9 +74,8 @@ class SharedSources:
         covariances = (moments.scatter / moments.counts[:, None, None]).reshape(
             self.covariances.shape
         )
-        return type(self)(
-            counts / counts.sum(), means.reshape(self.means.shape), covariances
-        ).standardised()
+        found = type(self)(counts / counts.sum(), means.reshape(self.means.shape), covariances)
+        return found.standardised()
 
     def standardised(self) -> tuple[Self, Coordinates]:
         shares = self.weights / self.weights.sum(axis=1, keepdims=True)

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fastem._data.rows import Dataset, Rows
+from fastem._data.dataset import Dataset
+from fastem._data.rows import Rows
 from fastem._loop import Loop
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussians import Gaussians
@@ -76,9 +77,8 @@ class Split:
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
         # Random responsibilities would put every mean on the data's own, where EM stalls.
-        return nearest(seeds, units).rough_labels(
-            rows.X, rows.dtype
-        ), None if self.method == "random" else seeds
+        labels = nearest(seeds, units).rough_labels(rows.X, rows.dtype)
+        return labels, None if self.method == "random" else seeds
 
 
 def natural_units(shape: Shape, variance: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastem._data.chunks import add
-from fastem._data.rows import Rows, Summary
+from fastem._data.dataset import Summary
+from fastem._data.rows import Rows
 from fastem._models.covariance import square_root
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.moments import Moments, per_count

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from fastem._data import rows as rows_module
-from fastem._data.rows import Rows, batches
+from fastem._data.arrays import batches
+from fastem._data.rows import Rows
 from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
 
 

@@ -1,0 +1,47 @@
+"""Arrays as users hold them, in the precision and form that kernels read."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fastem._kernels.packing import Batch
+from fastem._typing import Array, DType
+
+# Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
+_VIEW_SIZE, _COPY_SIZE = 2**24, 2**18
+
+
+def float_type(*arrays: Array) -> DType:
+    """float32 if all of the arrays are, and otherwise float64."""
+    narrow = all(array.dtype.kind == "f" and array.itemsize == 4 for array in arrays)
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def weighted_sum(values: Array, weights: Array | None) -> float:
+    """In float64. A row of weight zero adds nothing, even if its value is infinite."""
+    if weights is not None:
+        values = np.where(weights > 0, values, 0) * weights
+    return float(values.sum(dtype=np.float64))
+
+
+def batches(
+    X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None
+) -> Iterator[tuple[slice, Batch]]:
+    """X in the form that kernels read: in place if possible, or else converted piece by piece."""
+    n_rows, n_features = X.shape
+    in_place = convert is None and X.dtype == dtype and X.flags.aligned and X.flags.forc
+    step = max(256, (_VIEW_SIZE if in_place else _COPY_SIZE) // n_features)
+    for start in range(0, n_rows, step):
+        rows = slice(start, min(start + step, n_rows))
+        source, offset = X, start
+        if not in_place:
+            source, offset = (convert(X[rows]) if convert else X[rows]).astype(dtype, order="K"), 0
+        yield rows, as_batch(source, offset, rows.stop - start)
+
+
+def as_batch(X: Array, start: int = 0, n_rows: int | None = None) -> Batch:
+    """Rows of an aligned array of floats in C or Fortran order."""
+    steps = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
+    values = X.ravel(order="K")[start * steps[0] :]
+    values.flags.writeable = False
+    return Batch(values, n_rows or len(X), X.shape[1], *steps)
