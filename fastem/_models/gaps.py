@@ -18,7 +18,7 @@ from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components
 from fastem._typing import Array
 
 FLOAT = np.dtype(np.float64)
-TOO_FAR = "A row of X is so far from every component that float64 overflows."
+TOO_FAR = "A row of X is so far from the model that float64 overflows."
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fastem._kernels.scores import TRIANGULAR, Components, as_stream
 from fastem._kernels.sources import Priors, SourceSums, source_pass
 from fastem._kernels.subspace import States, SubspaceSums, subspace_pass
 from fastem._models.covariance import SHAPES
-from fastem._models.gaps import FLOAT
+from fastem._models.gaps import FLOAT, TOO_FAR
 from fastem._models.moments import Moments, per_count
 from fastem._models.sources import IndependentSources, Sources, grams_of
 from fastem._typing import Array
@@ -56,7 +56,8 @@ def affine(X: Array, origin: Array | float, matrix: Array, offset: Array | float
     out = np.empty((len(X), matrix.shape[1]), float_type(X))
     origin, offset = np.full(len(matrix), origin, FLOAT), np.full(out.shape[1], offset, FLOAT)
     for rows, batch in batches(X, out.dtype):
-        affine_pass(batch, origin, matrix, offset, out[rows])
+        if not affine_pass(batch, origin, matrix, offset, out[rows]):
+            raise ValueError(TOO_FAR)
     return out
 
 

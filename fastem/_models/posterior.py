@@ -14,7 +14,7 @@ from fastem._kernels.linear import Findings
 from fastem._kernels.packing import GAP, worst_cell
 from fastem._kernels.processor import strip_rows
 from fastem._models.covariance import SHAPES
-from fastem._models.gaps import FLOAT
+from fastem._models.gaps import FLOAT, TOO_FAR
 from fastem._models.gaussian_mixture import Mixture, draw
 from fastem._models.linear_passes import Direct, LinearSums, Projected, affine
 from fastem._models.sources import Coordinates, IndependentSources, Sources
@@ -98,7 +98,7 @@ class Linear:
         """One field of `Findings`."""
         out = self._findings(X, wanted)
         if wanted != "evidence" and not np.isfinite(out.evidence).all():
-            raise ValueError("A row of X is so far from the model that float64 overflows.")
+            raise ValueError(TOO_FAR)
         np.copyto(out.evidence, -np.inf, where=np.isnan(out.evidence))
         found = getattr(out, wanted)
         return found if wanted == "labels" else found.astype(dtype, copy=False)

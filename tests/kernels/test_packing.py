@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastem._data import rows as rows_module
+from fastem._data import arrays
 from fastem._data.arrays import batches
 from fastem._data.rows import Rows
 from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
@@ -9,8 +9,8 @@ from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
 
 @pytest.fixture(autouse=True)
 def several_batches(monkeypatch):
-    monkeypatch.setattr(rows_module, "_VIEW_SIZE", 2000)
-    monkeypatch.setattr(rows_module, "_COPY_SIZE", 2000)
+    monkeypatch.setattr(arrays, "_VIEW_SIZE", 2000)
+    monkeypatch.setattr(arrays, "_COPY_SIZE", 2000)
 
 
 @pytest.mark.parametrize("arrange", [np.array, np.asfortranarray, lambda X: X[::-1, ::-1]])
@@ -44,7 +44,7 @@ def test_summary_is_weighted_and_exact_for_constant_features(dtype):
 @pytest.mark.parametrize("n_features", [3, 8, 16, 21])
 @pytest.mark.parametrize("arrange", [np.array, np.asfortranarray])
 def test_unpacked_rows_give_the_moments_of_packed_ones(dtype, arrange, n_features, monkeypatch):
-    monkeypatch.setattr(rows_module, "_VIEW_SIZE", 8000)
+    monkeypatch.setattr(arrays, "_VIEW_SIZE", 8000)
     rng = np.random.default_rng(0)
     X = arrange(rng.normal(size=(1501, n_features)).astype(dtype))
     weights = rng.integers(1, 3, size=len(X)) * (np.arange(len(X)) % 1000 > 300.0)
