@@ -42,7 +42,7 @@ def patch_sklearn() -> contextlib.ExitStack:
 
 
 def to_sklearn(model: Any) -> Any:
-    """A copy of the model, or of a pipeline, in scikit-learn's own classes.
+    """A copy of the model, or of a pipeline with it as a step, in scikit-learn's own classes.
 
     `SoftKMeans` gives a `KMeans`, `PPCA` a `FactorAnalysis`, and `MixtureSelector` its best
     mixture. Arguments that scikit-learn lacks are dropped, or get its defaults.

@@ -59,19 +59,24 @@ def density(
     low, high = np.nanquantile(reach, [1e-3, 1 - 1e-3], axis=0)
     margin = np.where(high > low, 0.2 * (high - low), 1)
     ticks = np.linspace(low - margin, high + margin, _GRID).T
+    bins = list(ticks[0, ::3])
+    if mixture is not None:  # points where the mass is, so that no narrow component is stepped over
+        crowded = np.quantile(reach, np.linspace(1e-3, 1 - 1e-3, _GRID), axis=0).T
+        ticks = np.sort(np.hstack([ticks, crowded]))
     heights = _heights(model, mixture, columns, ticks)
 
     ax = _labelled(ax, model, columns)
     if len(columns) == 1:
         if points is not None:
-            ax.hist(points[np.isfinite(points)], list(ticks[0, ::3]), density=True, color="0.85")
+            ax.hist(points[np.isfinite(points)], bins, density=True, color="0.85")
         ax.plot(ticks[0], heights, **style)
         ax.set_ylabel("density")
         return ax
     if points is not None:
         _scatter(ax, points, color="0.7")
-    falling = np.sort(heights, axis=None)[::-1]
-    enclosed = np.cumsum(falling) / falling.sum()
+    order = np.argsort(-heights, axis=None)
+    falling, areas = heights.flat[order], np.outer(*np.gradient(ticks, axis=1)).flat[order]
+    enclosed = np.cumsum(falling * areas) / (falling @ areas)
     levels = np.unique(falling[np.searchsorted(enclosed[:-1], masses)])
     style.setdefault("colors", None if "cmap" in style else "C0")
     ax.contour(*ticks, heights.T, levels, **style)
@@ -172,7 +177,9 @@ def selection(selector: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes
 
 
 def _styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    return defaults | style
+    from matplotlib import cbook, lines
+
+    return defaults | cbook.normalize_kwargs(style, lines.Line2D)
 
 
 def _or_current(ax: "Axes | None") -> "Axes":
@@ -231,7 +238,9 @@ def _marginal(model: Any, columns: Array) -> GaussianMixture | None:
     elif hasattr(model, "cluster_centers_"):  # k-means is a mixture of equal, round components
         means = model.cluster_centers_
         weights = np.full(len(means), 1 / len(means))
-        within = model.inertia_ / len(model.labels_) / model.n_features_in_ or 1e-12
+        # After `partial_fit`, the inertia is that of the last batch.
+        mean_weight = getattr(model, "weight_seen_", 1) / getattr(model, "n_samples_seen_", 1)
+        within = model.inertia_ / mean_weight / len(model.labels_) / model.n_features_in_ or 1e-12
         variance = 1 / (2 * model.beta_) if hasattr(model, "beta_") else within
         covariances = np.tile(variance * np.eye(len(columns)), (len(means), 1, 1))
     else:

@@ -8,6 +8,7 @@ import collections
 import json
 import math
 import os
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -73,6 +74,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
             np.savez(file, fastem=np.frombuffer(text.encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, file.name)
         os.replace(file.name, target)
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import adjusted_rand_score
 from asv_benchmarks.linear import joint_states, numpy_step, subspaces
 from fastem import PPCA, IndependentFactorAnalysis, MixtureOfPPCA, MixtureSourcePPCA
 from tests.conftest import unconverged
-from tests.reference import amari_index, assert_close, mixed
+from tests.reference import amari_index, assert_close, condition, mixed, with_gaps
 from tests.test_inputs import peak_bytes
 
 A = np.array([[1.0, -1], [1, 1]])
@@ -274,3 +274,21 @@ def test_memory_does_not_grow_with_the_states(model):
     rows = subspaces(200_000, 8, 2, 128, 1)
     assert peak_bytes(model.set_params(max_iter=1).fit, rows) < 8 * len(rows) * (8 + 20)
     assert peak_bytes(model.predict, rows) < 8 * len(rows) * 12
+
+
+def test_gaps_where_there_is_no_noise():
+    """With a source for every feature, PPCA is the data's own Gaussian."""
+    rows = load_breast_cancer().data
+    model, holed, units = PPCA().fit(rows), with_gaps(rows[:40], 0.1), rows.std(axis=0)
+    mean, correlations = rows.mean(axis=0) / units, np.corrcoef(rows.T)
+    scores, filled, _ = zip(*(condition(x / units, mean, correlations) for x in holed), strict=True)
+    assert_close(model.score_samples(holed), scores - ~np.isnan(holed) @ np.log(units), 1e-6)
+    assert_close(model.impute(holed) / units, np.array(filled), 1e-6)
+    assert_close(model.transform(holed), model.transform(filled * units), 1e-4)
+    assert np.isfinite(model.partial_fit(holed).score(holed))
+
+
+def test_mean_field_in_mixed_units_beats_gaussian_sources():
+    rows = load_breast_cancer().data
+    model = IndependentFactorAnalysis(tol=1e-2, random_state=0).fit(rows)
+    assert model.score(rows) > PPCA().fit(rows).score(rows) + 5

@@ -223,3 +223,13 @@ def test_bad_input_names_its_cause():
     ):
         with pytest.raises(ValueError, match=cause):
             call()
+
+
+def test_a_series_of_values_is_matched_by_name_and_na_is_a_gap():
+    frame = pd.DataFrame(blobs(200, 3, 2)[0], columns=list("abc"))
+    model = GaussianMixture(2).fit(frame)
+    expected = model.conditional(["a", "c"], [1, -2])
+    found = model.conditional(["a", "c"], pd.Series({"c": -2, "a": 1}))
+    np.testing.assert_array_equal(found.means_, expected.means_)
+    filled = model.impute(pd.DataFrame([{"a": 1, "b": pd.NA, "c": -2}]))
+    assert filled["b"][0] == pytest.approx(expected.weights_ @ expected.means_[:, 0])

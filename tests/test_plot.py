@@ -99,3 +99,16 @@ def test_bound_and_sources(ax):
         for values, heights in (line.get_data() for line in lines):
             moments = [np.trapezoid(values**power * heights, values) for power in range(3)]
             assert moments == pytest.approx([1, 0, 1], abs=0.01)
+
+
+def test_a_narrow_component_is_not_stepped_over(ax):
+    model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[0], [3000]], [1, 1], "spherical")
+    heights = plot.density(model, ax=ax).lines[0].get_ydata()
+    assert heights.max() == pytest.approx(0.5 * stats.norm.pdf(0), rel=1e-3)
+
+
+def test_circles_ignore_the_scale_of_the_weights_and_take_short_names_for_styles(ax):
+    for weight in (1, 100):
+        model = fastem.KMeans(1).fit(X, sample_weight=np.full(len(X), weight))
+        plot.components(model, ax=ax, c="k")
+    np.testing.assert_allclose(*(line.get_xydata() for line in ax.lines))

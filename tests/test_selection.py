@@ -93,3 +93,17 @@ def test_icl_adds_the_surprise_of_the_labels():
     assert_close(
         model.icl(X), model.bic(X) - 2 * np.log(model.predict_proba(X).max(axis=1)).sum(), 1e-12
     )
+
+
+def test_counts_are_held_out_as_copies():
+    values = np.random.default_rng(0).normal(np.tile([0, 5], 2000)).round(1)
+    distinct, counts = np.unique(values, return_counts=True)
+    selector = MixtureSelector((1, 2), "diag", "heldout", random_state=0)
+    with pytest.warns(UserWarning, match="edge"):
+        found = selector.fit(distinct[:, None], sample_weight=counts).results_["heldout"]
+    assert found[1] == pytest.approx(selector.score(values[:, None]), abs=0.05)
+
+
+def test_weights_that_add_up_to_one_are_refused():
+    with pytest.raises(ValueError, match="number of rows"):
+        MixtureSelector().fit(X, sample_weight=np.full(len(X), 1 / len(X)))

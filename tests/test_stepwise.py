@@ -145,3 +145,45 @@ def test_a_model_made_by_hand_can_go_on():
     model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[-1.0], [1]], [1, 1], "spherical")
     rows = np.random.default_rng(0).normal(np.tile([-3, 3], 4000))[:, None]
     assert_close(feed(model, rows, 80).means_, [[-3], [3]], 0.03)
+
+
+CORNERS = np.random.default_rng(0).normal(8 * np.eye(3)[np.arange(3000) % 3])
+
+
+def by_hand(unit=1, offset=0):
+    means, variances = 8 * unit * np.eye(3) + offset, np.full((3, 3), unit**2)
+    return fastem.GaussianMixture.from_parameters(np.full(3, 1 / 3), means, variances, "diag")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_component_dies_of_a_small_first_batch(seed):
+    rows = np.random.default_rng(seed).permutation(CORNERS)
+    model = feed(fastem.GaussianMixture(3, random_state=0), rows, 300, 3)
+    assert model.score(rows) > by_hand().score(rows) - 0.02
+
+
+def test_a_tiny_step_after_a_fit_changes_nothing(shape):
+    model = fastem.GaussianMixture(3, covariance_type=shape, reg_covar=1.0).fit(CORNERS)
+    before = parameters(model)
+    assert_close(parameters(model.partial_fit(CORNERS[:5], step_size=1e-9)), before, 1e-6)
+
+
+def test_a_model_made_by_hand_tells_the_scale_that_a_batch_cannot():
+    tiny = by_hand(unit=1e-5).partial_fit(1e-5 * CORNERS[:1])
+    assert_close(tiny.covariances_, np.full((3, 3), 1e-10), 0.05)
+    holed = by_hand(offset=1000).partial_fit((CORNERS[:50] + 1000) * [1, np.nan, 1])
+    assert_close(holed.feature_variances_, CORNERS.var(axis=0), 0.1)
+
+
+def test_attributes_assigned_between_steps_are_followed():
+    model = by_hand().partial_fit(CORNERS[:600])
+    model.means_ = model.means_[::-1] + 100
+    assert_close(model.partial_fit(CORNERS[:600] + 100).means_, 8 * np.eye(3)[::-1] + 100, 0.003)
+
+
+def test_float32_centres_follow_steps_below_their_rounding():
+    rows = np.full((4, 1), 300, np.float32)
+    model = fastem.KMeans(1).fit(rows)
+    for _ in range(300):
+        model.partial_fit(rows + 0.125, step_size=1e-4)
+    assert model.cluster_centers_[0, 0] - 300 == pytest.approx(0.125 * (1 - 0.9999**300), abs=3e-5)

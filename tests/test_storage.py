@@ -171,3 +171,9 @@ def test_a_claim_of_huge_arrays_is_refused(path, shape, dtype):
         np.lib.format.write_array_header_1_0(member, header)
     with pytest.raises(ValueError, match="cannot hold"):
         fastem.load(path)
+
+
+def test_a_private_file_stays_private(path):
+    path.touch(0o600)
+    fastem.save(fresh("KMeans"), path)
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -301,3 +302,15 @@ def test_the_manuals_recipe_survives_being_killed(tmp_path):
     whole = finish()
     assert 0 < n_done == whole.n_iter_ - resumed.n_iter_ < whole.n_iter_
     assert_close(resumed.means_, whole.means_, 1e-10)
+
+
+def test_scoring_reads_a_source_only_once():
+    rows = blobs(500, 3, 2)[0]
+    model, batches = fastem.GaussianMixture(2).fit(rows), iter(np.split(rows, 10))
+    np.testing.assert_array_equal(model.predict(lambda: batches), model.predict(rows))
+
+
+def test_lazy_labels_can_be_pickled():
+    rows = blobs(500, 3, 2)[0]
+    model = pickle.loads(pickle.dumps(fastem.KMeans(2).fit(da.from_array(rows, 100))))
+    np.testing.assert_array_equal(model.labels_.compute(), model.predict(rows))

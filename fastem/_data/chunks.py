@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -190,14 +191,18 @@ class Batches(_Local):
                 "iteration. Pass the function that makes it, or give each batch to partial_fit."
             )
         self._source, self._weights = source, _sliceable(weights)
-        self.head = next((rows for rows, _ in self._batches() if len(rows)), None)
+        # The first reading goes on from here, so that a one-shot source loses no batch.
+        batches, self.head, taken = self._batches(), None, []
+        for batch in batches:
+            taken.append(batch)
+            if len(batch[0]):
+                self.head = batch[0]
+                break
+        self._begun: Iterator[tuple[Any, Any]] | None = itertools.chain(taken, batches)
         if self.head is None:
             raise ValueError("X has no rows.")
         if type(self.head).__name__ == "RecordBatch":  # scikit-learn reads only a table's names
             self.head = importlib.import_module("pyarrow").table(self.head)
-        again = next((rows for rows, _ in self._batches() if len(rows)), None)
-        if again is None:
-            raise ValueError(SPENT)
 
     def _batches(self) -> Iterator[tuple[Any, Any]]:
         for batch in self._source if isinstance(self._source, Iterable) else self._source():
@@ -209,7 +214,8 @@ class Batches(_Local):
     def _read(self, reader: Reader) -> Iterator[Chunk]:
         """Small batches are joined. All are copied, since a source may reuse its buffer."""
         start, size, waiting = 0, 0, []
-        for number, (rows, weights) in enumerate(self._batches()):
+        batches, self._begun = self._begun or self._batches(), None
+        for number, (rows, weights) in enumerate(batches):
             given = _part(self._weights, start, start + len(rows)) if weights is None else weights
             if chunk := reader(rows, given, number, start):
                 waiting.append(

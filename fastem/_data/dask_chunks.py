@@ -13,7 +13,7 @@ import numpy as np
 
 from fastem._data.chunks import Chunk, Chunks, Reader, add, check_length
 from fastem._kernels.threads import serial_kernels
-from fastem._typing import Array, T
+from fastem._typing import Array, DType, T
 
 _FAN_IN = 16
 
@@ -46,9 +46,7 @@ class DaskChunks(Chunks):
         self, function: Callable[[Array], Array], reader: Reader, example: Callable[[], Array]
     ) -> Any:
         empty = example()[:0]
-        job = _sent_once(
-            _Job(lambda chunk: function(chunk.X).astype(empty.dtype, copy=False), reader, empty)
-        )
+        job = _sent_once(_Job(functools.partial(_on_rows, function, empty.dtype), reader, empty))
         parts = [
             dask.array.from_delayed(
                 job(X, None, number, -1), (length, *empty.shape[1:]), meta=empty
@@ -91,6 +89,10 @@ class _Job:
         with serial_kernels():  # Dask gives each task one thread
             chunk = self.reader(X, weights, number, start)
             return self.empty if chunk is None else self.function(chunk)
+
+
+def _on_rows(function: Callable[[Array], Array], dtype: DType, chunk: Chunk) -> Array:
+    return function(chunk.X).astype(dtype, copy=False)
 
 
 def _sent_once(job: _Job) -> Callable[..., Any]:

@@ -39,6 +39,8 @@ def as_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
         return X  # the general check would take as long as scoring it
     if np.ma.is_masked(X) and X.dtype.kind in "biuf":
         X = X.astype(float_type(X)).filled(np.nan)
+    if hasattr(X, "select_dtypes") and (X.dtypes == "object").any():
+        X = X.where(X.notna(), None)  # NumPy reads None as NaN, but not pandas' NA
     options = {"ensure_all_finite": False, "estimator": estimator, "input_name": "X"}
     try:
         table = check_array(X, ensure_min_samples=min_rows, **options)

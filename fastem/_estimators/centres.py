@@ -76,7 +76,11 @@ def start_step(estimator: Any, batch: Instalment) -> tuple[Array, Rows]:
         rng = check_random_state(estimator.random_state)
         return prepare(estimator, rows)[0].centres(rows, rng), rows
     given = np.asarray(estimator.cluster_centers_)
-    centres = check_parameter(given, "cluster_centers_", given.shape)
+    centres = check_parameter(given, "cluster_centers_", (estimator.n_clusters, rows.n_features))
+    # Small steps would be lost if each were rounded to float32.
+    unrounded = getattr(estimator, "running_statistics_", [centres])[-1]
+    if np.array_equal(np.asarray(unrounded, given.dtype), given):
+        centres = np.array(unrounded)
     is_narrow = (
         given.dtype == np.float32 and 1e-10 < np.abs(centres - rows.summary.mean).max() < 1e10
     )
@@ -95,7 +99,7 @@ def finish_step(
     found = neighbours(rows, centres, "labels", "errors")
     batch.remember(estimator)
     estimator.cluster_centers_ = centres.astype(rows.dtype)
-    estimator.running_statistics_ = (shares,)
+    estimator.running_statistics_ = shares, centres
     estimator.labels_, estimator.inertia_ = found.labels, weighted_sum(found.errors, rows.weights)
     estimator.n_iter_ = 1 + (0 if batch.is_first else getattr(estimator, "n_iter_", 0))
     estimator._n_features_out = len(centres)

@@ -66,8 +66,13 @@ class Conditioning:
         return self._of_columns(self._as_mixture(chosen), chosen)
 
     def conditional(self, features: Any, values: ArrayLike) -> "GaussianMixture":
-        """The mixture of the other columns, given that these have these values."""
+        """The mixture of the other columns, given that these have these values.
+
+        A pandas Series of values is matched to the features by name.
+        """
         given = self._positions(features)
+        if hasattr(values, "loc") and hasattr(self, "feature_names_in_"):
+            values = values.reindex(self.feature_names_in_[given])  # type: ignore[union-attr]
         if len(given) == self._width:
             raise ValueError("features names every column, which leaves none to describe.")
         row = np.full(self._width, np.nan)

@@ -35,7 +35,7 @@ from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import MOST_ENTRIES
-from fastem._models.gaussian_mixture import Mixture
+from fastem._models.gaussian_mixture import Mixture, overall_moments
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
 from fastem._models.linear_passes import affine
@@ -193,12 +193,21 @@ class LinearEstimator(
         return self._params().marginal(np.arange(self._width) if features is None else features)
 
     def _fill(self, X: Array, deviations: Array | None, rng: np.random.Generator | None) -> None:
-        if self._leading_axes or deviations is not None or rng is not None:
+        params = self._params()
+        n_subspaces, n_features, n_sources = params.mixing.shape
+        is_square = n_features == n_sources and params.sources.label_shape == (1, 1)
+        if n_subspaces > 1 or is_square or deviations is not None or rng is not None:
             return super()._fill(X, deviations, rng)
-        params = self._params()  # means need only the sources, and no D × D matrix
+        # Means need only the sources, and no D × D matrix.
         for indices, rows, _ in incomplete_parts(X):
             means = params.infer(rows, "sources") @ params.mixing[0].T + params.means
             X[indices] = np.where(np.isnan(rows), means, X[indices])
+
+    def _feature_moments(self) -> tuple[Array, Array]:
+        """Exact if the sources are standardised, as they are after any fit."""
+        params = self._params()
+        weights = params.sources.weights.sum(axis=1)[: len(params.means)]
+        return overall_moments(weights, params.means, params.noise * (1 + params.signal()))
 
     def _count_sources(self, rows: Dataset) -> int:
         n_sources = int(self._size()[0] or rows.n_features)
@@ -249,7 +258,7 @@ class LinearEstimator(
                 "A warm start needs the (n_features, n_sources, n_components) of the current "
                 f"model, {size}, but got {wanted}."
             )
-        return params
+        return params.fit_for_gaps() if rows.has_gaps else params
 
     def _keep(self, params: Linear) -> None:
         own = slice(None) if self._leading_axes else 0

@@ -3,8 +3,10 @@
 import copy
 import math
 import warnings
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -38,11 +40,11 @@ from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaps import FLOAT
-from fastem._models.gaussian_mixture import Mixture, draw, weighted_gaussians
+from fastem._models.gaussian_mixture import Mixture, draw, overall_moments, weighted_gaussians
 from fastem._models.gaussians import Gaussians
 from fastem._models.moments import Moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser, fits_float32
-from fastem._models.stepwise import advance, implied_moments, stand_in
+from fastem._models.stepwise import Broadened, advance, implied_moments, stand_in
 from fastem._typing import Array, DType, Seed
 
 CONSTRAINTS = {
@@ -158,6 +160,8 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         plan = twin._checked_plan(earlier)
         with serial_blas():
             model = plan.build_model(earlier, Regulariser.for_rows(earlier, shape, self.reg_covar))
+            if batch.is_first:
+                model = replace(model, start=Broadened(model.start))
             params = model.initialize(earlier, check_random_state(self.random_state))
             found = advance(model, params, running, rows, batch.pace, total)
         if found is None:  # the batch is all gaps
@@ -167,9 +171,8 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         is_narrow = batch.is_first or np.asarray(self.means_).dtype == np.float32
         batch.remember(self)
         self._keep_fit(model, params, batch.rows.dtype if is_narrow else rows.dtype)
-        self.running_statistics_ = tuple(
-            np.array([getattr(each, name) for each in running]) for name in _RUNNING
-        )
+        arrays = (np.array([getattr(each, name) for each in running]) for name in _RUNNING)
+        self.running_statistics_: tuple[Any, ...] = (*arrays, self._checksum())
         self._record_step(bound * (total if plan.bound_unit != 1 else 1), batch.is_first)
         return self
 
@@ -261,16 +264,24 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         self._record(result, plan.bound_unit)
 
     def _running_moments(self) -> list[Moments]:
-        """The running statistics and their average, if `partial_fit` has left any."""
-        if not hasattr(self, "running_statistics_"):
+        """The running statistics and their average, if `partial_fit` left the current model."""
+        if getattr(self, "running_statistics_", [None])[-1] != self._checksum():
             return []
         size = np.shape(self.means_)
         shapes = size[:1], size, self._shape.dimensions(*size)
         arrays = (
             check_parameter(each, "running_statistics_", (2, *shape))
-            for each, shape in zip(self.running_statistics_, shapes, strict=True)
+            for each, shape in zip(self.running_statistics_[:-1], shapes, strict=True)
         )
         return [Moments(self._shape, *each) for each in zip(*arrays, strict=True)]
+
+    def _checksum(self) -> int:
+        arrays = self._attributes("precisions_cholesky_")
+        return zlib.crc32(np.concatenate(arrays, axis=None).astype("<f8").tobytes())
+
+    def _feature_moments(self) -> tuple[Array, Array]:
+        weights, means, covariances = self._attributes("covariances_")
+        return overall_moments(weights, means, self._shape.diagonal(covariances))
 
     def _keep(self, params: Mixture, dtype: DType) -> None:
         if dtype == np.float32 and not fits_float32(

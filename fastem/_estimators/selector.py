@@ -69,7 +69,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         "heldout" is the mean log-likelihood of rows kept out of the search. The winner is then
         fitted to all rows.
     validation_fraction : float, default=0.25
-        The share of rows held out.
+        The share of rows held out. Weights that are all whole numbers are split as copies.
     tol : float, default=1e-6
         As for `GaussianMixture`, whose default would stop too soon for fits to be compared.
     max_iter : int, default=5000
@@ -134,6 +134,11 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         """Fit every candidate. A row of weight w counts as w copies of the row; `y` is ignored."""
         rows = fitting_rows(self, X, sample_weight, min_rows=2).widened()
         rng = check_random_state(self.random_state)
+        if self.criterion != "heldout" and rows.total_weight < 1.5:
+            raise ValueError(
+                f"sample_weight adds up to {rows.total_weight:.3g}, and {self.criterion} counts "
+                "weights as rows. Scale it to add up to the number of rows that it stands for."
+            )
         training, held_out = self._hold_out(rows, rng)
         sizes, shapes = self._grid(training)
         candidates, table = [], []
@@ -221,17 +226,23 @@ class MixtureSelector(DensityMixin, BaseEstimator):
             return rows, None
         if not isinstance(rows, Rows):
             raise ValueError('criterion="heldout" needs X in memory. On this many rows, use "bic".')
-        weights = rows.weights
-        order = rng.permutation(np.flatnonzero(weights))
-        n_held = math.ceil(self.validation_fraction * rows.n_weighted)
-        kept, held = np.sort(order[n_held:]), np.sort(order[:n_held])
-        if np.isnan(first_seen(rows.X[kept], None)).any():
+        weights, share = rows.weights, self.validation_fraction
+        order, held = rng.permutation(np.flatnonzero(weights)), np.zeros(len(weights))
+        counts = np.round(weights)
+        if np.allclose(weights, counts, rtol=1e-9, atol=0) and 1 < counts.max() < 2**53:
+            held += np.random.default_rng(rng.randint(2**31)).binomial(
+                counts.astype(np.int64), share
+            )
+            weights = counts
+        if not held.any():
+            chosen = order[: math.ceil(share * rows.n_weighted)]
+            held[chosen] = weights[chosen]
+        parts = weights - held, held
+        if np.isnan(first_seen(rows.X, parts[0])).any():
             raise ValueError(
                 "Too few rows or observed values are left to fit. Lower validation_fraction."
             )
-        training, held_out = (
-            type(rows)(rows.X[part], weights[part], FLOAT) for part in (kept, held)
-        )
+        training, held_out = (type(rows)(rows.X[part > 0], part[part > 0], FLOAT) for part in parts)
         return training, held_out
 
     def _search(self, rows: Dataset, name: str, rng: np.random.RandomState) -> Search:

@@ -55,6 +55,9 @@ class Instalment:
                 for name in ("feature_means_", "feature_variances_")
             )
             rows.summary = (Census.from_moments(seen, mean, variance) + Census.of(rows)).summary()
+        elif not is_first and hasattr(estimator, "_feature_moments"):  # a model made by hand
+            earlier = Census.from_moments(rows.total_weight, *estimator._feature_moments())
+            rows.summary = (earlier + Census.of(rows)).summary()
         seen, n_seen = seen + rows.total_weight, getattr(estimator, "n_samples_seen_", 0)
         n_seen += rows.n_weighted
         pace = Pace(rows.total_weight / seen * n_seen, n_seen, chosen_step and float(chosen_step))

@@ -39,7 +39,7 @@ class SourceMixtures(NamedTuple):
 
 
 class Field(NamedTuple):
-    """Scratch: three matrices, `vectors` (9, q, lanes) and `tables` (5, q × K, lanes)."""
+    """Scratch: three matrices, `vectors` (10, q, lanes) and `tables` (5, q × K, lanes)."""
 
     rough: Array  # the factor of J + diag(1 / variance)
     root: Array  # T
@@ -50,7 +50,8 @@ class Field(NamedTuple):
 
 
 # Rows of `vectors`. The last four are variances of δ and ε, over χ[j, j]² and T[j, j]².
-_PRECISION, _BASE, _READING, _SITE, _STIFFNESS, _JUMP, _WOBBLE, _ALL_JUMPS, _ALL_WOBBLES = range(9)
+_PRECISION, _BASE, _READING, _SITE, _STIFFNESS, _NUDGE = range(6)
+_JUMP, _WOBBLE, _ALL_JUMPS, _ALL_WOBBLES = range(6, 10)
 # Rows of `tables`.
 _CONSTANT, _SHARPNESS, _WITHIN, _BONUS, SHARES = range(5)
 
@@ -152,6 +153,27 @@ def _settle(pull: Array, sources: SourceMixtures, field: Field, means: Array) ->
     return evidence
 
 
+@micro_kernel
+def _find_nudges(pull: Array, field: Field, n_sources: int, means: Array) -> None:
+    """From the sweeps' means to χ (h + sites), where they would end.
+
+    The sweeps leave each source a little out of step, which tiny noise would magnify. χ is applied
+    as Tᵀ T, whose rounding errors are small in the directions that the row pins down.
+    """
+    whitened = field.vectors[_BASE]
+    for i in range(n_sources):
+        found = fill(pull, 0)
+        for j in range(i + 1):
+            force = load(pull, j) + load(field.vectors[_SITE], j)
+            found = fma(load(field.root, at(i, j)), force, found)
+        store(whitened, i, found)
+    for j in range(n_sources):
+        found = fill(pull, 0)
+        for i in range(j, n_sources):
+            found = fma(load(field.root, at(i, j)), load(whitened, i), found)
+        store(field.vectors[_NUDGE], j, found - load(means, j))
+
+
 @inlined
 def _borrowed_variance(field: Field, n_sources: int, i: int) -> Vector:
     """What the other sources' δ and ε add to the variance of source i."""
@@ -171,12 +193,16 @@ def infer(pull: Array, sources: SourceMixtures, field: Field, means: Array) -> V
     """Write s̄ for h = `pull`, and return the bound, less log p(x | s̄)."""
     (n_sources, n_states), vectors, tables = sources.means.shape, field.vectors, field.tables
     bound = _settle(pull, sources, field, means)
+    _find_nudges(pull, field, n_sources, means)
     for i in range(n_sources):
+        nudge = load(vectors[_NUDGE], i)
         jump = wobble = stiffness = fill(pull, 0)
         for k in range(n_states):
             entry = i * n_states + k
             share = load(tables[SHARES], entry)
-            step = _shift(field, sources, i, k) + sources.means[i, k] - load(means, i)
+            shift = _shift(field, sources, i, k)
+            step = shift + sources.means[i, k] - load(means, i)
+            bound -= share * nudge * fma(nudge, 0.5, shift) * (1 / sources.variances[i, k])
             jump = fma(share * step, step, jump)
             wobble = fma(share, load(tables[_WITHIN], entry), wobble)
             stiffness = fma(share, 1 / sources.variances[i, k], stiffness)
@@ -187,6 +213,7 @@ def infer(pull: Array, sources: SourceMixtures, field: Field, means: Array) -> V
         store(vectors[_JUMP], i, jump / (spread * spread))
         store(vectors[_WOBBLE], i, wobble / (root * root))
         store(vectors[_STIFFNESS], i, stiffness)
+        store(means, i, load(means, i) + nudge)
     for i in range(n_sources):
         borrowed = _borrowed_variance(field, n_sources, i)
         bound = fma(sources.precision[i] - load(vectors[_STIFFNESS], i), 0.5 * borrowed, bound)
@@ -200,7 +227,8 @@ def tally(weight: Vector, sources: SourceMixtures, field: Field, sums: Array) ->
     (n_sources, n_states), vectors = sources.means.shape, field.vectors
     for i in range(n_sources):
         for k in range(n_states):
-            entry, shift = i * n_states + k, _shift(field, sources, i, k)
+            entry = i * n_states + k
+            shift = _shift(field, sources, i, k) + load(vectors[_NUDGE], i)
             share = load(field.tables[SHARES], entry) * weight
             variance = load(field.tables[_WITHIN], entry) + load(vectors[_SITE], i)
             sums[entry, 0] += total(share)

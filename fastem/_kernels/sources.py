@@ -294,7 +294,7 @@ def source_pass(
         (n_subspaces, whole_blocks(n_sources)),
         (n_subspaces, whole_blocks(n_products + 1)),
         (3, n_products),
-        (11, n_sources),
+        (12, n_sources),
         (2, whole_blocks(n_columns)),
         states[:1],
         (max(n_subspaces, out.probabilities.shape[1]),),

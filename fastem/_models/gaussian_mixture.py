@@ -61,6 +61,12 @@ def weighted_gaussians(shape: Shape, weights: Array, means: Array, factors: Arra
         return Gaussians(shape, np.log(weights), means, factors)
 
 
+def overall_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
+    """Each feature's mean and variance under a mixture."""
+    mean = np.average(means, axis=0, weights=weights)
+    return mean, np.average(variances + (means - mean) ** 2, axis=0, weights=weights)
+
+
 def draw(
     weights: Array,
     means: Array,

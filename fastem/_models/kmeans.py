@@ -14,7 +14,7 @@ from fastem._data.stream import StreamedRows
 from fastem._kernels.nearest import Neighbours, nearest_pass
 from fastem._loop import Loop, Model, Step, add_up
 from fastem._models.partition import Clusters, Partition
-from fastem._typing import Array
+from fastem._typing import Array, DType
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,11 @@ def lloyd(rows: Dataset, centres: Array, loop: Loop) -> Clustering:
 
 
 def all_labels(rows: Dataset, centres: Array) -> Any:
-    dtype = rows.dtype
-    return rows.map(lambda X: neighbours(Rows(X, dtype=dtype), centres, "labels").labels)
+    return rows.map(functools.partial(_labels, centres, rows.dtype))  # it may be lazy, and pickled
+
+
+def _labels(centres: Array, dtype: DType, X: Array) -> Array:
+    return neighbours(Rows(X, dtype=dtype), centres, "labels").labels
 
 
 def inertia(rows: Dataset, centres: Array) -> float:

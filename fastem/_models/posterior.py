@@ -1,7 +1,7 @@
 """A linear model, x = mean + A s + noise, and what rows say of its sources: E-step and scoring."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,9 @@ from fastem._models.gaussian_mixture import Mixture, draw
 from fastem._models.linear_passes import Direct, LinearSums, Projected, affine
 from fastem._models.sources import Coordinates, IndependentSources, Sources
 from fastem._typing import Array
+
+# The source pass adds the prior to AᵀΨ⁻¹A, which leaves it 16 digits less those of the signal.
+_MOST_SIGNAL_WITH_GAPS, _MOST_SIGNAL_TO_FIT = 1e10, 1e13
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,15 @@ class Linear:
         loadings = np.concatenate(self.mixing[:, None] @ np.linalg.cholesky(states.covariances)).mT
         deviations = deviations.repeat(states.weights.shape[1], axis=0)
         return draw(states.weights.ravel(), means, deviations, loadings, n_rows, rng)
+
+    def signal(self) -> Array:
+        """Each feature's variance from sources of unit variance, over that from the noise."""
+        return (self.mixing**2).sum(axis=2) / self.noise
+
+    def fit_for_gaps(self) -> Self:
+        """With enough noise for the E-step of incomplete rows, if it has too little."""
+        excess = self.signal().max(axis=1, keepdims=True) / _MOST_SIGNAL_TO_FIT
+        return replace(self, noise=self.noise * np.maximum(excess, 1))
 
     def gain(self) -> Array:
         """For one subspace with standard normal sources, E[s | x] = (x − mean) gain."""
@@ -112,10 +124,25 @@ class Linear:
         if self.sources.is_exact and not np.isfinite(out.evidence).all():
             for indices, part, _ in incomplete_parts(X, out.probabilities.shape[1]):
                 found = self._room(len(part), wanted)
-                self._incomplete.run(as_batch(part), no_weights, found)
+                if self.signal().max() < _MOST_SIGNAL_WITH_GAPS:
+                    self._incomplete.run(as_batch(part), no_weights, found)
+                else:
+                    self._by_pattern(part, wanted, found)
                 out.evidence[indices] = found.evidence
                 getattr(out, wanted)[indices] = getattr(found, wanted)
         return out
+
+    def _by_pattern(self, X: Array, wanted: str, out: Findings) -> None:
+        """Slow, but accurate at any noise: each pattern of gaps gets a model of what it has."""
+        patterns, members = np.unique(np.isnan(X), axis=0, return_inverse=True)
+        order, ends = np.argsort(members.ravel()), np.cumsum(np.bincount(members.ravel()))
+        for is_gap, rows in zip(patterns, np.split(order, ends[:-1]), strict=True):
+            mixing, means = self.mixing * ~is_gap[:, None], self.means * ~is_gap
+            noise = np.where(is_gap, 1 / (2 * np.pi), self.noise)  # whose density at 0 is 1
+            found = Linear(mixing, means, noise, self.sources)._findings(
+                np.where(is_gap, 0, X[rows]), wanted
+            )
+            out.evidence[rows], getattr(out, wanted)[rows] = found.evidence, getattr(found, wanted)
 
     def _room(self, n_rows: int, wanted: str = "") -> Findings:
         n_labels, n_values = self.sources.label_shape

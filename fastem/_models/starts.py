@@ -57,7 +57,7 @@ class Split:
         # Nothing made the seeds' cells large enough to have a covariance.
         fewest = 0 if seeds is None else moments.shape.wishart_blocks(rows.n_features)[0] + 0.5
         if (starved := moments.counts <= fewest * rows.weight_unit).any():
-            moments += _one_vague_row_each(starved, moments, rows)
+            moments += vague_rows(starved, moments, rows)
         return moments if seeds is None else replace(moments, means=seeds)
 
     def labels(
@@ -86,9 +86,9 @@ def natural_units(shape: Shape, variance: Array) -> Array:
     return np.where(spread > 0, spread, 1)
 
 
-def _one_vague_row_each(starved: Array, moments: Moments, rows: Dataset) -> Moments:
-    """For each starved component, one row's weight with the whole data's variance: a chance."""
-    shape, counts = moments.shape, rows.weight_unit * starved
+def vague_rows(n_rows: Array, moments: Moments, rows: Dataset) -> Moments:
+    """For each component, this many rows' weight with the whole data's variance: a chance."""
+    shape, counts = moments.shape, rows.weight_unit * n_rows
     spread = np.broadcast_to(np.sqrt(rows.summary.variance), moments.means.shape)
     scatter = np.zeros_like(moments.scatter)
     shape.diagonal(scatter)[...] = shape.diagonal(shape.outer(counts, spread))

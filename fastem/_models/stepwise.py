@@ -8,9 +8,10 @@ import numpy as np
 from fastem._data.chunks import add
 from fastem._data.dataset import Summary
 from fastem._data.rows import Rows
-from fastem._models.covariance import square_root
+from fastem._models.covariance import Shape, square_root
 from fastem._models.gaussian_mixture import Mixture
 from fastem._models.moments import Moments, per_count
+from fastem._models.starts import Start, vague_rows
 from fastem._typing import Array
 
 _LEAST_MEMORY = 500  # rows
@@ -45,6 +46,26 @@ def surviving_memory(shares: Array, n_dimensions: int = 1) -> float:
     return _ROWS_TO_SURVIVE * n_dimensions / max(shares.min() / shares.sum(), 0.003 / len(shares))
 
 
+@dataclass(frozen=True)
+class Broadened:
+    """A start for a first batch, which may have too few rows to show each component's spread."""
+
+    start: Start
+
+    @property
+    def n_components(self) -> int:
+        return self.start.n_components
+
+    def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
+        found = self.start.moments(rows, shape, rng)
+        wanted = _ROWS_TO_SURVIVE * _n_spanned(shape, rows.n_features) / 2
+        return found + vague_rows((wanted - found.counts / rows.weight_unit).clip(0), found, rows)
+
+
+def _n_spanned(shape: Shape, n_features: int) -> int:
+    return n_features if shape.name == "full" else 1
+
+
 def advance(
     model: Any, params: Any, running: list[Moments], rows: Rows, pace: Pace, total_weight: float
 ) -> tuple[Any, list[Moments], float] | None:
@@ -56,14 +77,15 @@ def advance(
     if running:
         params = model.m_step(params, running[0].scaled(total_weight / running[0].counts.sum()))
     else:
-        running = 2 * [implied_moments(params if isinstance(params, Mixture) else params.plug_in())]
+        mixture = params if isinstance(params, Mixture) else params.plug_in()
+        running = 2 * [implied_moments(mixture, model.regulariser.floor)]
     new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
     if new is None:
         return None
     bound = new.objective / rows.total_weight - model.penalty(params) / total_weight
     shape, (quick, steady) = new.shape, running
     n_parameters = shape.n_parameters(*new.means.shape) + new.means.size
-    spanned = shape.wishart_blocks(rows.n_features)[0] if shape.name != "tied" else 1
+    spanned = _n_spanned(shape, rows.n_features)
     memory = max(n_parameters / 2, surviving_memory(steady.counts, spanned))
     quick = _blend(quick, new, pace.step(memory, is_averaged=True), total_weight)
     steady = _blend(steady, quick, pace.averaging_step, total_weight)
@@ -76,9 +98,15 @@ def _blend(old: Moments, new: Moments, step: float, total_weight: float) -> Mome
     return old + new.scaled(step * total_weight / new.counts.sum())
 
 
-def implied_moments(params: Mixture) -> Moments:
-    """Those whose M-step would give these parameters."""
-    scatter = params.covariances * params.shape.support(params.weights)
+def implied_moments(params: Mixture, floor: Array | float = 0) -> Moments:
+    """Those whose M-step, which adds `floor`, would give these parameters; if there are any."""
+    covariances = params.covariances.copy()
+    params.shape.diagonal(covariances)[...] -= floor * (1 - 1e-9)
+    try:
+        params.shape.factor(covariances)
+    except np.linalg.LinAlgError:
+        covariances = params.covariances
+    scatter = covariances * params.shape.support(params.weights)
     return Moments(params.shape, params.weights, params.means, scatter)
 
 
