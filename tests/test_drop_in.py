@@ -54,7 +54,8 @@ class TestEveryEstimator:
             model.set_score_request(sample_weight=True)
             scaler = StandardScaler().set_fit_request(sample_weight=False)
             grid = {f"{name.lower()}__tol": [model.tol]}
-            search = GridSearchCV(make_pipeline(scaler, model), grid, n_jobs=2, cv=2)
+            pipeline = make_pipeline(scaler, model).set_score_request(sample_weight=True)
+            search = GridSearchCV(pipeline, grid, n_jobs=2, cv=2)
             search.set_params(error_score="raise").fit(X, sample_weight=WEIGHTS)
         scaled = StandardScaler().fit_transform(X)
         assert search.score(X) == fresh(name).fit(scaled, sample_weight=WEIGHTS).score(scaled)
