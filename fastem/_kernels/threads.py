@@ -30,6 +30,8 @@ from fastem._typing import Array
 _MOST_SLABS = 256  # four each for 64 threads
 SLAB_WORK = 2_000_000  # multiply-adds: enough to be worth waking a thread for
 _MOST_ACCUMULATOR_BYTES = 2**30
+# Outside a fit, the caller may use BLAS next, whose threads and ours would spin in each other's way.
+_LONE_WORK = 20_000_000
 _WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
 
 
@@ -55,7 +57,8 @@ class Schedule:
         most = max(1, min(_MOST_SLABS, n_items, int(work // SLAB_WORK), affordable))
         self.n_items, self._work = n_items, work
         self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
-        self.n_threads = min(self.n_slabs, _usable_threads()) if self.n_slabs > 1 else 1
+        is_worthwhile = self.n_slabs > 1 and (work > _LONE_WORK or _state.blas_users > 0)
+        self.n_threads = min(self.n_slabs, _usable_threads()) if is_worthwhile else 1
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """Room for each thread, a page apart so that no prefetcher strays into another's.
