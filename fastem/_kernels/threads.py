@@ -30,7 +30,7 @@ from fastem._typing import Array
 _MOST_SLABS = 256  # four each for 64 threads
 SLAB_WORK = 2_000_000  # multiply-adds: enough to be worth waking a thread for
 _MOST_ACCUMULATOR_BYTES = 2**30
-# Outside a fit, the caller may use BLAS next, whose threads and ours would spin in each other's way.
+# Outside a fit, the caller may use BLAS next, and our idle threads would spin in its way.
 _LONE_WORK = 20_000_000
 _WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
 
