@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.mixture._base import BaseMixture
 
 from fastem._data.validation import check_table
+from fastem._models.covariance import SHAPES
 
 
 def own_steps(estimator: Any) -> list[str]:
@@ -58,7 +59,6 @@ class InheritedSteps:
     # From the estimator.
     reg_covar: float | str
     init_params: Any
-    _shape: Any
     _validate_params: Any
 
     def _initialize(self, X: Any, resp: Any, **options: Any) -> None:
@@ -81,7 +81,7 @@ class InheritedSteps:
     def _numeric_floor(self, X: Any) -> Iterator[None]:
         given = self.reg_covar
         if isinstance(given, str):
-            self.reg_covar = float(self._shape.auto_floor(np.var(X, axis=0, dtype=float)).min())
+            self.reg_covar = float(SHAPES["diag"].auto_floor(np.var(X, 0, float)).min())
         try:
             yield
         finally:
