@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from scipy.special import logsumexp
 
@@ -16,7 +16,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
     pytest.mark.filterwarnings("ignore:The best n_components", "ignore:A covariance was singular"),
 ]
-quickly = settings(max_examples=30, deadline=None, derandomize=True, database=None)
+quickly = settings(
+    max_examples=30, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
+)
 
 LAYOUTS = {
     "C": np.ascontiguousarray,
@@ -48,7 +50,8 @@ def cases(draw, name):
         X = (8 * X + 128).clip(0, 255)
     weights = None
     if draw(st.booleans()):
-        weights = rng.integers(np.arange(n_rows) < 20, 4) * 10.0 ** draw(st.integers(-30, 30))
+        least = 0 if name == "MixtureSelector" else -30  # it refuses weights that are not rows
+        weights = rng.integers(np.arange(n_rows) < 20, 4) * 10.0 ** draw(st.integers(least, 30))
     return Case(LAYOUTS[draw(st.sampled_from(list(LAYOUTS)))](X.astype(dtype)), weights)
 
 
