@@ -230,12 +230,6 @@ class Batches(_Local):
             yield _joined(waiting)
 
 
-SPENT = (
-    "X gave different rows when it was read again. EM needs the same in every iteration; give "
-    "batches that come only once to partial_fit."
-)
-
-
 def _joined(chunks: list[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]

@@ -11,7 +11,7 @@ from scipy.sparse import issparse
 
 from fastem._data.arrays import float_type
 from fastem._data.census import Census
-from fastem._data.chunks import SPENT, Batches, Chunk, Chunks, Reader, Slices, add
+from fastem._data.chunks import Batches, Chunk, Chunks, Reader, Slices, add
 from fastem._data.dataset import Dataset, Summary
 from fastem._data.gaps import rows_of
 from fastem._data.rows import Rows
@@ -21,6 +21,11 @@ from fastem._typing import Array, DType, T
 # A smaller memmap is fitted as any array is, which is faster. joblib makes them of its own accord.
 _LEAST_MEMMAP_BYTES = 2**26
 _SAMPLE_ROWS, _SAMPLE_SIZE = 2**17, 2**23
+
+_SPENT = (
+    "X gave different rows when it was read again. EM needs the same in every iteration; give "
+    "batches that come only once to partial_fit."
+)
 
 
 def as_chunks(X: Any, weights: Any = None, is_table: bool = True) -> Chunks | None:
@@ -113,7 +118,7 @@ class Stream:
             self.tally.n_rows,
             self.tally.n_weighted,
         ):
-            raise ValueError(SPENT)
+            raise ValueError(_SPENT)
         return found.value
 
     def sample(self, least_rows: int, rng: np.random.RandomState) -> Sample:
