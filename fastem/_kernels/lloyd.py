@@ -3,6 +3,7 @@
 Each strip remembers a margin for each centre: how much further that centre is, at least, than
 the nearest one, for every row of the strip. A margin shrinks by no more than its centre
 moved plus the nearest retreated, and a centre is measured again only when that uses it up.
+Margins only ever understate, so they are in float32 whatever the precision of the rows.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from fastem._kernels.compiler import inlined, kernel
 from fastem._kernels.nearest import measure, rank, rounding_slack
 from fastem._kernels.packing import MOVE_WORK
-from fastem._kernels.processor import REGISTER_BYTES, aligned
+from fastem._kernels.processor import REGISTER_BYTES, aligned, strip_rows
 from fastem._kernels.simd import (
     fill,
     fma,
@@ -35,6 +36,7 @@ from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array, Vector
 
 _SUM_LANES = REGISTER_BYTES // 8
+_RANGE = 1e30  # of scaled squares, either side of 1
 
 
 class Memory(NamedTuple):
@@ -44,6 +46,7 @@ class Memory(NamedTuple):
     errors: Array  # (strips, lanes): squared distance to the nearest centre
     margins: Array  # (strips, vectors, lanes): 0 for a centre that is some row's nearest
     grouping: int  # centre k shares the margin k >> grouping, which bounds memory for large K
+    scale: float  # from distances to margins, which keeps them in float32's range
 
 
 class Moves(NamedTuple):
@@ -77,7 +80,7 @@ def _measure_within_reach(
 
     Returns each row's least squared distance, and the number of centres `listed`.
     """
-    margins, grouping, lanes = memory.margins[s], memory.grouping, lanes_in(strip)
+    margins, grouping, lanes = memory.margins[s], memory.grouping, lanes_in(drifts)
     # Bits are gathered into whole words, since each loop over them ends in a mispredicted branch.
     each, ahead, n_old = 64 // lanes, strip.size * strip.itemsize, 0
     for first in range(0, len(margins), each):
@@ -87,7 +90,7 @@ def _measure_within_reach(
         n_old = _append(was_nearest, first * lanes, grouping, len(centres), listed, n_old)
     best = measure(strip, centres, listed[:n_old], out, ahead)
     retreat = largest(sqrt(best) * (1 + rounding_slack(centres)) - sqrt(load(memory.errors, s)))
-    n_listed = n_old
+    n_listed, retreat = n_old, retreat * memory.scale
     for first in range(0, len(margins), each):
         spent = 0
         for v in range(min(each, len(margins) - first)):
@@ -106,8 +109,8 @@ def _renew_margins(
     best: Vector,
     slack: float,
     gaps: Array,
-    margins: Array,
-    grouping: int,
+    memory: Memory,
+    s: int,
 ) -> int:
     """Renew the spent margins. Keep the candidates that could be some row's nearest: how many.
 
@@ -116,19 +119,22 @@ def _renew_margins(
     where f is the largest b. The margin is then at least (√(f + most s g) − √f) / most.
     """
     furthest, n_kept, most = largest(best), 0, 1.5
-    stretch = minimum(sqrt(furthest / best), most)
-    offset, tie = 0 - best * stretch, 2 * slack * furthest
+    margins, grouping = memory.margins[s], memory.grouping
+    stretch = minimum(sqrt(furthest / best), most) * memory.scale**2
+    furthest = furthest * memory.scale**2 + 1 / _RANGE
+    offset, tie = 0 - best * stretch, np.float32(2 * slack * furthest)
     for v in range(len(margins)):
         store(gaps, v, fill(gaps, np.inf))
     for index in range(len(candidates)):
         k = candidates[index]
-        gap, group = smallest(fma(load(distances, k), stretch, offset)), k >> np.uintp(grouping)
+        gap = np.float32(smallest(fma(load(distances, k), stretch, offset)))
+        group = k >> np.uintp(grouping)
         gaps[group] = gaps[group] if gaps[group] < gap else gap
         candidates[np.uintp(n_kept)] = k
         n_kept += not gap > tie
-    radius = sqrt(fill(gaps, furthest)) * (1 + 4 * slack)
+    radius = sqrt(fill(gaps, furthest)) * (1 + 4 * slack + 2.0**-21)
     for v in range(len(margins)):
-        least = sqrt(fma(load(gaps, v), most, furthest)) - radius
+        least = sqrt(fma(minimum(load(gaps, v), _RANGE), most, furthest)) - radius
         renewed = least * (0.99 / most)  # 1% for rounding
         store(margins, v, where(load(margins, v) > 0, load(margins, v), maximum(renewed, 0)))
     return n_kept
@@ -160,7 +166,7 @@ def _lloyd_pass(
     tallies: Array,
     sums: Array,
 ) -> None:
-    thread, slack, grouping = slab.thread, rounding_slack(centres), memory.grouping
+    thread, slack = slab.thread, rounding_slack(centres)
     listed, distances, ranks = scratch[0][thread], scratch[1][thread], scratch[2][thread]
     gaps, row, gains = scratch[3][thread], scratch[4][thread], sums[slab.number]
     inertia, n_moved, n_measured = 0.0, 0, 0
@@ -172,7 +178,7 @@ def _lloyd_pass(
         for v in range(len(resets)):
             store(margins, v, load(resets, v))
         best, n_listed = _measure_within_reach(strip, centres, drifts, memory, s, listed, distances)
-        n_kept = _renew_margins(listed[:n_listed], distances, best, slack, gaps, margins, grouping)
+        n_kept = _renew_margins(listed[:n_listed], distances, best, slack, gaps, memory, s)
         rank(strip, centres, listed[:n_kept], distances, ranks)
         store(memory.errors, s, best)
         inertia += total(load(weights, s) * best)
@@ -196,21 +202,20 @@ def _lloyd_pass(
 class LloydPass:
     """The pass over one set of strips for a fixed number of centres, with its scratch."""
 
-    def __init__(self, strips: Array, weights: Array, n_centres: int, n_features: int) -> None:
-        n_strips, _, lanes = strips.shape
+    def __init__(self, strips: Array, weights: Array, n_centres: int, reach: Array) -> None:
+        (n_strips, _, lanes), n_features = strips.shape, len(reach)
         self._strips, self._weights = strips, weights
         # No more margins to a row than it has features, or 8.
         grouping = ((n_centres - 1) // (lanes * max(8, n_features))).bit_length()
         self._group_starts = np.arange(0, n_centres, 1 << grouping)
-        n_vectors = -(-len(self._group_starts) // lanes)
-        margins = aligned((n_strips, n_vectors, lanes), strips.dtype)
-        self._spent = np.zeros(margins.shape[1:], strips.dtype)
+        n_each = strip_rows(np.float32)
+        margins = aligned((n_strips, -(-len(self._group_starts) // n_each), n_each), np.float32)
+        self._spent = np.zeros(margins.shape[1:], np.float32)
         self._spent.flat[len(self._group_starts) :] = np.inf  # no such centres
-        self.memory = Memory(
-            np.full_like(weights, -1), np.zeros(weights.shape, weights.dtype), margins, grouping
-        )
+        labels, errors = np.full_like(weights, -1), np.zeros(weights.shape, weights.dtype)
+        self.memory = Memory(labels, errors, margins, grouping, 1 / (float(reach.max()) or 1))
         self.forget_margins()
-        self._drifts = np.zeros(n_vectors * lanes, strips.dtype)
+        self._drifts = np.zeros(self._spent.size, np.float32)
 
         # Sums fill whole registers, with a last feature of 1 to count the weight.
         width = (n_features // _SUM_LANES + 1) * _SUM_LANES
@@ -220,7 +225,7 @@ class LloydPass:
             schedule.scratch((n_centres,), np.uintp),
             schedule.scratch((n_centres, lanes), strips.dtype),
             schedule.scratch((3, lanes), strips.dtype),
-            schedule.scratch((n_vectors * lanes,), strips.dtype),
+            schedule.scratch((self._spent.size,), np.float32),
             schedule.scratch((width,), np.float64),
         )
         self._scratch[-1].fill(1)
@@ -235,7 +240,7 @@ class LloydPass:
     def __call__(self, centres: Array, drifts: Array, origins: Array) -> Moves:
         """Reassign the rows. No centre is further than its drift from where it last was."""
         n_features = centres.shape[1]
-        self._drifts[: len(self._group_starts)] = np.maximum.reduceat(drifts, self._group_starts)
+        self._drifts[: len(self._group_starts)] = np.maximum.reduceat(drifts, self._group_starts)*self.memory.scale
         self._origins[:, :n_features] = origins
         self._sums.fill(0)
         inputs = self._strips, self._weights, centres, self._drifts, self._origins, self._resets

@@ -44,7 +44,7 @@ class Partition:
     def __init__(self, rows: Rows, n_clusters: int, may_sort: bool = True) -> None:
         self.rows, self.total_weight = rows, rows.total_weight
         self._block = next(rows.blocks())
-        self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters, rows.n_features)
+        self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters, rows.summary.reach)
         self._may_sort = may_sort and len(self._block.strips) >= _LEAST_STRIPS_TO_SORT
         self._work = self._disorder = self._patience = 0.0
         self._centres = np.zeros((n_clusters, rows.n_features), rows.dtype)
