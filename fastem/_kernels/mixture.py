@@ -20,8 +20,8 @@ from fastem._kernels.moments import (
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch, no_rows, read_strip
 from fastem._kernels.processor import BLOCK, HAS_32_REGISTERS, PARTS
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
-from fastem._kernels.simd import any_lane, fill, load, store, total, where
-from fastem._kernels.softmax import softmax
+from fastem._kernels.simd import any_lane, fill, load, maximum, store, total, where
+from fastem._kernels.softmax import exponentiate, log_sum_exp, normaliser
 from fastem._kernels.threads import Schedule, Slab
 from fastem._typing import Array
 
@@ -71,6 +71,7 @@ def _mixture_pass(
     claims = Claims(scratch[3][thread], scratch[4][thread], scratch[5][thread])
     panels, strips = scratch[6][thread], rows.packed
     favourite, objective = 0, 0.0
+    n_pooled, bests, masses = 0, fill(scores, 0), fill(scores, 1)
     for k in range(len(origins)):
         claims.lengths[k] = 0
     for s in range(slab.start, slab.stop):
@@ -78,8 +79,7 @@ def _mixture_pass(
         at = fetch(rows, s, slot, slab)
         if table.n_rows:
             n_live = _read_shares(table, s, scores, live)
-            scale = fill(scores, 1)
-            evidence = fill(scores, 0)
+            best, mass = fill(scores, 0), fill(scores, 1)
         else:
             if len(labels):
                 for k in range(len(origins)):
@@ -87,12 +87,18 @@ def _mixture_pass(
             else:
                 ahead = 0 if rows.batch.n_rows else strips.strides[0]
                 favourite = score(strips[at], components, favourite, spare, scores, ahead)
-            n_live, scale, evidence = softmax(scores, components.cutoffs, live)
+            n_live, best, mass = exponentiate(scores, components.cutoffs, live)
         weight = load(weights, s)
-        objective += total(weight * evidence) + components.offset * total(weight)
-        claim(scores, live[:n_live], weight * scale, at * strips.shape[1] * PARTS, claims)
+        # Strips with the same weights share one logarithm, of the product of their masses.
+        n_pooled, bests, masses = n_pooled + 1, bests + best, masses * maximum(mass, 1)
+        if slot == 0 or any_lane(load(weights, s + 1) != weight) or any_lane(masses > 1e28):
+            objective += total(weight * log_sum_exp(bests, masses))
+            objective += n_pooled * components.offset * total(weight)
+            n_pooled, bests, masses = 0, fill(scores, 0), fill(scores, 1)
+        scale = weight * normaliser(mass)
+        claim(scores, live[:n_live], scale, at * strips.shape[1] * PARTS, claims)
         if kind == DISTANCES and components.form == ISOTROPIC:
-            add_distances(scores, live[:n_live], weight * scale, spare, sums.second[slab.number])
+            add_distances(scores, live[:n_live], scale, spare, sums.second[slab.number])
         if slot == 0:
             add_moments(strips, claims, origins, kind, panels, sums, slab.number)
     objectives[slab.number] = objective

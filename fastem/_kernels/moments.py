@@ -73,7 +73,7 @@ class _Share(NamedTuple):
     second: Array
 
 
-@micro_kernel
+@inlined
 def claim(shares: Array, live: Array, scale: Vector, place: int, claims: Claims) -> None:
     """Append one strip's shares (K, lanes), times `scale`, to the lists of the live components."""
     for index in range(len(live)):
@@ -255,7 +255,7 @@ def _block_adder(width: int) -> Compiled:
 _add_one, _add_two, _add_three, _add_four = map(_block_adder, range(1, BLOCK + 1))
 
 
-@micro_kernel
+@inlined
 def _add_products(strips: Array, share: _Share, panels: Array) -> None:
     whole, width = len(share.origin) // BLOCK * BLOCK, len(share.origin) % BLOCK
     for j in range(0, whole, BLOCK):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import inlined, micro_kernel
+from fastem._kernels.compiler import Compiled, inlined, micro_kernel
 from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES, WAYS
 from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store
 from fastem._typing import Array, Vector
@@ -73,8 +73,9 @@ def share_of(ahead: int, turn: int) -> int:
 
 
 @inlined
-def read_ahead(strip: Array, j: int, ahead: int) -> Vector:
-    prefetch(strip, ahead + j * PARTS * REGISTER_BYTES)
+def read_ahead(strip: Array, j: int, ahead: int | None) -> Vector:
+    if ahead is not None:
+        prefetch(strip, ahead + j * PARTS * REGISTER_BYTES)
     return load(strip, j)
 
 
@@ -84,7 +85,7 @@ def _entry(values: Array, index: int) -> float:
 
 
 @inlined
-def _centre(strip: Array, mean: Array, j: int, centred: Array | None, ahead: int) -> Vector:
+def _centre(strip: Array, mean: Array, j: int, centred: Array | None, ahead: int | None) -> Vector:
     error = read_ahead(strip, j, ahead) - _entry(mean, j)
     if centred is not None:
         store(centred, j, error)
@@ -93,7 +94,7 @@ def _centre(strip: Array, mean: Array, j: int, centred: Array | None, ahead: int
 
 @inlined
 def _project_head(
-    strip: Array, mean: Array, factor: Array, head: int, centred: Array | None, ahead: int
+    strip: Array, mean: Array, factor: Array, head: int, centred: Array | None, ahead: int | None
 ) -> tuple[Vector, Vector, Vector]:
     """The first `head` entries of factor (x − mean), up to three, and zeros for the rest.
 
@@ -171,16 +172,24 @@ def score_triangular(
     return winner
 
 
-@micro_kernel
-def _score_narrow(strip: Array, components: Components, scores: Array, ahead: int) -> None:
+def _narrow_scorer(n_features: int) -> Compiled:
     """`score_triangular` for less than a block of features, where pruning could save nothing."""
-    n_components, n_features = components.means.shape
-    for k in range(n_components):
-        factor = components.factors[k if len(components.factors) > 1 else 0, 0]
-        y0, y1, y2 = _project_head(
-            strip, components.means[k], factor, n_features, None, share_of(ahead, k)
-        )
-        store(scores, k, components.constants[k] - fma(y2, y2, fma(y1, y1, y0 * y0)))
+
+    @inlined
+    def score_narrow(strip: Array, components: Components, scores: Array) -> None:
+        _, _, constants, means, factors, _, _ = components
+        for k in range(len(means)):
+            factor = factors[np.uintp(k * (len(factors) > 1)), 0]
+            y = _project_head(strip, means[k], factor, n_features, None, None)
+            distance = y[0] * y[0]
+            for j in range(1, n_features):
+                distance = fma(y[j], y[j], distance)
+            store(scores, k, constants[k] - distance)
+
+    return score_narrow
+
+
+_score_one, _score_two, _score_three = map(_narrow_scorer, range(1, BLOCK))
 
 
 @micro_kernel
@@ -260,8 +269,12 @@ def score(
 
     `spare` is (`spare_rows`, lanes). Isotropic components leave their squared distances in it.
     """
-    if components.form == TRIANGULAR and len(components.origin) < BLOCK:
-        _score_narrow(strip, components, scores, ahead)
+    if components.form == TRIANGULAR and len(components.origin) == 1:
+        _score_one(strip, components, scores)
+    elif components.form == TRIANGULAR and len(components.origin) == 2:
+        _score_two(strip, components, scores)
+    elif components.form == TRIANGULAR and len(components.origin) == 3:
+        _score_three(strip, components, scores)
     elif components.form == TRIANGULAR:
         favourite = score_triangular(strip, components, favourite, spare, scores, ahead)
     elif components.form == DIAGONAL:

@@ -2,22 +2,21 @@
 
 import numpy as np
 
-from fastem._kernels.compiler import micro_kernel
+from fastem._kernels.compiler import inlined, micro_kernel
 from fastem._kernels.elementary import exp, log
 from fastem._kernels.simd import any_lane, fill, load, maximum, store, where
 from fastem._typing import Array, Vector
 
 
 @micro_kernel
-def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+def exponentiate(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
     """Turn one strip's scores (K, lanes) into shares, in place.
 
     A share is exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
     must lie between `exp_limit` and 0. Components with a share in some row are listed in `live`;
     the scores of the others are left as they were.
 
-    Returns how many are live, the factor that makes a row's shares total 1, and each row's
-    log-sum-exp. A row with no finite score gets the factor 0 and the log-sum-exp −∞.
+    Returns how many are live, each row's best score, and the total of its shares.
     """
     best = fill(scores, -np.inf)
     for k in range(len(cutoffs)):
@@ -33,7 +32,27 @@ def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Ve
         share = where(gap > cutoffs[k], exp(gap), 0)
         store(scores, k, share)
         mass += share
-    return n_live, where(mass > 0, 1 / mass, 0), best + log(maximum(mass, 1))
+    return n_live, best, mass
+
+
+@inlined
+def normaliser(mass: Vector) -> Vector:
+    return where(mass > 0, 1 / mass, 0)
+
+
+@inlined
+def log_sum_exp(best: Vector, mass: Vector) -> Vector:
+    return best + log(maximum(mass, 1))
+
+
+@micro_kernel
+def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+    """`exponentiate`, but return the factor that makes a row's shares total 1, and its log-sum-exp.
+
+    A row with no finite score gets the factor 0 and the log-sum-exp −∞.
+    """
+    n_live, best, mass = exponentiate(scores, cutoffs, live)
+    return n_live, normaliser(mass), log_sum_exp(best, mass)
 
 
 @micro_kernel

@@ -32,6 +32,7 @@ SLAB_WORK = 2_000_000  # multiply-adds: enough to be worth waking a thread for
 _MOST_ACCUMULATOR_BYTES = 2**30
 # Outside a fit, the caller may use BLAS next, and our idle threads would spin in its way.
 _LONE_WORK = 20_000_000
+_SCRATCH_GAP = 2**16  # bytes. A stride prefetcher runs many strides ahead, and crosses pages.
 _WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
 
 
@@ -61,12 +62,12 @@ class Schedule:
         self.n_threads = min(self.n_slabs, _usable_threads()) if is_worthwhile else 1
 
     def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Room for each thread, a page apart so that no prefetcher strays into another's.
+        """Room for each thread, far enough apart that no prefetcher strays into another's.
 
         The first axis of `shape` may be lengthened to make the gap: never read a size from it.
         """
         row_bytes = math.prod(shape[1:], start=np.dtype(dtype).itemsize)
-        gap = -(-4096 // row_bytes) if self.n_threads > 1 else 0
+        gap = -(-_SCRATCH_GAP // row_bytes) if self.n_threads > 1 else 0
         return aligned((self.n_threads, shape[0] + gap, *shape[1:]), dtype)
 
     def accumulators(self, *shape: int) -> Array:
