@@ -67,7 +67,8 @@ class Rows(Dataset):
             reach = np.maximum(reach, sums[2])
         check_reach(reach)
         offset, second = (each / np.where(counts > 0, counts, 1) for each in (linear, square))
-        summary = Summary(np.nan_to_num(origin) + offset, np.maximum(second - offset**2, 0), reach)
+        mean = np.where(counts > 0, origin + offset, 0)
+        summary = Summary(mean, np.maximum(second - offset**2, 0), reach)
         return summary, counts * self.weight_unit
 
     def _weights_of(self, rows: slice) -> Array:
@@ -149,7 +150,8 @@ class Rows(Dataset):
         some: Any = slice(None, None, 1 + self.n_weighted // 32)
         if self.relative_weights is not None:
             some = np.flatnonzero(self.relative_weights)[some]
-        return np.median(self.X[some].astype(np.float64), axis=0)
+        ranked = np.sort(self.X[some].astype(np.float64), axis=0)
+        return ranked[len(ranked) // 2]
 
     def unpacked_blocks(self, centre: Array) -> Iterator[Block]:
         """For a single pass, which would not repay a packed copy."""

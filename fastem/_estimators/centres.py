@@ -100,7 +100,8 @@ def finish_step(
     batch.remember(estimator)
     estimator.cluster_centers_ = centres.astype(rows.dtype)
     estimator.running_statistics_ = shares, centres
-    estimator.labels_, estimator.inertia_ = found.labels, weighted_sum(found.errors, rows.weights)
+    estimator.labels_ = found.labels
+    estimator.inertia_ = weighted_sum(found.errors, rows.relative_weights) * rows.weight_unit
     estimator.n_iter_ = 1 + (0 if batch.is_first else getattr(estimator, "n_iter_", 0))
     estimator._n_features_out = len(centres)
 

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.compiler import inlined, kernel
 from fastem._kernels.processor import PARTS, REGISTER_BYTES, strip_height, strip_rows
 from fastem._kernels.simd import (
     fill,
     fma,
+    gather,
     lanes_in,
     largest,
     load,
     maximum,
     prefetch,
+    scatter,
     store,
     total,
     transpose,
@@ -44,7 +46,7 @@ def no_rows(dtype: DType) -> Batch:
     return Batch(np.frombuffer(b"", dtype), 0, 0, 0, 0)
 
 
-@micro_kernel
+@inlined
 def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
     """Transpose rows into strip (D, lanes), and return how many. The last fills spare lanes."""
     lanes, width = lanes_in(strip), lanes_in(strip) // PARTS
@@ -60,13 +62,14 @@ def read_strip(batch: Batch, first_row: int, strip: Array) -> int:
                 transpose(batch.values, start + j, batch.row_step, strip, j * PARTS + part)
         return n_rows
     for j in range(batch.n_features):
-        feature, first = strip[j], first_row * batch.row_step + j * batch.feature_step
-        if n_rows == lanes and batch.row_step == 1:
+        first = first_row * batch.row_step + j * batch.feature_step
+        if n_rows < lanes:
             for lane in range(lanes):
-                feature[lane] = batch.values[np.uintp(first + lane)]
-            continue
-        for lane in range(lanes):
-            feature[lane] = batch.values[np.uintp(first + min(lane, n_rows - 1) * batch.row_step)]
+                strip[j, lane] = batch.values[first + min(lane, n_rows - 1) * batch.row_step]
+        elif batch.row_step == 1:  # as a constant, it makes the gather a plain load
+            store(strip, j, gather(batch.values, first, 1, strip))
+        else:
+            store(strip, j, gather(batch.values, first, batch.row_step, strip))
     return n_rows
 
 
@@ -99,18 +102,20 @@ def fetch(strips: Strips, s: int, slot: int, slab: Slab) -> int:
 @inlined
 def write_column(vector: Vector, buffer: Array, out: Array) -> None:
     """Copy the first lanes to `out`, of any dtype, by way of buffer (1 or more, lanes)."""
+    if len(out) == lanes_in(buffer) and out.strides[0] == out.itemsize:
+        scatter(out, 0, 1, vector)
+        return
     store(buffer, 0, vector)
     for lane in range(len(out)):
         out[lane] = buffer[0, lane]
 
 
-@micro_kernel
+@inlined
 def write_table(table: Array, out: Array) -> None:
     """Transpose table (K, lanes) into out (rows, K)."""
     if len(out) == lanes_in(table) and out.shape[1] < 16:  # short rows would be all loop
         for k in range(out.shape[1]):
-            for lane in range(lanes_in(table)):
-                out[lane, k] = table[k, lane]
+            scatter(out, k, out.shape[1], load(table, k))
         return
     for lane in range(len(out)):
         for k in range(out.shape[1]):

@@ -1,5 +1,6 @@
 """Block sizes for the processor that Numba compiles for, and memory laid out to suit it."""
 
+import ctypes
 import math
 import platform
 
@@ -39,4 +40,5 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """An uninitialised array that starts on a cache line, so that no load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + _LINE_BYTES, np.uint8)
-    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _LINE_BYTES)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # `buffer.ctypes` is slow
+    return np.ndarray(shape, dtype, buffer, -address % _LINE_BYTES)

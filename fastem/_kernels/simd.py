@@ -137,6 +137,49 @@ def store(_: Any, array: Any, slot: Any, vector: Any) -> Typed:
     return types.void(array, types.intp, vector), emit
 
 
+def _strided(context: Any, builder: Any, kind: Any, values: Any, lanes: int) -> list[Any]:
+    """The addresses of `lanes` numbers, for the values array, start and step."""
+    array, (start, step) = context.make_array(kind)(context, builder, values[0]), values[1:3]
+    places = [builder.add(start, builder.mul(step, cgutils.intp_t(i))) for i in range(lanes)]
+    if context.enable_boundscheck:
+        cgutils.do_boundscheck(context, builder, places[-1], array.nitems)
+    return [builder.gep(array.data, [place]) for place in places]
+
+
+def _converted(context: Any, builder: Any, value: Any, old: Any, new: Any) -> Any:
+    if old == new:
+        return value
+    convert = builder.fpext if new == types.float64 else builder.fptrunc
+    convert = builder.fptosi if isinstance(new, types.Integer) else convert
+    return convert(value, context.get_value_type(VectorType(new, value.type.count)))
+
+
+@intrinsic
+def gather(_: Any, array: Any, start: Any, step: Any, like: Any) -> Typed:
+    """A strip in the precision of `like`, from every `step`-th number of a contiguous array."""
+    vector = _registers(like.dtype, PARTS)
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        found = context.get_value_type(VectorType(array.dtype, vector.lanes))(ir.Undefined)
+        for lane, place in enumerate(_strided(context, builder, array, values, vector.lanes)):
+            found = builder.insert_element(found, builder.load(place), cgutils.int32_t(lane))
+        return _converted(context, builder, found, array.dtype, like.dtype)
+
+    return vector(array, types.intp, types.intp, like), emit
+
+
+@intrinsic
+def scatter(_: Any, array: Any, start: Any, step: Any, vector: Any) -> Typed:
+    """The inverse of `gather`. The array may also hold integers."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        found = _converted(context, builder, values[3], vector.dtype, array.dtype)
+        for lane, place in enumerate(_strided(context, builder, array, values, vector.lanes)):
+            builder.store(builder.extract_element(found, cgutils.int32_t(lane)), place)
+
+    return types.void(array, types.intp, types.intp, vector), emit
+
+
 @intrinsic
 def transpose(_: Any, source: Any, start: Any, step: Any, target: Any, slot: Any) -> Typed:
     """Turn a square of numbers, as wide as a register, whose rows lie `step` apart in `source`.

@@ -13,7 +13,7 @@ def exponentiate(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vecto
     """Turn one strip's scores (K, lanes) into shares, in place.
 
     A share is exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
-    must lie between `exp_limit` and 0. Components with a share in some row are listed in `live`;
+    must lie from `exp_limit` to below 0. Components with a share in some row are listed in `live`;
     the scores of the others are left as they were.
 
     Returns how many are live, each row's best score, and the total of its shares.
@@ -26,6 +26,10 @@ def exponentiate(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vecto
         live[n_live] = k
         n_live += any_lane(load(scores, k) - best > cutoffs[k])
     mass = fill(scores, 0)
+    if n_live == 1:  # it is every row's best
+        mass = where(best > -np.inf, fill(scores, 1), 0)
+        store(scores, live[0], mass)
+        return n_live, best, mass
     for index in range(n_live):
         k = live[index]
         gap = load(scores, k) - best
@@ -52,6 +56,8 @@ def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Ve
     A row with no finite score gets the factor 0 and the log-sum-exp −∞.
     """
     n_live, best, mass = exponentiate(scores, cutoffs, live)
+    if n_live == 1:
+        return n_live, mass, best
     return n_live, normaliser(mass), log_sum_exp(best, mass)
 
 

@@ -42,7 +42,7 @@ class Gaussians:
         """
         dtype = block.dtype
         least = LEAST_COUNT * block.weight_unit / block.total_weight
-        log_shares = np.clip(self.log_weights, math.log(least), 0)
+        log_shares = np.minimum(np.maximum(self.log_weights, math.log(least)), 0)
         if not block.is_most:
             cutoffs = np.full(len(log_shares), math.log(least * np.finfo(dtype).eps))
             has_gaps = block.most_gaps > 0

@@ -43,13 +43,10 @@ class Partition:
 
     def __init__(self, rows: Rows, n_clusters: int, may_sort: bool = True) -> None:
         self.rows, self.total_weight = rows, rows.total_weight
-        self._block = next(rows.blocks())
-        self._pass = LloydPass(self._block.strips, self._block.weights, n_clusters, rows.summary.reach)
+        self._block = block = next(rows.blocks())
+        self._pass = LloydPass(block.strips, block.weights, n_clusters, rows.summary.reach)
         self._may_sort = may_sort and len(self._block.strips) >= _LEAST_STRIPS_TO_SORT
         self._work = self._disorder = self._patience = 0.0
-        self._centres = np.zeros((n_clusters, rows.n_features), rows.dtype)
-        self._counts = self._peak_counts = np.zeros(n_clusters)
-        self._means = np.zeros((n_clusters, rows.n_features))
 
     def blocks(self) -> Iterator[Self]:
         yield self
@@ -65,26 +62,17 @@ class Partition:
     def assign(self, centres: Array) -> Clusters:
         if self._may_sort and self._sorting_is_due():
             self._sort()
-        objective, n_moved = self._update(centres.astype(self.rows.dtype))
-        if (self._counts < 1e-4 * self._peak_counts).any():
-            # What is left of a sum that lost nearly everything is mostly rounding: start afresh.
-            self._pass.memory.labels.fill(-1)
-            self._counts = self._peak_counts = np.zeros(len(centres))
-            self._update(self._centres)
-        counts = self._counts * self.rows.weight_unit
-        return Clusters(objective, n_moved, counts, self._means, self._furthest())
-
-    def _update(self, centres: Array) -> tuple[float, int]:
-        steps = np.subtract(centres, self._centres, dtype=np.float64)
-        drifts = np.sqrt(np.einsum("kj,kj->k", steps, steps)).astype(centres.dtype)
-        origins = np.where(self._counts[:, None] > 0, self._means, centres)
-        moves = self._pass(centres, drifts, origins)
-        self._centres, self._counts = centres, self._counts + moves.counts
-        self._work += moves.n_measured / len(self._block.strips) * (centres.shape[1] + 4)
-        self._disorder += moves.n_rows / self.rows.n_weighted
-        self._peak_counts = np.maximum(self._peak_counts, self._counts)
-        self._means = origins + per_count(moves.first, self._counts[:, None])
-        return -moves.inertia * self.rows.weight_unit, moves.n_rows
+        tally = self._pass(centres)
+        n_moved, n_features = tally.n_moved, self.rows.n_features
+        self._work += tally.n_measured / len(self._block.strips) * (n_features + 4)
+        self._disorder += n_moved / self.rows.n_weighted
+        if tally.is_depleted:
+            self._pass.forget_clusters()
+            tally = self._pass(centres)
+        ledger, unit = self._pass.ledger, self.rows.weight_unit
+        counts, means = ledger.counts * unit, ledger.means[:, :n_features].copy()
+        furthest = self._furthest(tally.n_empty)
+        return Clusters(-tally.inertia * unit, n_moved, counts, means, furthest)
 
     def _sorting_is_due(self) -> bool:
         """Rows sorted by cluster agree within strips, which makes margins wide.
@@ -97,16 +85,17 @@ class Partition:
 
     def _sort(self) -> None:
         # Sorting again would gain less, and would lose the margins.
-        self._patience = 8 * len(self._centres) * (self.rows.n_features + 4) + 4 * self._work
+        n_clusters = len(self._pass.ledger.counts)
+        self._patience = 8 * n_clusters * (self.rows.n_features + 4) + 4 * self._work
         self._work = self._disorder = 0.0
         labels = self.labels()
         self._block = self.rows.pack(labels)
         self._pass.forget_margins()
         self._pass.memory.labels[:] = self._block.lay_out(labels)
 
-    def _furthest(self) -> list[tuple[float, int, float, Array]]:
+    def _furthest(self, n_empty: int) -> list[tuple[float, int, float, Array]]:
         """The rows furthest from their centres, one for each empty cluster."""
-        n_empty = min(int(np.count_nonzero(self._counts == 0)), self.rows.n_weighted)
+        n_empty = min(n_empty, self.rows.n_weighted)
         if n_empty == 0:
             return []
         memory, places = self._pass.memory, self._block.places[self._block.places >= 0]
