@@ -7,7 +7,7 @@ from fastem._kernels.linear import add_block, in_blocks, product
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_table
 from fastem._kernels.processor import BLOCK, strip_rows
 from fastem._kernels.simd import fill, fma, load, store, total
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array
 
 
@@ -22,7 +22,7 @@ def _affine_pass(
     out: Array,
     norms: Array,
 ) -> None:
-    strip, table = scratch[0][slab.thread], scratch[1][slab.thread]
+    strip, table = thread_part(scratch, slab.thread)
     lanes, norm = strip.shape[1], fill(strip, 0)
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         stop = start + read_strip(batch, start, strip)

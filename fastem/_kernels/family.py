@@ -17,7 +17,7 @@ from fastem._kernels.packing import write_table
 from fastem._kernels.processor import aligned, strip_rows
 from fastem._kernels.simd import Typed, fill, fma, load, store, total, where
 from fastem._kernels.softmax import softmax
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array
 
 _LANES = strip_rows(np.float64)
@@ -223,8 +223,7 @@ def _make_worker(
         sums: Array,
         out: Array,
     ) -> None:
-        rows, scores = scratch[0][slab.thread], scratch[1][slab.thread]
-        live, table = scratch[2][slab.thread], scratch[3][slab.thread]
+        rows, scores, live, table = thread_part(scratch, slab.thread)
         log_weights, n_components, tally = terms[0], terms.shape[1], tallies[slab.number]
         weight, column = scores[n_components], _on_stack(scores[0])
         for start in range(slab.start * _LANES, slab.stop * _LANES, _LANES):

@@ -16,15 +16,15 @@ import numpy as np
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.inference import Outputs, write_outputs
 from fastem._kernels.lanewise import at, back_substitute, factor, invert, solve
-from fastem._kernels.linear import TILE_REGISTERS, TILE_STRIPS, clear, multiply, whole_blocks
+from fastem._kernels.linear import TILE_STRIPS, clear, multiply, whole_blocks
 from fastem._kernels.mixture import RawMoments, moment_sums, raw_moments
-from fastem._kernels.moments import PRODUCTS, Claims, Sums, add_moments, claim
+from fastem._kernels.moments import PRODUCTS, Claims, Sums, add_moments, claim, panel_room
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch, write_table
 from fastem._kernels.processor import BLOCK, PARTS
 from fastem._kernels.scores import DIAGONAL, Components, score_triangular, select
 from fastem._kernels.simd import any_lane, fill, fma, largest, load, store, total, where
 from fastem._kernels.softmax import normalise, softmax
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array, Vector
 
 _HALF_LOG_2PI = math.log(2 * math.pi) / 2
@@ -55,7 +55,7 @@ class _Work(NamedTuple):
     missing: Array  # (most gaps): which features those are
     factors: Array  # (K or 1, a lower triangle and the correction to the score)
     matrices: Array  # (2, a lower triangle)
-    vectors: Array  # (4, more than D)
+    vectors: Array  # (4, more than D): named by each function that uses them
     masses: Array  # (K): the weighted responsibility since the gaps last changed
     scores: Array
     live: Array
@@ -107,7 +107,7 @@ def _factor_gaps(marginals: Marginals, n_gaps: int, work: _Work) -> None:
 
 
 @inlined
-def _own(marginals: Marginals, k: int) -> int:
+def _precision_of(marginals: Marginals, k: int) -> int:
     """Which of the precisions is component k's."""
     return min(k, len(marginals.precisions) - 1)
 
@@ -123,11 +123,9 @@ def _add_at_gaps(values: Array, n_gaps: int, missing: Array, strip: Array) -> No
 def _fill_and_score(
     strip: Array, marginals: Marginals, k: int, n_gaps: int, work: _Work, filled: Array
 ) -> Vector:
-    components, matrix = marginals.components, work.factors[_own(marginals, k)]
+    components, matrix = marginals.components, work.factors[_precision_of(marginals, k)]
     mean = components.means[k]
-    errors = work.vectors[0]
-    pulls = work.vectors[1]
-    steps = work.vectors[2]
+    errors, pulls, steps = work.vectors[0], work.vectors[1], work.vectors[2]
     for j in range(len(mean)):
         x = load(strip, j)
         store(filled, j, where(x == x, x, mean[j]))
@@ -139,7 +137,7 @@ def _fill_and_score(
     else:
         for j in range(len(mean)):
             store(errors, j, mean[j] - load(filled, j))
-        multiply(errors, marginals.blocks[_own(marginals, k)], pulls)
+        multiply(errors, marginals.blocks[_precision_of(marginals, k)], pulls)
         for i in range(n_gaps):
             for lane in range(strip.shape[1]):
                 steps[i, lane] = pulls[work.missing[i, lane], lane]
@@ -197,7 +195,7 @@ def _add_noise(
             deviation = load(work.gaps, j) * math.sqrt(marginals.precisions[k, 0, j])
             store(filled, j, fma(load(noise, j), deviation, load(filled, j)))
     else:
-        back_substitute(work.factors[_own(marginals, k)], n_gaps, noise)
+        back_substitute(work.factors[_precision_of(marginals, k)], n_gaps, noise)
         _add_at_gaps(noise, n_gaps, work.missing, filled)
 
 
@@ -209,7 +207,7 @@ def _find_variances(marginals: Marginals, k: int, n_gaps: int, work: _Work, foun
         for j in range(n_features):
             store(found, j, load(work.gaps, j) * marginals.precisions[k, 0, j])
     else:
-        _find_covariance(work.factors[_own(marginals, k)], n_gaps, work)
+        _find_covariance(work.factors[_precision_of(marginals, k)], n_gaps, work)
         for i in range(n_gaps):
             store(work.vectors[2], i, load(work.matrices[1], at(i, i)))
         _add_at_gaps(work.vectors[2], n_gaps, work.missing, found)
@@ -263,24 +261,20 @@ def _gap_pass(
     origins: Array,
     kind: int,
     tile_strips: int,
-    scratch: tuple[Array, ...],
+    scratch: tuple[_Work, Claims, Array, Array],
     sums: tuple[Array, Sums, Array],
     outputs: Outputs,
     fills: Fills,
 ) -> None:
-    t, components = slab.thread, marginals.components
-    work = _Work(
-        scratch[0][t], scratch[1][t], scratch[2][t], scratch[3][t],
-        scratch[4][t], scratch[5][t], scratch[6][t], scratch[7][t],
-    )  # fmt: skip
-    claims = Claims(scratch[8][t], scratch[9][t], scratch[10][t])
-    panels = scratch[11][t]
-    tile = scratch[12][t]
+    (work, claims, panels, tile), components = (
+        thread_part(scratch, slab.thread),
+        marginals.components,
+    )
     (n_components, n_features), lanes = components.means.shape, weights.shape[1]
     objectives, moments, corrections = sums[0], sums[1], sums[2][slab.number]
-    claims.lengths.fill(0)
+    claims.lengths[:n_components].fill(0)
     clear(work.masses, n_components)
-    n_gaps = 0
+    n_gaps, objective = 0, 0.0
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) % tile_strips
         strip, filled = rows.packed[fetch(rows, s, 0, slab)], tile[slot * n_components :]
@@ -296,7 +290,7 @@ def _gap_pass(
                 work.scores, components, work.live, work.vectors[0], s * lanes, outputs
             )
             if any_lane(best == -np.inf):
-                objectives[slab.number] = -np.inf
+                objective = -np.inf
             if len(fills.values):
                 n_live, scale, _ = softmax(work.scores, components.cutoffs, work.live)
                 normalise(work.scores, n_components, work.live[:n_live], scale)
@@ -306,18 +300,18 @@ def _gap_pass(
         clear(work.scores, n_components if marginals.is_even else 0)
         n_live, scale, evidence = softmax(work.scores, components.cutoffs, work.live)
         weight = load(weights, s)
-        objectives[slab.number] += total(weight * (evidence + components.offset))
+        objective += total(weight * (evidence + components.offset))
         for index in range(n_live):
             k = int(np.intp(work.live[index]))
             place = (slot * n_components + k) * tile.shape[1] * PARTS
-            own = _own(marginals, k)
+            which = _precision_of(marginals, k)
             claim(work.scores, work.live[index : index + 1], weight * scale, place, claims)
-            store(
-                work.masses, own, fma(load(work.scores, k), weight * scale, load(work.masses, own))
-            )
+            share = load(work.scores, k) * weight * scale
+            store(work.masses, which, load(work.masses, which) + share)
         if slot == 0:
             add_moments(tile, claims, origins, kind, panels, moments, slab.number)
     _add_corrections(marginals, n_gaps, work, corrections)
+    objectives[slab.number] = objective
 
 
 def gap_pass(
@@ -356,28 +350,21 @@ def gap_pass(
     tile = int(
         np.clip(2**19 // (n_components * height * strip_bytes), 1, TILE_STRIPS if is_fit else 1)
     )
-    numbers = TILE_REGISTERS * lanes // PARTS
-    scratch = (
-        schedule.scratch((1 + n_features, lanes), dtype),
-        np.empty((schedule.n_threads, n_listed and n_listed + 16, lanes), np.uintp),
-        *(
-            schedule.scratch((*shape, lanes), dtype)
-            for shape in (
-                (n_factors, triangle + 1),
-                (2, triangle + 1),
-                (4, height),
-                (n_components,),
-                (n_components,),
-            )
-        ),
-        schedule.scratch((n_components,), np.uintp),
-        schedule.scratch((n_components,), np.uintp),
-        schedule.scratch((n_components, TILE_REGISTERS), np.intp),
-        schedule.scratch((n_components, numbers), dtype),
-        schedule.scratch((height // BLOCK + 1 if kind >= PRODUCTS else 0, numbers * BLOCK), dtype),
-        schedule.scratch((tile * n_components, height, lanes), dtype),
+    room = _Work(
+        gaps=schedule.scratch((1 + n_features, lanes), dtype),
+        missing=np.empty((schedule.n_threads, n_listed and n_listed + 16, lanes), np.uintp),
+        factors=schedule.scratch((n_factors, triangle + 1, lanes), dtype),
+        matrices=schedule.scratch((2, triangle + 1, lanes), dtype),
+        vectors=schedule.scratch((4, height, lanes), dtype),
+        masses=schedule.scratch((n_components, lanes), dtype),
+        scores=schedule.scratch((n_components, lanes), dtype),
+        live=schedule.scratch((n_components,), np.uintp),
     )
-    scratch[-1][:, :, n_features] = 0  # feature D is added to, and must not hold a subnormal
+    filled = schedule.scratch((tile * n_components, height, lanes), dtype)
+    filled[:, : tile * n_components, n_features] = 0  # it is added to, and must not be subnormal
+    n_panels = height // BLOCK + 1 if kind >= PRODUCTS else 0
+    panels = panel_room(schedule, (n_panels,), BLOCK, tile, dtype)
+    scratch = room, Claims.room(schedule, n_components, tile, dtype), panels, filled
     sums = (
         schedule.accumulators(),
         moment_sums(schedule, n_components * is_fit, n_features, kind),

@@ -10,7 +10,7 @@ from fastem._kernels.processor import strip_rows
 from fastem._kernels.scores import TRIANGULAR, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, maximum, where
 from fastem._kernels.softmax import normalise, softmax
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array, DType, Vector
 
 
@@ -63,8 +63,7 @@ def _scoring_pass(
     outputs: Outputs,
     flags: Array,
 ) -> None:
-    strip, spare = scratch[0][slab.thread], scratch[1][slab.thread]
-    scores, live = scratch[2][slab.thread], scratch[3][slab.thread]
+    strip, spare, scores, live = thread_part(scratch, slab.thread)
     favourite, lanes = 0, strip.shape[1]
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         read_strip(batch, start, strip)

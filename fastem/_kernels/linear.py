@@ -23,8 +23,6 @@ from fastem._kernels.simd import (
 from fastem._typing import Array, Vector
 
 TILE_STRIPS = 32 // PARTS
-# One register more than a tile, so that different lists fall in different cache sets.
-TILE_REGISTERS = TILE_STRIPS * PARTS + 1
 
 # What `add_cross` makes of a feature x, and of NaN.
 CENTRED = 0  # x − mean, for rows without gaps

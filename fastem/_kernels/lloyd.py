@@ -19,7 +19,7 @@ from fastem._kernels.simd import (
     store,
     total,
 )
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array
 
 _SUM_LANES = REGISTER_BYTES // 8
@@ -43,9 +43,7 @@ class Tally(NamedTuple):
     is_depleted: bool  # a cluster has lost so much weight that its mean is mostly rounding
 
 
-class Scratch(NamedTuple):
-    """Each has a first axis for the thread."""
-
+class _Work(NamedTuple):
     listed: Array  # (K,): the centres that are measured
     distances: Array  # (K, lanes)
     ranks: Array  # (3, lanes)
@@ -104,14 +102,13 @@ def _lloyd_pass(
     resets: Array,
     ledger: Ledger,
     memory: Memory,
-    scratch: Scratch,
+    scratch: _Work,
     tallies: Array,
     gains: Array,
 ) -> None:
-    thread, centres, slack = slab.thread, ledger.centres, rounding_slack(ledger.centres)
-    listed, distances = scratch.listed[thread], scratch.distances[thread]
-    ranks, gaps, rows = scratch.ranks[thread], scratch.gaps[thread], scratch.rows[thread]
-    own_gains, drifts = scratch.gains[thread, : len(centres)], ledger.drifts
+    listed, distances, ranks, gaps, rows, own_gains = thread_part(scratch, slab.thread)
+    centres, drifts, slack = ledger.centres, ledger.drifts, rounding_slack(ledger.centres)
+    own_gains = own_gains[: len(centres)]
     own_gains.fill(0)
     inertia, n_moved, n_measured = 0.0, 0, 0
     for s in range(slab.start, slab.stop):
@@ -197,7 +194,7 @@ class LloydPass:
         )
         work = n_strips * lanes * (n_centres * (n_features + 4) // 2 + n_features * MOVE_WORK)
         self._schedule = schedule = Schedule(n_strips, work, 8 * n_centres * width, strips.nbytes)
-        self._scratch = Scratch(
+        self._scratch = _Work(
             schedule.scratch((n_centres,), np.uintp),
             schedule.scratch((n_centres, lanes), dtype),
             schedule.scratch((3, lanes), dtype),

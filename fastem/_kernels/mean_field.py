@@ -20,8 +20,10 @@ import numpy as np
 from fastem._kernels.compiler import inlined, micro_kernel
 from fastem._kernels.elementary import log
 from fastem._kernels.lanewise import at, either, factor, invert, solve
+from fastem._kernels.processor import strip_rows
 from fastem._kernels.simd import any_lane, fill, fma, load, maximum, store, total, where
 from fastem._kernels.softmax import normalise, softmax
+from fastem._kernels.threads import Schedule
 from fastem._typing import Array, Vector
 
 _MOST_SWEEPS = 30
@@ -47,6 +49,15 @@ class Field(NamedTuple):
     vectors: Array
     tables: Array
     live: Array
+
+    @classmethod
+    def room(cls, schedule: Schedule, n_sources: int, n_states: int) -> "Field":
+        def vectors(*shape: int) -> Array:
+            return schedule.scratch((*shape, strip_rows(np.float64)), np.float64)
+
+        matrices = (vectors(at(n_sources, 0)) for _ in range(3))
+        tables = vectors(10, n_sources), vectors(5, n_sources * n_states)
+        return cls._make((*matrices, *tables, schedule.scratch((n_states,), np.uintp)))
 
 
 # Rows of `vectors`. The last four are variances of δ and ε, over χ[j, j]² and T[j, j]².

@@ -16,13 +16,14 @@ from fastem._kernels.moments import (
     add_moments,
     block_layout,
     claim,
+    panel_room,
 )
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch, no_rows, read_strip
 from fastem._kernels.processor import BLOCK, HAS_32_REGISTERS, PARTS
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components, score, spare_rows
 from fastem._kernels.simd import any_lane, fill, load, maximum, store, total, where
 from fastem._kernels.softmax import exponentiate, log_sum_exp, normaliser
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array
 
 
@@ -62,18 +63,14 @@ def _mixture_pass(
     components: Components,
     origins: Array,
     kind: int,
-    scratch: tuple[Array, ...],
+    scratch: tuple[Array, Array, Array, Claims, Array],
     objectives: Array,
     sums: Sums,
 ) -> None:
-    thread = slab.thread
-    spare, scores, live = scratch[0][thread], scratch[1][thread], scratch[2][thread]
-    claims = Claims(scratch[3][thread], scratch[4][thread], scratch[5][thread])
-    panels, strips = scratch[6][thread], rows.packed
-    favourite, objective = 0, 0.0
+    spare, scores, live, claims, panels = thread_part(scratch, slab.thread)
+    strips, favourite, objective = rows.packed, 0, 0.0
     n_pooled, bests, masses = 0, fill(scores, 0), fill(scores, 1)
-    for k in range(len(origins)):
-        claims.lengths[k] = 0
+    claims.lengths[: len(origins)].fill(0)
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) & (_tile_strips(kind) - 1)
         at = fetch(rows, s, slot, slab)
@@ -123,30 +120,26 @@ def mixture_pass(
         cutoffs = np.full(n_components, -1, dtype)
         components = Components(DIAGONAL, 0.0, cutoffs, origins, origins[None], origins[0], cutoffs)
 
-    n_blocks = -(-n_features // BLOCK)
-    n_panels = 0 if kind < PRODUCTS else n_blocks + 1
+    n_panels = 0 if kind < PRODUCTS else -(-n_features // BLOCK) + 1
     n_seconds = 1 if kind == POOLED_PRODUCTS else n_components
     second_size = _second_size(n_features, kind)
     work = n_strips * lanes * n_components * (2 * second_size + 60)
     sums_size = n_components * n_features + n_seconds * second_size
     schedule = Schedule(n_strips, work, 8 * sums_size, weights.nbytes * n_features)
 
-    # One register more than a tile, so that the components' lists fall in different cache sets.
-    registers, register = _tile_strips(kind) * PARTS + 1, lanes // PARTS
+    tile = _tile_strips(kind)
     scratch = (
         schedule.scratch((spare_rows(components), lanes), dtype),
         schedule.scratch((n_components, lanes), dtype),
         schedule.scratch((n_components,), np.uintp),
-        schedule.scratch((n_components,), np.uintp),
-        schedule.scratch((n_components, registers), np.intp),
-        schedule.scratch((n_components, registers * register), dtype),
-        schedule.scratch((n_panels, registers * BLOCK * register), dtype),
+        Claims.room(schedule, n_components, tile, dtype),
+        panel_room(schedule, (n_panels,), BLOCK, tile, dtype),
     )
     sums = moment_sums(schedule, n_components, n_features, kind)
     objectives = np.empty(schedule.n_slabs)
     schedule.run(
         _mixture_pass,
-        as_strips(strips, dtype, schedule, _tile_strips(kind)),
+        as_strips(strips, dtype, schedule, tile),
         weights,
         labels,
         table,

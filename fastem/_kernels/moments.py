@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastem._kernels.compiler import Compiled, inlined, micro_kernel
-from fastem._kernels.processor import BLOCK, HAS_32_REGISTERS, PARTS
+from fastem._kernels.processor import BLOCK, HAS_32_REGISTERS, PARTS, REGISTER_BYTES
 from fastem._kernels.simd import (
     add_totals,
     fill,
@@ -23,7 +23,8 @@ from fastem._kernels.simd import (
     store,
     total,
 )
-from fastem._typing import Array, Vector
+from fastem._kernels.threads import Schedule
+from fastem._typing import Array, DType, Vector
 
 # Which second moments are summed.
 DISTANCES = 0  # none from the rows: only what `add_distances` takes from isotropic scoring
@@ -61,6 +62,28 @@ class Claims(NamedTuple):
     lengths: Array  # (K,)
     places: Array  # (K, registers): where the register's first feature is among the strips
     weights: Array  # (K, registers × lanes): responsibility times the row's weight
+
+    @classmethod
+    def room(cls, schedule: Schedule, n_components: int, n_strips: int, dtype: DType) -> "Claims":
+        """Scratch for tiles of `n_strips`."""
+        return cls(
+            schedule.scratch((n_components,), np.uintp),
+            schedule.scratch((n_components, _list_length(n_strips)), np.intp),
+            panel_room(schedule, (n_components,), 1, n_strips, dtype),
+        )
+
+
+def panel_room(
+    schedule: Schedule, shape: tuple[int, ...], width: int, n_strips: int, dtype: DType
+) -> Array:
+    """Scratch for panels, each of which has `width` registers for every one in a tile."""
+    return schedule.scratch(
+        (*shape, _list_length(n_strips) * width * REGISTER_BYTES // dtype.itemsize), dtype
+    )
+
+
+def _list_length(n_strips: int) -> int:
+    return n_strips * PARTS + 1  # the spare one puts different lists in different cache sets
 
 
 class _Share(NamedTuple):

@@ -9,7 +9,7 @@ from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, 
 from fastem._kernels.processor import WAYS, strip_rows
 from fastem._kernels.scores import four_from, share_of, squared_distances
 from fastem._kernels.simd import any_lane, fill, load, maximum, minimum, sqrt, store, where
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array, Vector
 
 
@@ -95,7 +95,7 @@ def _nearest_pass(
     scratch: tuple[Array, Array, Array],
     out: Neighbours,
 ) -> None:
-    strip, table, ranks = scratch[0][slab.thread], scratch[1][slab.thread], scratch[2][slab.thread]
+    strip, table, ranks = thread_part(scratch, slab.thread)
     lanes = strip.shape[1]
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         stop = start + read_strip(batch, start, strip)

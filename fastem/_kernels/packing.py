@@ -175,6 +175,7 @@ def sort_places(labels: Array, places: Array) -> None:
     """A stable counting sort of the rows whose place is not negative."""
     labels, n_labels = labels.astype(np.int32, copy=False), int(labels.max()) + 1
     schedule = Schedule(len(labels), len(labels) * 4 * MOVE_WORK, 8 * n_labels, labels.nbytes)
+    n_labels += 32  # that no row has, to keep threads' counts off each other's cache lines
     counts = np.zeros((schedule.n_slabs, n_labels), np.intp)
     schedule.run(_count_labels, labels, places, counts)
     ends = counts.T.cumsum().reshape(n_labels, -1).T

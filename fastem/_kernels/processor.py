@@ -40,5 +40,5 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """An uninitialised array that starts on a cache line, so that no load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(size + _LINE_BYTES, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # `buffer.ctypes` is slow
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))  # `.ctypes` is slow
     return np.ndarray(shape, dtype, buffer, -address % _LINE_BYTES)

@@ -15,7 +15,7 @@ from fastem._kernels.linear import add_block, product, whole_blocks
 from fastem._kernels.packing import MOVE_WORK
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.simd import fill, fma, load, sqrt, store
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array, Vector
 
 # Taylor's series in x², highest power first, to the last bit for |x| ≤ π/4.
@@ -92,8 +92,7 @@ def _draw(
     slab: Slab, seed: int, recipe: Recipe, scratch: tuple[Array, ...], out: Array, labels: Array
 ) -> None:
     """Rows wait until their component has a whole strip of them."""
-    noise, table = scratch[0][slab.thread], scratch[1][slab.thread]
-    waiting, lengths = scratch[2][slab.thread], scratch[3][slab.thread]
+    noise, table, waiting, lengths = thread_part(scratch, slab.thread)
     key, thresholds = np.uint64(seed), recipe.thresholds
     row_step = (recipe.loadings.shape[2] + recipe.deviations.shape[1] + 1) // 2 * 2 + 1
     for row in range(slab.start, slab.stop):

@@ -15,7 +15,6 @@ from fastem._kernels.linear import (
     FILLED,
     SEEN,
     SQUARED,
-    TILE_REGISTERS,
     TILE_STRIPS,
     Findings,
     Subspaces,
@@ -29,12 +28,12 @@ from fastem._kernels.linear import (
     whole_blocks,
 )
 from fastem._kernels.mean_field import Field, SourceMixtures
-from fastem._kernels.moments import Claims, claim
+from fastem._kernels.moments import Claims, claim, panel_room
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch
 from fastem._kernels.processor import BLOCK, PARTS
 from fastem._kernels.simd import fill, fma, load, store, total, where
 from fastem._kernels.softmax import softmax
-from fastem._kernels.threads import SLAB_WORK, Schedule, Slab
+from fastem._kernels.threads import SLAB_WORK, Schedule, Slab, thread_part
 from fastem._typing import Array, Vector
 
 
@@ -59,15 +58,23 @@ class SourceSums(NamedTuple):
 
 
 class _Work(NamedTuple):
-    features: Array  # (2, D): z, and 1 where it was seen
-    pulls: Array  # (C, q)
-    curvatures: Array  # (C, a lower triangle and the noise's log normaliser)
-    matrices: Array  # (2, a lower triangle)
-    vectors: Array  # (2, q): a posterior mean, and the same less the prior's
-    columns: Array
+    """Some arrays hold two things, since each array makes calls of a micro-kernel dearer."""
+
+    features: Array  # (2, D)
+    pulls: Array  # (C, q): h
+    curvatures: Array  # (C, J as a lower triangle and the noise's log normaliser)
+    matrices: Array  # (2, a lower triangle), of one state's posterior
+    vectors: Array  # (2, q), likewise
+    columns: Array  # (2, columns)
     scores: Array
-    totals: Array
-    live: Array
+    totals: Array  # of the responsibilities, for each subspace or each entry of the probabilities
+    live: Array  # with a spare place at the end
+
+
+_CENTRED, _IS_SEEN = range(2)  # of `features`
+_FACTOR, _COVARIANCE = range(2)  # of `matrices`
+_MEAN, _SHIFT = range(2)  # of `vectors`. The shift is from the prior's mean.
+_OF_SUBSPACE, _OF_STATE = range(2)  # of `columns`
 
 
 @micro_kernel
@@ -76,10 +83,10 @@ def _observe(strip: Array, subspaces: Subspaces, c: int, outers: Array, work: _W
     mean = subspaces.means[c]
     for j in range(len(mean)):
         x = load(strip, j)
-        store(work.features[0], j, where(x == x, x - mean[j], 0))
-        store(work.features[1], j, where(x == x, fill(x, 1), 0))
-    multiply(work.features[0], subspaces.gains[c], work.pulls[c])
-    multiply(work.features[1], outers, work.curvatures[c])
+        store(work.features[_CENTRED], j, where(x == x, x - mean[j], 0))
+        store(work.features[_IS_SEEN], j, where(x == x, fill(x, 1), 0))
+    multiply(work.features[_CENTRED], subspaces.gains[c], work.pulls[c])
+    multiply(work.features[_IS_SEEN], outers, work.curvatures[c])
 
 
 @inlined
@@ -88,14 +95,14 @@ def _log_likelihood(
 ) -> Vector:
     """log p(x | s) at the posterior mean."""
     normaliser = load(work.curvatures[c], at(n_sources, 0))
-    return fma(misfit(strip, subspaces, c, work.vectors[0]), -0.5, normaliser)
+    return fma(misfit(strip, subspaces, c, work.vectors[_MEAN]), -0.5, normaliser)
 
 
 @micro_kernel
 def _condition(priors: Priors, c: int, k: int, work: _Work) -> Vector:
     """Find state k's posterior mean and factor its precision. Return its score less log p(x|s)."""
     prior_mean, precision, curvature = priors.means[k], priors.precisions[k], work.curvatures[c]
-    n_sources, matrix, shift = len(prior_mean), work.matrices[0], work.vectors[1]
+    n_sources, matrix, shift = len(prior_mean), work.matrices[_FACTOR], work.vectors[_SHIFT]
     for entry in range(len(precision)):
         store(matrix, entry, load(curvature, entry) + precision[entry])
     for i in range(n_sources):
@@ -110,7 +117,7 @@ def _condition(priors: Priors, c: int, k: int, work: _Work) -> Vector:
         for j in range(i):
             row = fma(load(shift, j), precision[at(i, j)], row)
         found -= row * load(shift, i)
-        store(work.vectors[0], i, load(shift, i) + prior_mean[i])
+        store(work.vectors[_MEAN], i, load(shift, i) + prior_mean[i])
     return found
 
 
@@ -135,21 +142,22 @@ def _add_columns(
 
 @micro_kernel
 def _tally_state(priors: Priors, c: int, k: int, weight: Vector, work: _Work, sums: Array) -> None:
-    n_sources, spread, own = priors.means.shape[1], work.matrices[1], work.columns[1]
+    n_sources, spread = priors.means.shape[1], work.matrices[_COVARIANCE]
+    about_prior = work.columns[_OF_STATE]
     _condition(priors, c, k, work)  # again, since keeping every state's could take much room
-    invert(work.matrices[0], n_sources, spread)
-    _add_columns(weight, work.vectors[0], n_sources, spread, work.columns[0])
-    clear(own, len(sums))
-    _add_columns(weight, work.vectors[1], n_sources, spread, own)
+    invert(work.matrices[_FACTOR], n_sources, spread)
+    _add_columns(weight, work.vectors[_MEAN], n_sources, spread, work.columns[_OF_SUBSPACE])
+    clear(about_prior, len(sums))
+    _add_columns(weight, work.vectors[_SHIFT], n_sources, spread, about_prior)
     for entry in range(len(sums)):
-        sums[entry] += total(load(own, entry))
+        sums[entry] += total(load(about_prior, entry))
 
 
 @micro_kernel
 def _enter(c: int, place: int, work: _Work, claims: Claims, panels: Array) -> None:
     """List the strip at `place`, with its columns, for subspace c's regression."""
-    lay_columns(work.columns[0], work.columns.shape[1], claims, c, panels)
-    store(work.totals, c, load(work.columns[0], 0))
+    lay_columns(work.columns[_OF_SUBSPACE], work.columns.shape[1], claims, c, panels)
+    store(work.totals, c, load(work.columns[_OF_SUBSPACE], 0))
     work.live[-1] = c
     claim(work.totals, work.live[-1:], fill(work.totals, 1), place, claims)
 
@@ -158,8 +166,8 @@ def _enter(c: int, place: int, work: _Work, claims: Claims, panels: Array) -> No
 def _report_states(
     priors: Priors, n_each: int, n_live: int, scale: Vector, work: _Work, out: Findings
 ) -> None:
-    """Leave the findings in `work.columns[0]` and `work.totals`."""
-    n_sources, sources = priors.means.shape[1], work.columns[0]
+    """Leave the findings in `work.columns[_OF_SUBSPACE]` and `work.totals`."""
+    n_sources, sources = priors.means.shape[1], work.columns[_OF_SUBSPACE]
     clear(sources, n_sources)
     clear(work.totals, out.probabilities.shape[1])
     for k in work.live[:n_live]:
@@ -169,7 +177,7 @@ def _report_states(
         if len(out.sources):
             _condition(priors, np.intp(k) // n_each, np.intp(k), work)
             for i in range(n_sources):
-                store(sources, i, fma(share, load(work.vectors[0], i), load(sources, i)))
+                store(sources, i, fma(share, load(work.vectors[_MEAN], i), load(sources, i)))
 
 
 @kernel
@@ -182,25 +190,18 @@ def _source_pass(
     has_gaps: bool,
     priors: Priors | None,
     mixtures: SourceMixtures | None,
-    scratch: tuple[Array, ...],
+    scratch: tuple[_Work, Field, Claims, Array],
     sums: tuple[Array, ...],
     out: Findings,
 ) -> None:
-    t, strips, is_fit = slab.thread, rows.packed, len(weights) > 0
-    work = _Work(
-        scratch[0][t], scratch[1][t], scratch[2][t], scratch[3][t], scratch[4][t],
-        scratch[5][t], scratch[6][t], scratch[7][t], scratch[8][t],
-    )  # fmt: skip
-    claims, panels = Claims(scratch[9][t], scratch[10][t], scratch[11][t]), scratch[12][t]
-    matrices = work.matrices
-    field = Field(
-        matrices[0], matrices[1], matrices[2], work.vectors[2:], scratch[13][t], work.live
-    )
-    objectives, of_states = sums[0], sums[1][slab.number]
+    work, field, claims, panels = thread_part(scratch, slab.thread)
+    objectives, of_states, squares, cross, of_features = sums
+    strips, is_fit, objective = rows.packed, len(weights) > 0, 0.0
+    columns, means, spare = work.columns[_OF_SUBSPACE], work.vectors[_MEAN], work.vectors[_SHIFT]
     n_subspaces = len(subspaces.means)
     n_sources = out.sources.shape[1]
     n_columns = work.columns.shape[1]
-    claims.lengths.fill(0)
+    claims.lengths[:n_subspaces].fill(0)
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
         strip_number = fetch(rows, s, slot, slab)
@@ -220,40 +221,41 @@ def _source_pass(
             n_live, scale, evidence = softmax(work.scores, priors.cutoffs, work.live)
             if not is_fit:
                 _report_states(priors, n_each, n_live, scale, work, out)
-                report(evidence, work.columns[0], work.totals, work.vectors[1], s, out)
+                report(evidence, columns, work.totals, spare, s, out)
                 continue
-            clear(work.columns[0], n_columns)
+            clear(columns, n_columns)
             for index in range(n_live):
                 k = int(np.intp(work.live[index]))
                 c, share = k // n_each, load(work.scores, k) * scale * weight
-                _tally_state(priors, c, k, share, work, of_states[k])
+                _tally_state(priors, c, k, share, work, of_states[slab.number, k])
                 if index == n_live - 1 or np.intp(work.live[index + 1]) // n_each != c:
                     _enter(c, place, work, claims, panels)
-                    clear(work.columns[0], n_columns)
+                    clear(columns, n_columns)
 
         if mixtures is not None:
             if is_new:
                 mean_field.prepare(work.curvatures[0], mixtures, field)
-            evidence = mean_field.infer(work.pulls[0], mixtures, field, work.vectors[0])
+            evidence = mean_field.infer(work.pulls[0], mixtures, field, means)
             evidence += _log_likelihood(strip, subspaces, 0, n_sources, work)
             if not is_fit:
                 shares = field.tables[mean_field.SHARES]
-                report(evidence, work.vectors[0], shares, work.vectors[1], s, out)
+                report(evidence, means, shares, spare, s, out)
                 continue
-            mean_field.tally(weight, mixtures, field, of_states)
-            clear(work.columns[0], n_columns)
-            _add_columns(weight, work.vectors[0], n_sources, field.root[:0], work.columns[0])
+            mean_field.tally(weight, mixtures, field, of_states[slab.number])
+            clear(columns, n_columns)
+            _add_columns(weight, means, n_sources, field.root[:0], columns)
             if has_gaps or s == slab.stop - 1:
-                mean_field.add_covariance(field, n_sources, work.columns[0, 1 + n_sources :])
+                mean_field.add_covariance(field, n_sources, columns[1 + n_sources :])
             _enter(0, place, work, claims, panels)
 
-        objectives[slab.number] += total(weight * evidence)
+        objective += total(weight * evidence)
         for c in range(n_subspaces if slot == 0 else 0):
             places, mean = claims.places[c, : claims.lengths[c]], subspaces.means[c]
-            add_cross(strips, places, mean, SQUARED, panels[c], sums[2][slab.number, c], 0)
-            add_cross(strips, places, mean, FILLED, panels[c], sums[3][slab.number, c], 0)
-            add_cross(strips, places, mean, SEEN, panels[c], sums[4][slab.number, c], 0)
+            add_cross(strips, places, mean, SQUARED, panels[c], squares[slab.number, c], 0)
+            add_cross(strips, places, mean, FILLED, panels[c], cross[slab.number, c], 0)
+            add_cross(strips, places, mean, SEEN, panels[c], of_features[slab.number, c], 0)
             claims.lengths[c] = 0
+    objectives[slab.number] = objective
 
 
 def source_pass(
@@ -287,26 +289,25 @@ def source_pass(
         work = min(work, n_strips / n_sources * SLAB_WORK / 2)
     schedule = Schedule(n_strips, work, 8 * size * is_fit or 1, 8 * n_strips * lanes * n_features)
 
-    tile, registers = (TILE_STRIPS, TILE_REGISTERS) if is_fit else (1, 1)
-    numbers = registers * lanes // PARTS
-    vectors = (
-        (2, n_features),
-        (n_subspaces, whole_blocks(n_sources)),
-        (n_subspaces, whole_blocks(n_products + 1)),
-        (3, n_products),
-        (12, n_sources),
-        (2, whole_blocks(n_columns)),
-        states[:1],
-        (max(n_subspaces, out.probabilities.shape[1]),),
-    )
+    def vectors(*shape: int) -> Array:
+        return schedule.scratch((*shape, lanes), dtype)
+
+    tile, width = TILE_STRIPS if is_fit else 1, whole_blocks(n_columns)
     scratch = (
-        *(schedule.scratch((*shape, lanes), dtype) for shape in vectors),
-        schedule.scratch((states[0] + 1,), np.uintp),
-        schedule.scratch((n_subspaces,), np.uintp),
-        schedule.scratch((n_subspaces, registers), np.intp),
-        schedule.scratch((n_subspaces, numbers), dtype),
-        schedule.scratch((n_subspaces, whole_blocks(n_columns) // PARTS, numbers * PARTS), dtype),
-        schedule.scratch((5, 1 if is_exact else states[0], lanes), dtype),
+        _Work(
+            features=vectors(2, n_features),
+            pulls=vectors(n_subspaces, whole_blocks(n_sources)),
+            curvatures=vectors(n_subspaces, whole_blocks(n_products + 1)),
+            matrices=vectors(2, n_products),
+            vectors=vectors(2, n_sources),
+            columns=vectors(2, width),
+            scores=vectors(states[0]),
+            totals=vectors(max(n_subspaces, out.probabilities.shape[1])),
+            live=schedule.scratch((states[0] + 1,), np.uintp),
+        ),
+        Field.room(schedule, *((1, 1) if is_exact else sources.means.shape)),
+        Claims.room(schedule, n_subspaces, tile, dtype),
+        panel_room(schedule, (n_subspaces, width // PARTS), PARTS, tile, dtype),
     )
     sums = (
         schedule.accumulators(),
@@ -320,10 +321,11 @@ def source_pass(
     )
     if not is_fit:
         return None
+    objectives, of_states, squares, cross, of_features = sums
     return SourceSums(
-        float(sums[0].sum()),
-        sums[1].sum(axis=0),
-        by_feature(sums[2], n_features, 1)[..., 0],
-        by_feature(sums[3], n_features, 1 + n_sources),
-        by_feature(sums[4], n_features if has_gaps else 1, n_columns),
+        float(objectives.sum()),
+        of_states.sum(axis=0),
+        by_feature(squares, n_features, 1)[..., 0],
+        by_feature(cross, n_features, 1 + n_sources),
+        by_feature(of_features, n_features if has_gaps else 1, n_columns),
     )

@@ -9,7 +9,7 @@ from fastem._kernels.packing import Batch, read_strip, write_column
 from fastem._kernels.scores import DIAGONAL, Components, score
 from fastem._kernels.simd import fill, load, store, where
 from fastem._kernels.softmax import softmax
-from fastem._kernels.threads import Slab
+from fastem._kernels.threads import Slab, thread_part
 from fastem._typing import Array, Vector
 
 
@@ -28,8 +28,7 @@ def _student_pass(
     scratch: tuple[Array, ...],
     out: Array,
 ) -> None:
-    strip, spare = scratch[0][slab.thread], scratch[1][slab.thread]
-    scores, live = scratch[2][slab.thread], scratch[3][slab.thread]
+    strip, spare, scores, live = thread_part(scratch, slab.thread)
     constants, tails, shrink, cutoffs = terms[0], terms[1], terms[2], terms[3]
     lanes = strip.shape[1]
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):

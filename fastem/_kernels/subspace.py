@@ -11,7 +11,6 @@ import numpy as np
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.linear import (
     CENTRED,
-    TILE_REGISTERS,
     TILE_STRIPS,
     Findings,
     Subspaces,
@@ -33,13 +32,14 @@ from fastem._kernels.moments import (
     Sums,
     add_moments,
     claim,
+    panel_room,
 )
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch
 from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES
 from fastem._kernels.scores import Components, score_triangular, select, share_of
 from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store, total
 from fastem._kernels.softmax import softmax
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array, Vector
 
 
@@ -54,6 +54,19 @@ class States(NamedTuple):
     # is at least ‖z‖² − ‖screenᵀ y‖² from it, where z and y are summed over the features so far.
     stages: Array  # from 0 to D
     screens: Array  # (C, stages − 2, q, q) `in_blocks`
+
+
+class _Work(NamedTuple):
+    ys: Array  # (tile × C, q in whole blocks, lanes)
+    spare: Array
+    sources: Array  # (q in whole blocks, lanes): the posterior mean, times the weight in a fit
+    scores: Array
+    live: Array  # with a spare place at the end
+    totals: Array  # of the responsibilities, for each subspace or each entry of the probabilities
+    by_state: Claims
+    by_subspace: Claims
+    product_panels: Array
+    source_panels: Array
 
 
 class SubspaceSums(NamedTuple):
@@ -166,22 +179,19 @@ def _subspace_pass(
     weights: Array,
     subspaces: Subspaces,
     states: States,
-    scratch: tuple[Array, ...],
+    scratch: _Work,
     sums: tuple[Array, Sums, Sums, Array],
     out: Findings,
 ) -> None:
-    thread, strips, densities = slab.thread, rows.packed, states.densities
-    ys, spare, sources = scratch[0][thread], scratch[1][thread], scratch[2][thread]
-    scores, live, totals = scratch[3][thread], scratch[4][thread], scratch[5][thread]
-    by_state = Claims(scratch[6][thread], scratch[7][thread], scratch[8][thread])
-    by_subspace = Claims(scratch[9][thread], scratch[10][thread], scratch[11][thread])
-    product_panels, source_panels, only = scratch[12][thread], scratch[13][thread], live[-1:]
+    work, strips, densities = thread_part(scratch, slab.thread), rows.packed, states.densities
+    ys, spare, sources, scores, live, totals, by_state, by_subspace = work[:8]
+    only = live[-1:]
     objectives, of_states, of_features, cross = sums
     n_subspaces, n_padded = len(subspaces.means), ys.shape[1]
     n_each, is_fit = len(densities.means) // n_subspaces, len(weights) > 0
-    by_state.lengths.fill(0)
-    by_subspace.lengths.fill(0)
-    favourite, ahead = 0, 0 if rows.batch.n_rows else strips.strides[0]
+    by_state.lengths[: len(densities.means)].fill(0)
+    by_subspace.lengths[:n_subspaces].fill(0)
+    objective, favourite, ahead = 0.0, 0, 0 if rows.batch.n_rows else strips.strides[0]
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
         at = fetch(rows, s, slot, slab)
@@ -192,7 +202,7 @@ def _subspace_pass(
         n_live, scale, evidence = softmax(scores, densities.cutoffs, live)
         evidence += densities.offset
         if is_fit:
-            objectives[slab.number] += total(load(weights, s) * evidence)
+            objective += total(load(weights, s) * evidence)
             scale *= load(weights, s)
 
         stop = 0
@@ -208,7 +218,7 @@ def _subspace_pass(
             )
             if is_fit:
                 claim(scores, live[start:stop], scale, place * n_padded * PARTS, by_state)
-                lay_columns(sources, n_padded, by_subspace, c, source_panels)
+                lay_columns(sources, n_padded, by_subspace, c, work.source_panels)
                 only[0] = c
                 claim(totals, only, fill(totals, 1), at * strips.shape[1] * PARTS, by_subspace)
 
@@ -227,7 +237,7 @@ def _subspace_pass(
                         places,
                         mean,
                         CENTRED,
-                        source_panels[c],
+                        work.source_panels[c],
                         cross[slab.number, c],
                         ahead * TILE_STRIPS,
                     )
@@ -237,10 +247,11 @@ def _subspace_pass(
                     by_subspace if kind == SQUARES else by_state,
                     subspaces.means if kind == SQUARES else densities.means,
                     kind,
-                    product_panels,
+                    work.product_panels,
                     of_features if kind == SQUARES else of_states,
                     slab.number,
                 )
+    objectives[slab.number] = objective
 
 
 def subspace_pass(
@@ -260,22 +271,18 @@ def subspace_pass(
     work = n_strips * lanes * (2 * size + 60 * n_states)
     schedule = Schedule(n_strips, work, 8 * size * is_fit or 1, 8 * n_strips * lanes * n_features)
 
-    tile, registers = (TILE_STRIPS, TILE_REGISTERS) if is_fit else (1, 1)
-    numbers = registers * lanes // PARTS
-    scratch = (
+    tile = TILE_STRIPS if is_fit else 1
+    scratch = _Work(
         schedule.scratch((tile * n_subspaces, padded, lanes), dtype),
         schedule.scratch((padded, lanes), dtype),
         schedule.scratch((padded, lanes), dtype),
         schedule.scratch((n_states, lanes), dtype),
         schedule.scratch((n_states + 1,), np.uintp),
         schedule.scratch((max(n_subspaces, out.probabilities.shape[1]), lanes), dtype),
-        *(
-            schedule.scratch((count, *shape), kind)
-            for count in (n_states, n_subspaces)
-            for shape, kind in (((), np.uintp), ((registers,), np.intp), ((numbers,), dtype))
-        ),
-        schedule.scratch((padded // BLOCK + 1, numbers * BLOCK), dtype),
-        schedule.scratch((n_subspaces, padded // PARTS, numbers * PARTS), dtype),
+        Claims.room(schedule, n_states, tile, dtype),
+        Claims.room(schedule, n_subspaces, tile, dtype),
+        panel_room(schedule, (padded // BLOCK + 1,), BLOCK, tile, dtype),
+        panel_room(schedule, (n_subspaces, padded // PARTS), PARTS, tile, dtype),
     )
     summed = n_subspaces * is_fit
     of_states = moment_sums(schedule, n_states * is_fit, n_sources, PRODUCTS)

@@ -8,7 +8,7 @@ from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_column, 
 from fastem._kernels.processor import strip_rows
 from fastem._kernels.simd import fill, load, maximum, store, where
 from fastem._kernels.softmax import normalise, softmax
-from fastem._kernels.threads import Schedule, Slab
+from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array
 
 
@@ -22,7 +22,7 @@ def _tempered_pass(
     responsibilities: Array,
     evidence: Array,
 ) -> None:
-    scores, live = scratch[0][slab.thread], scratch[1][slab.thread]
+    scores, live = thread_part(scratch, slab.thread)
     n_components, lanes = table.n_features, scores.shape[1]
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         stop = start + read_strip(table, start, scores)

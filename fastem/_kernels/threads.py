@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import functools
 import math
+import operator
 import os
 import threading
 from collections.abc import Iterator
@@ -97,6 +98,29 @@ class Schedule:
     def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
         for number in range(self.n_slabs):
             worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
+
+
+@intrinsic
+def thread_part(_: Any, scratch: Any, thread: Any) -> Typed:
+    """One thread's part of each array from `Schedule.scratch`, in tuples nested as they were."""
+
+    def part_type(kind: Any) -> Any:
+        if isinstance(kind, types.Array):
+            return kind.copy(ndim=kind.ndim - 1)
+        parts = [part_type(each) for each in kind]
+        return types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        def part(kind: Any, value: Any) -> Any:
+            if isinstance(kind, types.Array):
+                index = context.get_function(operator.getitem, part_type(kind)(kind, types.uintp))
+                return index(builder, (value, values[1]))
+            parts = map(part, kind, cgutils.unpack_tuple(builder, value))
+            return context.make_tuple(builder, part_type(kind), list(parts))
+
+        return part(scratch, values[0])
+
+    return part_type(scratch)(scratch, types.uintp), emit
 
 
 @inlined
