@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fastem._data.arrays import float_type
 from fastem._data.dataset import Dataset, Summary
 from fastem._data.validation import check_mixing_weights
-from fastem._estimators.base import table_and_gaps
+from fastem._estimators.base import checked_table, table_and_gaps
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.linear import (
     CONSTRAINTS,
@@ -21,6 +21,7 @@ from fastem._estimators.linear import (
 )
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Result
+from fastem._models.gaps import FLOAT
 from fastem._models.linear_passes import affine
 from fastem._models.linear_starts import GaussianStart, SubspacesStart
 from fastem._models.posterior import Linear
@@ -28,6 +29,9 @@ from fastem._models.principal import factor_analysis, has_spread, ppca, spread_o
 from fastem._models.sources import SharedSources
 from fastem._models.starts import Split
 from fastem._typing import Array, Seed
+
+# Within these, a whole covariance scores rows sooner than the subspace does, and as accurately.
+_MOST_DENSE_FEATURES, _MOST_DENSE_SIGNAL = 8, 1e3
 
 
 class PPCA(LinearEstimator):
@@ -101,6 +105,17 @@ class PPCA(LinearEstimator):
         if has_gaps:
             return params.infer(table, "sources", float_type(table))
         return affine(table, params.means[0], params.gain(), 0)
+
+    @by_blocks
+    def score_samples(self, X: Any) -> Array:
+        """The log density of each row."""
+        params = self._params()
+        n_features = params.means.shape[1]
+        table = checked_table(self, X, n_features)
+        if n_features > _MOST_DENSE_FEATURES or params.signal().max() > _MOST_DENSE_SIGNAL:
+            return params.infer(table, "evidence", float_type(table))
+        whole = params.marginal(np.arange(n_features)).gaussians()
+        return whole.log_density(table, FLOAT).astype(float_type(table), copy=False)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Rows drawn from the model. The seed defaults to the estimator's."""

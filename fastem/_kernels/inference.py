@@ -15,7 +15,7 @@ from fastem._typing import Array, DType, Vector
 
 
 class Outputs(NamedTuple):
-    """What the pass writes. Those with no rows are skipped."""
+    """What the pass can write. Only one of them has any rows."""
 
     labels: Array  # (N,): the best component
     evidence: Array  # (N,): the log-sum-exp of the scores
@@ -37,20 +37,21 @@ class Outputs(NamedTuple):
 def write_outputs(
     scores: Array, components: Components, live: Array, spare: Array, start: int, outputs: Outputs
 ) -> Vector:
-    """Write one strip's outputs, and return each row's best score."""
+    """Write one strip's one kind of output. Return what is −∞ for a row with no finite score."""
     n_components, stop = len(components.means), start + scores.shape[1]
-    best, label = fill(scores, -np.inf), fill(scores, 0)
-    for k in range(n_components):
-        label = where(load(scores, k) > best, k, label)
-        best = maximum(load(scores, k), best)
-    write_column(label, spare, outputs.labels[start:stop])
-    write_table(scores, outputs.scores[start:stop])
     if len(outputs.evidence) + len(outputs.responsibilities):
         n_live, scale, evidence = softmax(scores, components.cutoffs, live)
         write_column(evidence + components.offset, spare, outputs.evidence[start:stop])
         if len(outputs.responsibilities):
             normalise(scores, n_components, live[:n_live], scale)
             write_table(scores, outputs.responsibilities[start:stop])
+        return evidence
+    best, label = fill(scores, -np.inf), fill(scores, 0)
+    for k in range(n_components):
+        label = where(load(scores, k) > best, k, label)
+        best = maximum(load(scores, k), best)
+    write_column(label, spare, outputs.labels[start:stop])
+    write_table(scores, outputs.scores[start:stop])
     return best
 
 

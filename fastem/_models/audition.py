@@ -4,14 +4,15 @@ The best k-means split is often not the best start, since it depends on how the 
 scaled. So the rivals scale them in different ways, all relative to their own spread.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from fastem._data.arrays import weighted_sum
 from fastem._data.rows import Rows
-from fastem._loop import Loop, gain_below
+from fastem._loop import Loop, Step, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaussian_mixture import Mixture, MixtureModel
 from fastem._models.gaussians import LEAST_COUNT
@@ -23,6 +24,7 @@ from fastem._typing import Array
 
 _MOST_RIVALS = 8
 _MOST_STEPS = 20
+_MOST_LLOYD_STEPS = 10  # EM will move the cells anyway
 _TIE = 1e-4  # nats a row. The earlier rival wins, so that rounding does not reorder components.
 _ENOUGH_AGREEING = 4
 _SPIKE_ROWS = 200  # a collapsed component with more rows than this is a real point mass
@@ -46,16 +48,18 @@ class Audition:
         sample = rows if chosen is None else rows.subset(*chosen)
 
         regulariser = Regulariser.for_rows(rows, shape, "auto")
-        rivals, merits = [], []
+        rivals, merits, to_beat = [], [], -np.inf
         for split in self._splits(sample, shape, n_rivals, rng):
             model = MixtureModel(shape, regulariser, LEAST_COUNT * sample.weight_unit, split)
             try:
-                rivals.append(Loop(_MOST_STEPS, gain_below(1e-3)).fit(model, sample, 1, rng).params)
+                result = Loop(_MOST_STEPS, _settled_or_beaten(to_beat)).fit(model, sample, 1, rng)
             except NeedsFloat64:  # only the plain split may decide the whole fit's precision
                 if not rivals:
                     raise
                 continue
-            merits.append(_merit(rows, rivals[-1], regulariser.floor))
+            rivals.append(result.params)
+            merits.append(_merit(rows, result.params, regulariser.floor))
+            to_beat = result.bound if merits[-1] == max(merits) else to_beat
             leaders = np.flatnonzero(np.array(merits) >= max(merits) - _TIE * rows.n_weighted)
             if len(leaders) == _ENOUGH_AGREEING:
                 break
@@ -90,18 +94,29 @@ class Audition:
         self, sample: Rows, shape: Shape, n_rivals: int, rng: np.random.RandomState
     ) -> Iterator[Split]:
         """In units of the whole spread, of the spread within clusters, and at random."""
-        size, variance = self.n_components, sample.summary.variance
-        yield Split(size, self.method, search=True)
+        split = functools.partial(Split, self.n_components, most_steps=_MOST_LLOYD_STEPS)
+        variance = sample.summary.variance
+        yield split(self.method, search=True)
         if len(variance) > 1 and shape.name != "spherical":  # or units would make no difference
             within = variance
             for _ in range(2):
-                cells = Split(size, "kmeans", units=natural_units(shape, within))
+                cells = split("kmeans", units=natural_units(shape, within))
                 scatter = cells.moments(sample, SHAPES["diag"], rng).scatter.sum(axis=0)
                 within = np.maximum(scatter / sample.total_weight, 1e-6 * variance)
-            yield Split(size, self.method, search=True, units=natural_units(shape, within))
+            yield split(self.method, search=True, units=natural_units(shape, within))
         for _ in range(n_rivals - 2):
             stretched = variance * rng.lognormal(0, 2, len(variance))
-            yield Split(size, self.method, units=natural_units(shape, stretched))
+            yield split(self.method, units=natural_units(shape, stretched))
+
+
+def _settled_or_beaten(to_beat: float) -> Callable[[Step[Mixture]], bool]:
+    """A rival is given up when it could not catch the leader even if its gains never shrank."""
+
+    def is_over(step: Step[Mixture]) -> bool:
+        hope = step.bound + step.gain * (_MOST_STEPS - step.iteration)
+        return abs(step.gain) < 1e-3 or hope < to_beat
+
+    return is_over
 
 
 def _merit(rows: Rows, params: Mixture, floor: Array | float) -> float:

@@ -54,16 +54,17 @@ class Linear:
     def draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Rows, and their labels."""
         deviations = np.sqrt(self.noise)
-        if isinstance(self.sources, IndependentSources):  # whose joint states may be too many
+        if isinstance(self.sources, IndependentSources) and not self.sources.has_few_states:
             sources, labels = self.sources.draw(n_rows, rng)
             X = draw(np.ones(1), self.means, deviations, self.mixing.mT[:, :0], n_rows, rng)[0]
             X += affine(sources, 0, self.mixing[0].T, 0)
             return X, labels
-        states = self.sources
+        states = self.sources.states
         means = np.concatenate(self.means[:, None] + states.means @ self.mixing.mT)
         loadings = np.concatenate(self.mixing[:, None] @ np.linalg.cholesky(states.covariances)).mT
         deviations = deviations.repeat(states.weights.shape[1], axis=0)
-        return draw(states.weights.ravel(), means, deviations, loadings, n_rows, rng)
+        X, joint = draw(states.weights.ravel(), means, deviations, loadings, n_rows, rng)
+        return X, joint if states is self.sources else self.sources.joint_labels.take(joint, axis=0)
 
     def signal(self) -> Array:
         """Each feature's variance from sources of unit variance, over that from the noise."""

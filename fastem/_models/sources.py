@@ -104,6 +104,11 @@ class IndependentSources:
     def label_shape(self) -> tuple[int, int]:
         return self.weights.shape[0], self.weights.shape[1]
 
+    @property
+    def has_few_states(self) -> bool:
+        """Whether rows are drawn sooner by joint state than source by source."""
+        return self.weights.shape[1] ** len(self.weights) <= 32
+
     @functools.cached_property
     def joint_labels(self) -> Array:
         n_sources, n_components = self.label_shape

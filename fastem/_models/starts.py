@@ -33,6 +33,7 @@ class Split:
     means: Array | None = None  # if given, each row goes to the nearest, whatever the method
     search: bool = False  # improve the centres of k-means
     units: Array | None = None  # in which to measure each feature, if not `natural_units`
+    most_steps: int = 300  # of k-means
 
     @property
     def is_random(self) -> bool:
@@ -73,7 +74,9 @@ class Split:
             return nearest(self.means, units).rough_labels(rows.X, rows.dtype), self.means
         if self.method == "kmeans":
             start = CentreStart(self.n_components, plus_plus_centres, self.search)
-            return _kmeans_labels(rows.rescaled(units), start, rng), None
+            scaled = rows.rescaled(units)
+            loop = Loop(self.most_steps, labels_or_centres_still(scaled, 1e-4))
+            return lloyd(scaled, start.centres(scaled, rng), loop).labels, None
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(rows.rescaled(units), self.n_components, rng))
         # Random responsibilities would put every mean on the data's own, where EM stalls.
@@ -100,9 +103,3 @@ def nearest(means: Array, units: Array) -> Gaussians:
     return Gaussians(
         SHAPES["diag"], np.zeros(len(means)), means, np.broadcast_to(1 / units, means.shape)
     )
-
-
-def _kmeans_labels(rows: Rows, start: CentreStart, rng: np.random.RandomState) -> Array:
-    return lloyd(
-        rows, start.centres(rows, rng), Loop(300, labels_or_centres_still(rows, 1e-4))
-    ).labels
