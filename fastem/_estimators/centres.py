@@ -81,9 +81,8 @@ def start_step(estimator: Any, batch: Instalment) -> tuple[Array, Rows]:
     unrounded = getattr(estimator, "running_statistics_", [centres])[-1]
     if np.array_equal(np.asarray(unrounded, given.dtype), given):
         centres = np.array(unrounded)
-    is_narrow = (
-        given.dtype == np.float32 and 1e-10 < np.abs(centres - rows.summary.mean).max() < 1e10
-    )
+    reach = np.abs(centres - rows.summary.mean).max()
+    is_narrow = given.dtype == np.float32 and 1e-10 < reach < 1e10
     return centres, rows if is_narrow else rows.widened()
 
 

@@ -98,6 +98,5 @@ class InformationCriteria:
 
     def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """Akaike's information criterion; lower is better. Weights count as rows."""
-        return (
-            -2 * weighted_total(self, _log_density, X, sample_weight)[0] + 2 * self._n_parameters()
-        )
+        log_likelihood, _ = weighted_total(self, _log_density, X, sample_weight)
+        return -2 * log_likelihood + 2 * self._n_parameters()

@@ -130,13 +130,9 @@ class LinearEstimator(
         """One step of stepwise EM. The arguments are as for `GaussianMixture.partial_fit`."""
         batch = Instalment.of(self, X, sample_weight, step_size, "mean_")
         rows, rng = batch.rows.widened(), check_random_state(self.random_state)
-        start = (
-            self._start(rows, self._count_sources(rows))
-            if batch.is_first
-            else lambda *_: self._current(rows)
-        )
+        start = self._start(rows, self._count_sources(rows)) if batch.is_first else None
         with serial_blas():
-            model = self._model(rows, start)
+            model = self._model(rows, start or (lambda *_: self._current(rows)))
             params = model.initialize(rows, rng)
             new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
             if new is None:  # the batch is all gaps
@@ -264,9 +260,8 @@ class LinearEstimator(
         own = slice(None) if self._leading_axes else 0
         self.mixing_: Array = params.mixing[own].copy()
         self.mean_: Array = params.means[own].copy()
-        self.noise_variance_: Any = (
-            params.noise if self.noise == "diagonal" else params.noise[:, 0]
-        )[own].copy()
+        noise = params.noise if self.noise == "diagonal" else params.noise[:, 0]
+        self.noise_variance_: Any = noise[own].copy()
         self._keep_sources(params.sources)
 
     def _params(self) -> Linear:

@@ -1,12 +1,8 @@
 """What the Gaussian mixtures share: the course of a fit, and scoring from public attributes."""
 
-import copy
 import math
-import warnings
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -35,16 +31,14 @@ from fastem._estimators.inherited import (
     refuse_with_own_steps,
     unless_overridden,
 )
+from fastem._estimators.mixture_stepwise import take_step
 from fastem._estimators.stepwise import Instalment, remember_rows
-from fastem._kernels.threads import serial_blas
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
 from fastem._models.gaps import FLOAT
 from fastem._models.gaussian_mixture import Mixture, draw, overall_moments, weighted_gaussians
 from fastem._models.gaussians import Gaussians
-from fastem._models.moments import Moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser, fits_float32
-from fastem._models.stepwise import Broadened, advance, implied_moments, stand_in
 from fastem._typing import Array, DType, Seed
 
 CONSTRAINTS = {
@@ -56,8 +50,6 @@ CONSTRAINTS = {
 
 # A smaller gain a row is lost in float32's rounding, and stopping would be left to luck.
 _LEAST_FLOAT32_TOL = 1e-6
-
-_RUNNING = "counts", "means", "scatter"
 
 
 class Plan(NamedTuple):
@@ -121,7 +113,7 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
             rng.set_state(rng_state)
             rows, dtype = rows.widened(), np.dtype(np.float64)
             model, result = self._run(plan, rows, rng, callback)
-        _warn_if_raised(model.regulariser)
+        model.regulariser.warn_if_raised(stacklevel=2)
         self._finish(plan, rows, model, result, dtype)
         return self
 
@@ -148,32 +140,7 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         """
         refuse_with_own_steps(self, partial_fit=True)
         batch = Instalment.of(self, X, sample_weight, step_size, "means_")
-        rows, shape = batch.rows.widened(), self._shape
-        if total_weight is not None and not 1e-100 < total_weight < 1e100:
-            raise ValueError(f"total_weight must be a positive number, not {total_weight}.")
-        total, twin = float(total_weight or batch.seen_weight), copy.copy(self)
-        earlier, running = rows, []
-        if not batch.is_first:
-            twin.warm_start, running = True, self._running_moments()
-            whole = running[1] if running else implied_moments(self._as_mixture())
-            earlier = stand_in(whole, rows.summary, total)
-        plan = twin._checked_plan(earlier)
-        with serial_blas():
-            model = plan.build_model(earlier, Regulariser.for_rows(earlier, shape, self.reg_covar))
-            if batch.is_first:
-                model = replace(model, start=Broadened(model.start))
-            params = model.initialize(earlier, check_random_state(self.random_state))
-            found = advance(model, params, running, rows, batch.pace, total)
-        if found is None:  # the batch is all gaps
-            return self
-        params, running, bound = found
-        _warn_if_raised(model.regulariser)
-        is_narrow = batch.is_first or np.asarray(self.means_).dtype == np.float32
-        batch.remember(self)
-        self._keep_fit(model, params, batch.rows.dtype if is_narrow else rows.dtype)
-        arrays = (np.array([getattr(each, name) for each in running]) for name in _RUNNING)
-        self.running_statistics_: tuple[Any, ...] = (*arrays, self._checksum())
-        self._record_step(bound * (total if plan.bound_unit != 1 else 1), batch.is_first)
+        take_step(self, batch, total_weight)
         return self
 
     @by_blocks
@@ -263,22 +230,6 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         self._keep_fit(model, result.params, dtype)
         self._record(result, plan.bound_unit)
 
-    def _running_moments(self) -> list[Moments]:
-        """The running statistics and their average, if `partial_fit` left the current model."""
-        if getattr(self, "running_statistics_", [None])[-1] != self._checksum():
-            return []
-        size = np.shape(self.means_)
-        shapes = size[:1], size, self._shape.dimensions(*size)
-        arrays = (
-            check_parameter(each, "running_statistics_", (2, *shape))
-            for each, shape in zip(self.running_statistics_[:-1], shapes, strict=True)
-        )
-        return [Moments(self._shape, *each) for each in zip(*arrays, strict=True)]
-
-    def _checksum(self) -> int:
-        arrays = self._attributes("precisions_cholesky_")
-        return zlib.crc32(np.concatenate(arrays, axis=None).astype("<f8").tobytes())
-
     def _feature_moments(self) -> tuple[Array, Array]:
         weights, means, covariances = self._attributes("covariances_")
         return overall_moments(weights, means, self._shape.diagonal(covariances))
@@ -327,14 +278,3 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
     def _estimate_weighted_log_prob(self, X: Any, xp: Any = None) -> Array:
         table, dtype = self._scoring_input(X)
         return self._classifier().log_joint(table, dtype)
-
-
-def _warn_if_raised(regulariser: Regulariser) -> None:
-    if regulariser.largest_raise:
-        warnings.warn(
-            "A covariance was singular, so reg_covar was raised by up to "
-            f"{regulariser.largest_raise:.0e} of each variance. Some columns may be "
-            "redundant, or a component may have fewer rows than there are features.",
-            RuntimeWarning,
-            stacklevel=3,
-        )

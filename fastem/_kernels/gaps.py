@@ -61,12 +61,15 @@ class _Work(NamedTuple):
     live: Array
 
 
+@inlined
+def _is_gap(strip: Array, j: int) -> Vector:
+    return where(load(strip, j) == load(strip, j), fill(strip, 0), 1)
+
+
 @micro_kernel
 def _gaps_differ(strip: Array, n_features: int, work: _Work) -> bool:
-    for j in range(n_features):
-        if any_lane(
-            where(load(strip, j) == load(strip, j), fill(strip, 0), 1) != load(work.gaps, j)
-        ):
+    for j in range(n_features):  # noqa: SIM110  Numba cannot compile `any` of a generator.
+        if any_lane(_is_gap(strip, j) != load(work.gaps, j)):
             return True
     return False
 
@@ -78,7 +81,7 @@ def _list_gaps(strip: Array, n_features: int, work: _Work) -> int:
     store(gaps, n_features, fill(strip, 0))
     missing.fill(n_features)
     for j in range(n_features):
-        store(gaps, j, where(load(strip, j) == load(strip, j), fill(strip, 0), 1))
+        store(gaps, j, _is_gap(strip, j))
         for lane in range(strip.shape[1] if len(missing) and any_lane(load(gaps, j) > 0) else 0):
             if gaps[j, lane]:
                 missing[int(gaps[n_features, lane]), lane] = j
@@ -243,11 +246,8 @@ def _impute(
             _find_variances(marginals, k, n_gaps, work, within)
             for j in range(n_features):
                 between = load(filled[k], j) - load(means, j)
-                store(
-                    variances,
-                    j,
-                    fma(share, fma(between, between, load(within, j)), load(variances, j)),
-                )
+                variance = fma(between, between, load(within, j))
+                store(variances, j, fma(share, variance, load(variances, j)))
     write_table(means, fills.values[start:stop])
     write_table(variances, fills.variances[start:stop])
 

@@ -30,6 +30,7 @@ from fastem._kernels.simd import (
 from fastem._typing import Array, Vector
 
 _RANGE = 1e30  # of scaled squares, either side of 1
+_SLACK = 2.0**-18  # for the margins' own rounding
 
 
 class Memory(NamedTuple):
@@ -117,7 +118,7 @@ def renew_margins(
         gaps[group] = gaps[group] if gaps[group] < gap else gap
         candidates[np.uintp(n_kept)] = k
         n_kept += not gap > tie
-    radius = sqrt(fill(gaps, furthest)) * (1 + 4 * slack + 2.0**-21)
+    radius = sqrt(fill(gaps, furthest)) * (1 + 4 * slack + _SLACK)
     for v in range(len(margins)):
         least = sqrt(fma(minimum(load(gaps, v), _RANGE), most, furthest)) - radius
         renewed = least * (0.99 / most)  # 1% for rounding

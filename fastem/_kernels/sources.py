@@ -133,11 +133,9 @@ def _add_columns(
         store(columns, 1 + i, load(columns, 1 + i) + weighted)
         for j in range(i + 1):
             entry = fma(weighted, load(mean, j), load(products, at(i, j)))
-            store(
-                products,
-                at(i, j),
-                fma(weight, load(spread, at(i, j)), entry) if len(spread) else entry,
-            )
+            if len(spread):
+                entry = fma(weight, load(spread, at(i, j)), entry)
+            store(products, at(i, j), entry)
 
 
 @micro_kernel

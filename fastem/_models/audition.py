@@ -48,7 +48,8 @@ class Audition:
         sample = rows if chosen is None else rows.subset(*chosen)
 
         regulariser = Regulariser.for_rows(rows, shape, "auto")
-        rivals, merits, to_beat = [], [], -np.inf
+        rivals: list[Mixture] = []
+        merits, to_beat = [], -np.inf
         for split in self._splits(sample, shape, n_rivals, rng):
             model = MixtureModel(shape, regulariser, LEAST_COUNT * sample.weight_unit, split)
             try:
@@ -67,13 +68,10 @@ class Audition:
         order = [leaders[0], *(index for index in np.argsort(merits)[::-1] if index != leaders[0])]
         for index in order:
             regulariser.restart()
-            polished = (
-                Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, rivals[index]).params
-            )
-            costs = [
-                _spike_cost(rows, each, regulariser.floor) for each in (rivals[index], polished)
-            ]
-            if costs[1] <= 1.1 * costs[0]:  # otherwise its lead came from a collapse under way
+            rival = rivals[index]
+            polished = Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, rival).params
+            before, now = (_spike_cost(rows, each, regulariser.floor) for each in (rival, polished))
+            if now <= 1.1 * before:  # otherwise its lead came from a collapse under way
                 break
         winner = polished.gaussians()
         winner.sort(rows)
@@ -126,9 +124,8 @@ def _merit(rows: Rows, params: Mixture, floor: Array | float) -> float:
     support = params.shape.pool(params.weights * rows.n_weighted)
     spare = np.maximum(support - 2 * n_parameters / rows.n_features - 1, 1)
     optimism = np.sum(n_parameters * support / spare)
-    return (
-        weighted_sum(densities, rows.relative_weights) - optimism - _spike_cost(rows, params, floor)
-    )
+    log_likelihood = weighted_sum(densities, rows.relative_weights)
+    return log_likelihood - optimism - _spike_cost(rows, params, floor)
 
 
 def _spike_cost(rows: Rows, params: Mixture, floor: Array | float) -> float:

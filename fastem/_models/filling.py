@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -53,20 +54,17 @@ class OnAnyRows:
         return self.start.n_components
 
     def moments(self, rows: Dataset, shape: Shape, rng: np.random.RandomState) -> Moments:
-        start, size = self.start, self.n_components
-        is_random = not isinstance(start, Split) or start.is_random
-        whole = rows if isinstance(rows, Rows) and not rows.has_gaps else None
-        if is_random:
-            sample = rows.sample(size, rng).distinct(size)
-            if sample is whole:
-                return start.moments(whole, shape, rng)
-            found = start.moments(filled(sample, size, rng), shape, rng)
-        elif whole is not None:
-            return start.moments(whole, shape, rng)
-        else:
-            assert isinstance(start, Split)
+        start: Any = self.start
+        size = self.n_components
+        is_given = isinstance(start, Split) and not start.is_random
+        seen: Any = rows if is_given else rows.sample(size, rng).distinct(size)
+        if seen is rows and isinstance(rows, Rows) and not rows.has_gaps:
+            return start.moments(rows, shape, rng)
+        if is_given:
             cells = rows.sum(functools.partial(_cells, start, shape, rng))
             found = start.completed(cells, start.means, rows)
+        else:
+            found = start.moments(filled(seen, size, rng), shape, rng)
         nearest(found.means, natural_units(shape, rows.summary.variance)).sort(rows)
         return found
 

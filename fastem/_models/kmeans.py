@@ -43,10 +43,9 @@ class KMeansModel(Model[Array]):
 def centres_still(rows: Dataset, tol: float) -> Callable[[Step[Array]], bool]:
     """Stop when the centres' squared movement is at most `tol` times the mean variance."""
     is_noisy = not isinstance(rows, Rows)  # a stream's sums are taken afresh, with new rounding
-    limit = tol * rows.summary.variance.mean()
-    limit += (
-        4e-16 * np.linalg.norm(np.abs(rows.summary.mean) + rows.summary.reach)
-    ) ** 2 * is_noisy
+    mean, variance, reach = rows.summary
+    rounding = 4e-16 * np.linalg.norm(np.abs(mean) + reach) if is_noisy else 0
+    limit = tol * variance.mean() + rounding**2
     return lambda step: ((step.after - step.before) ** 2).sum() <= limit
 
 

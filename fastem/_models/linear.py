@@ -30,9 +30,8 @@ class Noise:
     @property
     def floor(self) -> Array:
         found = self.resolution
-        return (
-            found if self.is_diagonal else np.full_like(found, min(found[found > 0], default=1e-12))
-        )
+        least = min(found[found > 0], default=1e-12)
+        return found if self.is_diagonal else np.full_like(found, least)
 
     def estimate(self, unexplained: Array, counts: Array, current: Array) -> Array:
         """The variances (C, D), from each feature's summed squared errors."""

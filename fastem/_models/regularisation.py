@@ -1,5 +1,6 @@
 """Keeping covariances fit to factor: `reg_covar`, and the limits of each precision."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -54,10 +55,9 @@ class Regulariser:
 
     def apply(self, covariances: Array, means: Array, shares: Array | None = None) -> Array:
         """Add the floor, or each one's share of it, to `covariances` in place. Return factors."""
-        self.shape.diagonal(covariances)[...] += self.floor * (
-            1 if shares is None else shares[:, None]
-        )
-        self.shape.diagonal(covariances)[...] += self._raised
+        variances = self.shape.diagonal(covariances)
+        variances += self.floor if shares is None else self.floor * shares[:, None]
+        variances += self._raised
         factors = self.factor(covariances)
         if self.dtype == np.float32 and (
             factors is None or not fits_float32(self.shape, means, covariances, factors)
@@ -83,6 +83,16 @@ class Regulariser:
         factors = np.reshape([self._raise_floor(matrix) for matrix in matrices], covariances.shape)
         self._raised = self._raised + (self.shape.diagonal(covariances) - before)
         return factors
+
+    def warn_if_raised(self, stacklevel: int) -> None:
+        if self.largest_raise:
+            warnings.warn(
+                "A covariance was singular, so reg_covar was raised by up to "
+                f"{self.largest_raise:.0e} of each variance. Some columns may be "
+                "redundant, or a component may have fewer rows than there are features.",
+                RuntimeWarning,
+                stacklevel=stacklevel + 1,
+            )
 
     def restart(self) -> None:
         """Forget the raised floors, which belong to the last start's components."""

@@ -55,9 +55,8 @@ def _settle(rows: Rows, centres: Array, tol: float) -> _Survey:
         return step.gain <= -tol * step.bound
 
     partition = Partition(rows, len(centres), may_sort=False)
-    centres = (
-        Loop(_MOST_LLOYD_STEPS, has_settled).climb(KMeansModel(centres), partition, centres).params
-    )
+    loop = Loop(_MOST_LLOYD_STEPS, has_settled)
+    centres = loop.climb(KMeansModel(centres), partition, centres).params
     found = neighbours(rows, centres, "labels", "errors", "runner_up")
     weights = np.float64(1) if rows.relative_weights is None else rows.relative_weights
     errors = weights * found.errors

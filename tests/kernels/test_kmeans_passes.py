@@ -32,6 +32,25 @@ def test_pruned_assignment_equals_brute_force_however_the_centres_move(size, dty
             centres[rng.integers(len(centres))] = rng.choice(X) + 0.01
 
 
+@pytest.mark.parametrize("unit", [1e-110, 1, 1e110])
+@pytest.mark.parametrize("remoteness", [1, 1e9, 1e16, 1e25])
+def test_margins_in_float32_hold_for_rows_of_any_size(unit, remoteness):
+    rng = np.random.default_rng(0)
+    X = reference.blobs(3000, 3, 20, separation=8)[0] * unit
+    X[0] *= remoteness
+    centres = X[:20].copy()
+    partition = Partition(Rows(X), len(centres))
+    for turn in range(16):
+        means = partition.assign(centres).means
+        labels = reference.squared_distances(X, centres).argmin(axis=1)
+        np.testing.assert_array_equal(partition.labels(), labels)
+        centres = means
+        if turn % 4 == 1:  # away, and then back
+            centres[5] = X[0] * 1e3
+        if turn % 4 == 2:
+            centres[5] = rng.choice(X[1:])
+
+
 def test_seeds_are_those_of_plain_greedy_kmeans_plus_plus(dtype):
     rng = np.random.default_rng(0)
     X = reference.blobs(999, 5, 8, separation=10)[0].astype(dtype)

@@ -86,3 +86,11 @@ def test_a_row_scores_the_same_whatever_its_neighbours(shape, dtype):
     X, _, gaussians, _ = problem((500, 9, 6), shape, dtype, separation=12)
     alone = [gaussians.log_density(row[None], dtype)[0] for row in X[::25]]
     np.testing.assert_array_equal(gaussians.log_density(X, dtype)[::25], alone)
+
+
+@pytest.mark.parametrize("run", [1, 40, 700, 5000])
+def test_the_objective_of_runs_of_equal_weight_whose_masses_would_overflow(run, dtype, tolerance):
+    X, _, gaussians, joint = problem((5000, 2, 400), "diag", dtype, separation=0.1)
+    weights = 1.0 + np.arange(len(X)) // run % 3
+    moments = gaussians.moments(Rows(X, weights).pack())
+    assert_close(moments.objective, weights @ logsumexp(joint, axis=1), tolerance)
