@@ -42,7 +42,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 # Pickles name a class by its module, and only this one is sure to last.
 for _name in __all__:
