@@ -1,4 +1,6 @@
-"""Closed forms for the conjugate families, shared by `kl_divergence` and the variational bound."""
+"""Closed forms that several layers share: for the conjugate families, and for choosing a model."""
+
+import math
 
 import numpy as np
 from scipy.special import digamma, gammaln
@@ -46,3 +48,11 @@ def kl_wishart(size: int, q_dof: Values, p_dof: Values, trace: Values, log_det: 
     of_scales = q_dof * (trace - size) - p_dof * log_det
     of_dofs = log_multigamma(size, p_dof) - log_multigamma(size, q_dof)
     return (of_scales + (q_dof - p_dof) * multidigamma(size, q_dof)) / 2 + of_dofs
+
+
+def bic(log_likelihood: float, n_parameters: int, total_weight: float) -> float:
+    return n_parameters * math.log(total_weight) - 2 * log_likelihood
+
+
+def aic(log_likelihood: float, n_parameters: int) -> float:
+    return 2 * (n_parameters - log_likelihood)

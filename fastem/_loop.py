@@ -146,8 +146,10 @@ class Loop:
         """The best of `n_init` restarts."""
         with serial_blas():
             results: list[Result[Params]] = []
-            while len(results) < n_init and not (results and results[-1].stop_reason == "callback"):
+            for _ in range(n_init):
                 results.append(self.climb(model, data, model.initialize(data, rng)))
+                if results[-1].stop_reason == "callback":
+                    break
             return max(results, key=lambda result: result.bound)
 
     def _progress_bar(self) -> contextlib.AbstractContextManager[Any]:

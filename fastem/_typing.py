@@ -1,4 +1,4 @@
-"""Type aliases shared by every layer."""
+"""Types shared by every layer."""
 
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,6 +9,8 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Seed: TypeAlias = int | np.random.RandomState | None
 T = TypeVar("T")
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 # A value of `simd.VectorType`. It exists only inside compiled code.
 Vector: TypeAlias = Any

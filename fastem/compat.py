@@ -54,7 +54,8 @@ def to_sklearn(model: Any) -> Any:
     if isinstance(model, MixtureSelector):
         return to_sklearn(model.best_estimator_)
     if type(model) not in _COUNTERPARTS:
-        hint = " Its to_mixture() has the same density." * isinstance(model, LabelledLinear)
+        has_mixture = isinstance(model, LabelledLinear)
+        hint = " Its to_mixture() has the same density." if has_mixture else ""
         raise TypeError(f"scikit-learn has no counterpart of {type(model).__name__}.{hint}")
     found, state = _COUNTERPARTS[type(model)](), copy.deepcopy(vars(model))
     for name in model.get_params(deep=False):

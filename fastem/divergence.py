@@ -129,7 +129,7 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _root(matrix: Array) -> Array:
-    size = np.sqrt(np.abs(np.outer(*[np.diagonal(matrix)] * 2)))
+    size = np.sqrt(np.abs(np.outer(matrix.diagonal(), matrix.diagonal())))
     _require((np.abs(matrix - matrix.T) <= 1e-5 * size).all(), "A scale matrix is not symmetric.")
     try:
         return np.linalg.cholesky(matrix)

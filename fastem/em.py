@@ -211,7 +211,8 @@ def fit(
             if has_nan(result.params):
                 raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
             # A bound from a hot iteration cannot be compared with those of earlier starts.
-            if len(result.bounds) >= len(temperatures) + bool(max_iter) or not results:
+            has_cooled = len(result.bounds) >= len(temperatures) + min(1, max_iter)
+            if has_cooled or not results:
                 results.append(result)
             if result.stop_reason == "callback":
                 break

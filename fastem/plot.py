@@ -1,6 +1,6 @@
 """Pictures of fitted models. Each function draws on `ax`, or the current Axes, and returns it.
 
-They need matplotlib: `pip install "fastem[plot]"`. `features` are one or two columns, by number
+They need matplotlib, which the `plot` extra installs. `features` are one or two columns, by number
 or by name, and the other columns are integrated out.
 """
 
@@ -14,7 +14,7 @@ from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.validation import check_features
-from fastem._estimators.base import checked_table
+from fastem._estimators.base import table_for_model
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.linear import LinearEstimator
 from fastem._models.covariance import SHAPES
@@ -215,7 +215,7 @@ def _some_rows(model: Any, X: Any) -> tuple[Any, Array]:
     """A random part of X, as it was given and as a checked array."""
     if len(X) > _MOST_POINTS:
         X = _safe_indexing(X, np.sort(np.random.default_rng(0).choice(len(X), _MOST_POINTS, False)))
-    return X, checked_table(model, X, model.n_features_in_).astype(float)
+    return X, table_for_model(model, X, model.n_features_in_).astype(float)
 
 
 def _scatter(ax: "Axes", points: Array, **style: Any) -> None:

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from scipy.special import entr
 from sklearn.utils import check_array
 
-from fastem._data.arrays import batches, float_type, weighted_sum
+from fastem._data.arrays import batches, float_type, per_count, weighted_sum
 from fastem._data.rows import Rows
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._kernels.tempered import tempered_pass
 from fastem._models.covariance import SHAPES
-from fastem._models.moments import per_count, take_moments
-from fastem._typing import Array
+from fastem._models.moments import take_moments
+from fastem._typing import FLOAT64, Array
 
 _BATCH_SIZE = 2**21  # numbers of X or of the responsibilities, whichever is wider
 
@@ -84,7 +84,7 @@ def weighted_moments(
     if len(shares) != len(table):
         raise ValueError(f"resp has {len(shares)} rows, but X has {len(table)}.")
     shape.check_size(shares.shape[1], table.shape[1])
-    dtype, moments = np.dtype(np.float64), None
+    dtype, moments = FLOAT64, None
     # Sums are taken about a guess at the means: first from a few rows, then from all so far.
     some = slice(None, None, 1 + len(table) // 1024)
     nudged = shares[some].astype(dtype) + 1e-100

@@ -50,8 +50,15 @@ _CLASSES: dict[str, type] = {
 }
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _DAMAGE = (
-    *(ArithmeticError, AttributeError, EOFError, LookupError, OSError, RuntimeError),
-    *(TypeError, ValueError, zipfile.BadZipFile),
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
 )
 
 

@@ -21,7 +21,7 @@ from fastem import (
     MixtureSourcePPCA,
     SoftKMeans,
 )
-from fastem._kernels import packing
+from fastem._kernels import inspection
 from fastem._kernels.threads import Schedule
 from tests.conftest import unconverged
 from tests.reference import blobs
@@ -139,7 +139,7 @@ def forbid_kernels(monkeypatch):
     run = Schedule.run
 
     def guarded(schedule, worker, *arguments):
-        assert worker is packing._probe, "a kernel ran"
+        assert worker is inspection._probe, "a kernel ran"
         run(schedule, worker, *arguments)
 
     return lambda: monkeypatch.setattr(Schedule, "run", guarded)

@@ -156,6 +156,8 @@ def test_subspaces_are_found():
     fit = MixtureOfPPCA(4, 3, random_state=0).fit(rows)
     assert adjusted_rand_score(labels, fit.predict(rows)) == 1
     assert fit.score(rows) > truth.score(rows)
+    narrow = fit.transform(rows.astype(np.float32))
+    assert fit.inverse_transform(narrow, fit.predict(rows)).dtype == np.float32
     rebuilt = fit.inverse_transform(fit.transform(rows), fit.predict(rows))
     assert np.mean((rebuilt - rows) ** 2) < 0.1
 

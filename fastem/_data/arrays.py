@@ -24,6 +24,11 @@ def weighted_sum(values: Array, weights: Array | None) -> float:
     return float(values.sum(dtype=np.float64))
 
 
+def per_count(sums: Array, counts: Array) -> Array:
+    """sums / counts, and 0 where nothing was counted."""
+    return sums / np.where(counts > 0, counts, 1)
+
+
 def batches(
     X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None
 ) -> Iterator[tuple[slice, Batch]]:

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastem._data.arrays import per_count
 from fastem._data.dataset import Summary, check_reach
 from fastem._data.rows import Rows
 from fastem._typing import Array
@@ -38,7 +39,7 @@ class Census:
 
     def __add__(self, other: Self) -> Self:
         counts = self.counts + other.counts
-        share = other.counts / np.where(counts > 0, counts, 1)
+        share = per_count(other.counts, counts)
         gap = np.where(self.counts * share > 0, other.mean - self.mean, 0)
         with np.errstate(over="ignore"):  # `summary` will refuse it
             scatter = self.scatter + other.scatter + self.counts * share * gap**2
@@ -55,4 +56,4 @@ class Census:
 
     def summary(self) -> Summary:
         reach = check_reach(np.where(self.counts > 0, self.high - self.low, 0) / 2)
-        return Summary(self.mean, self.scatter / np.where(self.counts > 0, self.counts, 1), reach)
+        return Summary(self.mean, per_count(self.scatter, self.counts), reach)

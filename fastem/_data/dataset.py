@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from fastem._typing import Array, DType, T
+from fastem._typing import FLOAT32, FLOAT64, Array, DType, T
 
 if TYPE_CHECKING:
     from fastem._data.rows import Rows
 
 # Spreads whose squares, and the reciprocals of those, are far from overflow.
-_SPREAD_RANGE = {np.dtype(np.float32): (1e-10, 1e10), np.dtype(np.float64): (1e-140, 1e140)}
+_SPREAD_RANGE = {FLOAT32: (1e-10, 1e10), FLOAT64: (1e-140, 1e140)}
 
 
 class Summary(NamedTuple):
@@ -20,7 +20,7 @@ class Summary(NamedTuple):
 
     mean: Array
     variance: Array
-    reach: Array  # the furthest that any row lies from the first
+    reach: Array  # rough: from one deviation to the whole range, and 0 only for a constant
 
 
 class Dataset(ABC):
@@ -71,7 +71,7 @@ class Dataset(ABC):
 
 
 def check_reach(reach: Array) -> Array:
-    if (outside := _outside_range(reach, np.dtype(np.float64))).any():
+    if (outside := _outside_range(reach, FLOAT64)).any():
         column = outside.argmax()
         raise ValueError(
             f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "

@@ -10,20 +10,20 @@ import numpy as np
 from fastem._data.arrays import batches, float_type
 from fastem._data.blocks import Packed
 from fastem._data.rows import Rows
-from fastem._kernels import packing
-from fastem._typing import Array, DType
+from fastem._kernels import inspection
+from fastem._typing import FLOAT64, Array, DType
 
 
 def gap_keys(X: Array) -> Array:
     """A number for each row's pattern of gaps: 0 for none, and larger for more."""
     keys = np.empty(len(X), np.int64)
     for rows, batch in batches(X, float_type(X)):
-        packing.find_gaps(batch, keys[rows])
+        inspection.find_gaps(batch, keys[rows])
     return keys
 
 
 def gap_counts(keys: Array) -> Array:
-    return keys >> packing.PATTERN_BITS
+    return keys >> inspection.PATTERN_BITS
 
 
 def incomplete_parts(X: Array, n_columns: int = 0) -> Iterator[tuple[Array, Array, int]]:
@@ -103,7 +103,7 @@ class IncompleteRows(Rows):
         if self._parts is None:
             counts, incomplete = gap_counts(self._keys), None
             is_used = (counts > 0) & (counts < self.n_features)
-            if (rows := self._part(is_used, np.dtype(np.float64))) is not None:
+            if (rows := self._part(is_used, FLOAT64)) is not None:
                 patterns = np.zeros(len(counts), np.int32)
                 patterns[is_used] = np.unique(self._keys[is_used], return_inverse=True)[1]
                 incomplete = replace(

@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastem._data.arrays import batches, float_type
+from fastem._data.arrays import batches, float_type, per_count
 from fastem._data.blocks import Block, Packed
 from fastem._data.dataset import Dataset, Summary, check_reach
-from fastem._kernels import packing
+from fastem._kernels import inspection, packing
 from fastem._kernels.packing import Batch
 from fastem._kernels.processor import aligned, strip_height, strip_rows
-from fastem._typing import Array, DType, T
+from fastem._typing import FLOAT64, Array, DType, T
 
 # With fewer rows, sorting them costs more than pruning saves.
 _LEAST_ROWS_TO_SORT = 4096
@@ -62,11 +62,11 @@ class Rows(Dataset):
         origin = self._origin()
         linear, square, reach, counts = np.zeros((4, self.n_features))
         for rows, batch in batches(self.X, float_type(self.X)):
-            sums = packing.summarise(batch, self._weights_of(rows), origin)
+            sums = inspection.summarise(batch, self._weights_of(rows), origin)
             linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]
             reach = np.maximum(reach, sums[2])
         check_reach(reach)
-        offset, second = (each / np.where(counts > 0, counts, 1) for each in (linear, square))
+        offset, second = per_count(linear, counts), per_count(square, counts)
         mean = np.where(counts > 0, origin + offset, 0)
         summary = Summary(mean, np.maximum(second - offset**2, 0), reach)
         return summary, counts * self.weight_unit
@@ -93,7 +93,7 @@ class Rows(Dataset):
 
     def widened(self) -> Self:
         other = self._unpacked_twin()
-        other.dtype = np.dtype(np.float64)
+        other.dtype = FLOAT64
         return other
 
     def rescaled(self, units: Array) -> Self:

@@ -16,7 +16,7 @@ from fastem._data.dataset import Dataset, Summary
 from fastem._data.gaps import rows_of
 from fastem._data.rows import Rows
 from fastem._data.validation import check_sample_weight
-from fastem._typing import Array, DType, T
+from fastem._typing import FLOAT64, Array, DType, T
 
 # A smaller memmap is fitted as any array is, which is faster. joblib makes them of its own accord.
 _LEAST_MEMMAP_BYTES = 2**26
@@ -192,7 +192,7 @@ class StreamedRows(Dataset):
 
     def widened(self) -> Self:
         other = copy.copy(self)
-        other.dtype = np.dtype(np.float64)
+        other.dtype = FLOAT64
         return other
 
     def viewed(self, view: Callable[[Rows], Iterable[Any]]) -> Self:

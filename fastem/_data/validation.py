@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from fastem._data.arrays import batches, float_type
-from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
+from fastem._kernels.inspection import FINITE, GAP, INFINITE, worst_cell
 from fastem._typing import Array
+
+TOO_FAR = "A row of X is so far from the model that float64 overflows."
 
 _NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNORECASE)
 

@@ -88,10 +88,10 @@ def check_names(estimator: Any, X: Any) -> None:
 def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
     """Check X against the columns seen in the fit, and the width of the attribute `locations`."""
     check_is_fitted(estimator, locations)
-    return checked_table(estimator, X, len(getattr(estimator, locations)[0]))
+    return table_for_model(estimator, X, len(getattr(estimator, locations)[0]))
 
 
-def checked_table(estimator: Any, X: Any, n_features: int) -> Array:
+def table_for_model(estimator: Any, X: Any, n_features: int) -> Array:
     return table_and_gaps(estimator, X, n_features)[0]
 
 

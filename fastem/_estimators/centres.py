@@ -21,7 +21,7 @@ from fastem._models.moments import Moments
 from fastem._models.partition import Clusters
 from fastem._models.seeding import CentreStart, Seeder, plus_plus_centres, random_centres
 from fastem._models.stepwise import move_centres, surviving_memory
-from fastem._typing import Array, DType
+from fastem._typing import FLOAT64, Array, DType
 
 
 def prepare(estimator: Any, rows: Dataset) -> tuple[CentreStart, int]:
@@ -128,5 +128,5 @@ def measure(estimator: Any, X: Any, *, wanted: str) -> Array:
     table, centres, dtype = scoring_input(estimator, X)
     found = getattr(neighbours(Rows(table, dtype=dtype), centres, wanted), wanted)
     if dtype == np.float32 and wanted != "labels" and found.max() == np.inf:
-        return getattr(neighbours(Rows(table, dtype=np.dtype(float)), centres, wanted), wanted)
+        return getattr(neighbours(Rows(table, dtype=FLOAT64), centres, wanted), wanted)
     return found

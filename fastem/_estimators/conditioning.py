@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastem._data.arrays import float_type
 from fastem._data.frames import with_values
 from fastem._data.validation import check_features, check_parameter
-from fastem._estimators.base import checked_table
+from fastem._estimators.base import table_for_model
 from fastem._models.gaussian_mixture import Mixture
 from fastem._typing import Array, Seed
 
@@ -46,7 +46,7 @@ class Conditioning:
         random_state : int or RandomState, optional
             The seed of the draws. By default the estimator's.
         """
-        table = checked_table(self, X, self._width)
+        table = table_for_model(self, X, self._width)
         filled = np.array(table, table.dtype if table.dtype.kind == "f" else None, order="C")
         deviations = np.zeros(table.shape, float_type(table)) if return_std else None
         if draw and return_std:

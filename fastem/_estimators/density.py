@@ -1,6 +1,5 @@
 """Methods that follow from `score_samples`, and the bookkeeping of any fitted density."""
 
-import math
 import warnings
 from numbers import Integral
 from typing import Any
@@ -13,6 +12,7 @@ from sklearn.utils import check_random_state
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_labels
 from fastem._estimators.blockwise import weighted_total
+from fastem._formulas import aic, bic
 from fastem._loop import Result
 from fastem._typing import Array, Seed
 
@@ -94,9 +94,9 @@ class InformationCriteria:
     def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The Bayesian information criterion; lower is better. Weights count as rows."""
         log_likelihood, total_weight = weighted_total(self, _log_density, X, sample_weight)
-        return -2 * log_likelihood + self._n_parameters() * math.log(total_weight)
+        return bic(log_likelihood, self._n_parameters(), total_weight)
 
     def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """Akaike's information criterion; lower is better. Weights count as rows."""
         log_likelihood, _ = weighted_total(self, _log_density, X, sample_weight)
-        return -2 * log_likelihood + 2 * self._n_parameters()
+        return aic(log_likelihood, self._n_parameters())

@@ -23,7 +23,7 @@ from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
 from fastem._models.regularisation import Regulariser
 from fastem._models.starts import Split, Start
-from fastem._typing import Array, DType, Seed
+from fastem._typing import FLOAT64, Array, DType, Seed
 
 
 class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixture):
@@ -87,6 +87,8 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
     n_features_in_ : int
     feature_names_in_ : array of str
         Only after fitting a data frame.
+    n_samples_seen_, weight_seen_, feature_means_, feature_variances_, running_statistics_
+        What `partial_fit` goes on from. Only it sets the last.
     """
 
     _parameter_constraints = {
@@ -96,7 +98,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         "fixed": [str, Collection, None],
     }
 
-    fixed: str | Collection[str] = ()  # for pickles from before the argument existed
+    fixed: str | Collection[str] = ()  # so that what 0.1.0 saved still opens
 
     def __init__(
         self,
@@ -168,7 +170,7 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
     @classmethod
     def _of(cls, params: Mixture) -> Self:
         model = cls(len(params.weights), covariance_type=params.shape.name)
-        model._keep(params, np.dtype(np.float64))
+        model._keep(params, FLOAT64)
         model.n_features_in_ = params.means.shape[1]
         return model
 

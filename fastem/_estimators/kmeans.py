@@ -152,7 +152,7 @@ class KMeans(cluster.KMeans):
     ) -> Self:
         """Move the centres towards a batch's means. `labels_` and `inertia_` are then the batch's.
 
-        The arguments are as for `GaussianMixture.partial_fit`.
+        `step_size` is as for `GaussianMixture.partial_fit`.
         """
         refuse_with_own_steps(self, partial_fit=True)
         batch = Instalment.of(

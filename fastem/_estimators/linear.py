@@ -15,7 +15,6 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.arrays import float_type
-from fastem._data.chunks import add
 from fastem._data.dataset import Dataset
 from fastem._data.gaps import incomplete_parts
 from fastem._data.rows import Rows
@@ -23,8 +22,8 @@ from fastem._data.validation import check_parameter, check_table
 from fastem._estimators import mixture
 from fastem._estimators.base import (
     check_same_columns,
-    checked_table,
     fitting_rows,
+    table_for_model,
 )
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.checkpoints import Callback, watcher
@@ -38,10 +37,10 @@ from fastem._models.covariance import MOST_ENTRIES
 from fastem._models.gaussian_mixture import Mixture, overall_moments
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
+from fastem._models.linear_params import Linear
 from fastem._models.linear_passes import affine
-from fastem._models.posterior import Linear
 from fastem._models.sources import SharedSources, Sources
-from fastem._models.stepwise import surviving_memory
+from fastem._models.stepwise import batch_statistics, surviving_memory
 from fastem._typing import Array, Seed
 
 COUNT = [Interval(Integral, 1, None, closed="left")]
@@ -127,14 +126,14 @@ class LinearEstimator(
         *,
         step_size: float | None = None,
     ) -> Self:
-        """One step of stepwise EM. The arguments are as for `GaussianMixture.partial_fit`."""
+        """One step of stepwise EM. `step_size` is as for `GaussianMixture.partial_fit`."""
         batch = Instalment.of(self, X, sample_weight, step_size, "mean_")
         rows, rng = batch.rows.widened(), check_random_state(self.random_state)
         start = self._start(rows, self._count_sources(rows)) if batch.is_first else None
         with serial_blas():
             model = self._model(rows, start or (lambda *_: self._current(rows)))
             params = model.initialize(rows, rng)
-            new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+            new = batch_statistics(model, params, rows)
             if new is None:  # the batch is all gaps
                 return self
             shares = params.sources.weights.ravel()
@@ -211,7 +210,8 @@ class LinearEstimator(
             raise ValueError(
                 f"{n_sources} sources are too many for n_features = {rows.n_features}."
             )
-        if n_sources * rows.n_features * self._size()[1] ** self._leading_axes > MOST_ENTRIES:
+        n_subspaces = self._size()[1] if self._leading_axes else 1
+        if n_subspaces * rows.n_features * n_sources > MOST_ENTRIES:
             raise ValueError(
                 f"{n_sources} sources for {rows.n_features} features are over the limit of 2**28 "
                 "numbers in mixing_. Ask for fewer sources."
@@ -254,7 +254,7 @@ class LinearEstimator(
                 "A warm start needs the (n_features, n_sources, n_components) of the current "
                 f"model, {size}, but got {wanted}."
             )
-        return params.fit_for_gaps() if rows.has_gaps else params
+        return params.with_noise_for_gaps() if rows.has_gaps else params
 
     def _keep(self, params: Linear) -> None:
         own = slice(None) if self._leading_axes else 0
@@ -310,7 +310,7 @@ class LinearEstimator(
     @by_blocks
     def _infer(self, X: Any, *, wanted: str) -> Array:
         params = self._params()
-        table = checked_table(self, X, params.means.shape[1])
+        table = table_for_model(self, X, params.means.shape[1])
         return params.infer(table, wanted, float_type(table))
 
     def _checked_sources(self, X: Any) -> Array:

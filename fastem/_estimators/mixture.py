@@ -35,11 +35,10 @@ from fastem._estimators.mixture_stepwise import take_step
 from fastem._estimators.stepwise import Instalment, remember_rows
 from fastem._loop import Loop, Result, gain_below
 from fastem._models.covariance import SHAPES, Shape
-from fastem._models.gaps import FLOAT
 from fastem._models.gaussian_mixture import Mixture, draw, overall_moments, weighted_gaussians
 from fastem._models.gaussians import Gaussians
 from fastem._models.regularisation import NeedsFloat64, Regulariser, fits_float32
-from fastem._typing import Array, DType, Seed
+from fastem._typing import FLOAT64, Array, DType, Seed
 
 CONSTRAINTS = {
     "reg_covar": [*BaseMixture._parameter_constraints["reg_covar"], StrOptions({"auto"})],
@@ -111,7 +110,7 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
             result = None
         if result is None:  # outside the handler, whose traceback holds the float32 copy
             rng.set_state(rng_state)
-            rows, dtype = rows.widened(), np.dtype(np.float64)
+            rows, dtype = rows.widened(), FLOAT64
             model, result = self._run(plan, rows, rng, callback)
         model.regulariser.warn_if_raised(stacklevel=2)
         self._finish(plan, rows, model, result, dtype)
@@ -215,7 +214,7 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         has_converged = gain_below(self.tol / plan.bound_unit)
         # In float64, so that a fit that is resumed loses nothing.
         watch = watcher(
-            self, callback, lambda twin, result: twin._finish(plan, rows, model, result, FLOAT)
+            self, callback, lambda twin, result: twin._finish(plan, rows, model, result, FLOAT64)
         )
         loop = Loop(self.max_iter, has_converged, self.verbose and self.verbose_interval, watch)
         if self._is_warm():
@@ -238,7 +237,7 @@ class KernelMixture(MixtureMethods, Conditioning, InheritedSteps, ABC):
         if dtype == np.float32 and not fits_float32(
             params.shape, params.means, params.covariances, params.factors
         ):
-            dtype = np.dtype(np.float64)
+            dtype = FLOAT64
         arrays = params.weights, params.means, params.covariances, params.factors
         self.weights_, self.means_, self.covariances_, self.precisions_cholesky_ = (
             array.astype(dtype, order="C") for array in arrays

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from fastem._data.arrays import float_type
 from fastem._data.dataset import Dataset, Summary
 from fastem._data.validation import check_mixing_weights
-from fastem._estimators.base import checked_table, table_and_gaps
+from fastem._estimators.base import table_and_gaps, table_for_model
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.linear import (
     CONSTRAINTS,
@@ -21,14 +21,13 @@ from fastem._estimators.linear import (
 )
 from fastem._kernels.threads import serial_blas
 from fastem._loop import Result
-from fastem._models.gaps import FLOAT
+from fastem._models.linear_params import Linear
 from fastem._models.linear_passes import affine
 from fastem._models.linear_starts import GaussianStart, SubspacesStart
-from fastem._models.posterior import Linear
 from fastem._models.principal import factor_analysis, has_spread, ppca, spread_of
 from fastem._models.sources import SharedSources
 from fastem._models.starts import Split
-from fastem._typing import Array, Seed
+from fastem._typing import FLOAT64, Array, Seed
 
 # Within these, a whole covariance scores rows sooner than the subspace does, and as accurately.
 _MOST_DENSE_FEATURES, _MOST_DENSE_SIGNAL = 8, 1e3
@@ -53,7 +52,8 @@ class PPCA(LinearEstimator):
     random_state : int or RandomState, optional
         The default seed of `sample`.
     warm_start : bool, default=False
-        Go on from the current attributes by EM when `fit` is called again.
+        Go on from the current attributes by EM when `fit` is called again, unless the closed form
+        applies.
     verbose : int, default=0
         Show a progress bar for EM.
 
@@ -111,11 +111,11 @@ class PPCA(LinearEstimator):
         """The log density of each row."""
         params = self._params()
         n_features = params.means.shape[1]
-        table = checked_table(self, X, n_features)
+        table = table_for_model(self, X, n_features)
         if n_features > _MOST_DENSE_FEATURES or params.signal().max() > _MOST_DENSE_SIGNAL:
             return params.infer(table, "evidence", float_type(table))
         whole = params.marginal(np.arange(n_features)).gaussians()
-        return whole.log_density(table, FLOAT).astype(float_type(table), copy=False)
+        return whole.log_density(table, FLOAT64).astype(float_type(table), copy=False)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Rows drawn from the model. The seed defaults to the estimator's."""
@@ -234,7 +234,7 @@ class MixtureOfPPCA(LabelledLinear):
         rebuilt = params.means[labels.astype(np.intp)]
         for k, mixing in enumerate(params.mixing):
             rebuilt[labels == k] += sources[labels == k] @ mixing.T
-        return rebuilt
+        return rebuilt.astype(float_type(sources), copy=False)
 
     def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
         self._check_row_count(rows)

@@ -17,6 +17,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
+from fastem import _formulas
 from fastem._data.arrays import weighted_sum
 from fastem._data.dataset import Dataset
 from fastem._data.gaps import first_seen
@@ -26,10 +27,9 @@ from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.stepwise import remember_rows
 from fastem._kernels.threads import serial_blas
 from fastem._models.covariance import SHAPES
-from fastem._models.gaps import FLOAT
 from fastem._models.gaussians import Gaussians
 from fastem._models.selection import Candidate, Search
-from fastem._typing import Array, Seed
+from fastem._typing import FLOAT64, Array, Seed
 
 _MOST_CANDIDATES = 10_000
 _AS_MIXTURE = "tol", "reg_covar", "random_state"
@@ -37,7 +37,7 @@ _AS_MIXTURE = "tol", "reg_covar", "random_state"
 
 def _totals(gaussians: Gaussians, rows: Rows) -> Array:
     methods = gaussians.log_density, gaussians.surprise
-    return np.array([weighted_sum(method(rows.X, FLOAT), rows.weights) for method in methods])
+    return np.array([weighted_sum(method(rows.X, FLOAT64), rows.weights) for method in methods])
 
 
 def _listed(given: Any) -> list[Any]:
@@ -242,7 +242,9 @@ class MixtureSelector(DensityMixin, BaseEstimator):
             raise ValueError(
                 "Too few rows or observed values are left to fit. Lower validation_fraction."
             )
-        training, held_out = (type(rows)(rows.X[part > 0], part[part > 0], FLOAT) for part in parts)
+        training, held_out = (
+            type(rows)(rows.X[part > 0], part[part > 0], FLOAT64) for part in parts
+        )
         return training, held_out
 
     def _search(self, rows: Dataset, name: str, rng: np.random.RandomState) -> Search:
@@ -256,17 +258,16 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         rows: Dataset,
         held_out: Rows | None,
     ) -> dict[str, Any]:
-        n_parameters = (
-            SHAPES[name].n_parameters(size, rows.n_features) + size * (rows.n_features + 1) - 1
-        )
+        n_weights_and_means = size - 1 + size * rows.n_features
+        n_parameters = n_weights_and_means + SHAPES[name].n_parameters(size, rows.n_features)
         fit = surprise = heldout = math.nan
         if candidate is not None:
             gaussians = candidate.result.params.gaussians()
             fit, surprise = rows.sum(functools.partial(_totals, gaussians))
             if held_out is not None:
-                densities = gaussians.log_density(held_out.X, FLOAT)
+                densities = gaussians.log_density(held_out.X, FLOAT64)
                 heldout = weighted_sum(densities, held_out.weights) / held_out.total_weight
-        bic = n_parameters * math.log(rows.total_weight) - 2 * fit
+        bic = _formulas.bic(fit, n_parameters, rows.total_weight)
         return {
             "covariance_type": name,
             "n_components": size,
@@ -274,7 +275,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
             "log_likelihood": fit,
             "bic": bic,
             "icl": bic + 2 * surprise,
-            "aic": 2 * n_parameters - 2 * fit,
+            "aic": _formulas.aic(fit, n_parameters),
             **({} if held_out is None else {"heldout": heldout}),
             "n_iter": len(candidate.result.bounds) if candidate else 0,
             "converged": bool(candidate and candidate.result.converged),

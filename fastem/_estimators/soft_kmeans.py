@@ -16,7 +16,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from fastem._data.chunks import add
 from fastem._data.dataset import Dataset
 from fastem._estimators.base import fitting_rows
 from fastem._estimators.blockwise import by_blocks, weighted_total
@@ -32,6 +31,7 @@ from fastem._models.soft_kmeans import (
     matching_beta,
     soft_gaussians,
 )
+from fastem._models.stepwise import batch_statistics
 from fastem._typing import Array, Seed
 
 _AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "tol", "verbose", "random_state", "refine"
@@ -143,13 +143,13 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     ) -> Self:
         """Move the centres towards a batch's means. `labels_` and `inertia_` are then the batch's.
 
-        The arguments are as for `GaussianMixture.partial_fit`.
+        `step_size` is as for `GaussianMixture.partial_fit`.
         """
         batch = Instalment.of(self, X, sample_weight, step_size, "cluster_centers_")
         centres, rows = start_step(self, batch)
         beta = self._choose_beta(rows, centres) if batch.is_first else self.beta_
         model, rows = SoftKMeansModel(centres, beta), _precise_enough(rows, [centres], beta)
-        moments = add(*(model.e_step(centres, block) for block in rows.passing_blocks()))
+        moments = batch_statistics(model, centres, rows)
         finish_step(self, batch, rows, centres, moments)
         self.beta_, self.converged_, self.free_energies_ = beta, False, [-moments.objective]
         return self

@@ -66,8 +66,7 @@ class Instalment:
     def remember(self, estimator: Any) -> None:
         if self.is_first:
             remember_columns(estimator, self.rows)
-        found = self.pace.n_seen, self.seen_weight, *self.rows.summary[:2]
-        vars(estimator).update(zip(_REMEMBERED, found, strict=True))
+        _remember_seen(estimator, self.pace.n_seen, self.seen_weight, self.rows)
 
 
 def forget_rows(estimator: Any) -> None:
@@ -79,5 +78,9 @@ def remember_rows(estimator: Any, rows: Dataset) -> None:
     """Record a fit's columns, and what `partial_fit` would go on from."""
     forget_rows(estimator)
     remember_columns(estimator, rows)
-    found = rows.n_weighted, rows.total_weight, *rows.summary[:2]
+    _remember_seen(estimator, rows.n_weighted, rows.total_weight, rows)
+
+
+def _remember_seen(estimator: Any, n_rows: float, weight: float, rows: Dataset) -> None:
+    found = n_rows, weight, rows.summary.mean, rows.summary.variance
     vars(estimator).update(zip(_REMEMBERED, found, strict=True))

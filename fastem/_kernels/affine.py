@@ -3,9 +3,9 @@
 import numpy as np
 
 from fastem._kernels.compiler import kernel
-from fastem._kernels.linear import add_block, in_blocks, product
 from fastem._kernels.packing import MOVE_WORK, Batch, read_strip, write_table
 from fastem._kernels.processor import BLOCK, strip_rows
+from fastem._kernels.products import add_block, in_blocks, product
 from fastem._kernels.simd import fill, fma, load, store, total
 from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array

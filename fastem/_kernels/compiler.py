@@ -12,7 +12,7 @@ from numba.extending import register_jitable
 Compiled = Callable[..., Any]
 
 # Kernels allocate nothing, so they need no reference counts, which threads would fight over.
-# There is no fastmath: the vector operations say exactly which roundings happen.
+# They have no fastmath: the vector operations say exactly which roundings happen.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -42,3 +42,10 @@ def kernel(function: Compiled, **options: bool) -> Any:
     with contextlib.suppress(RuntimeError):  # raised where no folder is writable
         compiled.enable_caching()
     return compiled
+
+
+def user_function(function: Compiled, boundscheck: bool | None = None) -> Any:
+    """Its sums may be reordered, so that loops over features vectorise. NaN and ∞ stay exact."""
+    options = {"_nrt": True, "fastmath": {"reassoc", "contract"}, "forceinline": True}
+    plain = getattr(function, "py_func", function)
+    return numba.njit(nogil=True, boundscheck=boundscheck, **_OPTIONS | options)(plain)

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 
-from fastem._kernels.compiler import Compiled, inlined, uncached_kernel
+from fastem._kernels.compiler import Compiled, inlined, uncached_kernel, user_function
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.packing import write_table
 from fastem._kernels.processor import aligned, strip_rows
@@ -80,14 +80,18 @@ class FamilyPass:
         self.n_statistics = n_statistics
         given = {"log_density": log_density, "statistics": statistics}
         self._trials = {
-            role: _compile(function, boundscheck=True) for role, function in given.items()
+            role: user_function(function, boundscheck=True) for role, function in given.items()
         }
         n_arguments = len(inspect.signature(self._trials["statistics"].py_func).parameters)
         if n_arguments not in (2, 4):
             raise TypeError("statistics must take (x, out) or (x, k, params, out).")
         self.needs_params = n_arguments == 4
         self._worker = _make_worker(
-            self.needs_params, n_features, n_statistics, _compile(log_density), _compile(statistics)
+            self.needs_params,
+            n_features,
+            n_statistics,
+            user_function(log_density),
+            user_function(statistics),
         )
 
     def check(self, x: Array, n_components: int, params: Any) -> None:
@@ -186,14 +190,6 @@ def _realigned(params: Any) -> Any:
     copy = aligned(params.shape, params.dtype)
     copy[...] = params
     return copy
-
-
-def _compile(function: Compiled, boundscheck: bool | None = None) -> Any:
-    # Sums may be reordered, so that loops over features vectorise. NaN and infinity stay exact.
-    options = {"fastmath": {"reassoc", "contract"}, "forceinline": True, "error_model": "numpy"}
-    return numba.njit(nogil=True, _nrt=True, boundscheck=boundscheck, **options)(
-        getattr(function, "py_func", function)
-    )
 
 
 def _make_worker(

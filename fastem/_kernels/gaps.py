@@ -16,11 +16,12 @@ import numpy as np
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.inference import Outputs, write_outputs
 from fastem._kernels.lanewise import at, back_substitute, factor, invert, solve
-from fastem._kernels.linear import TILE_STRIPS, clear, multiply, whole_blocks
+from fastem._kernels.linear import TILE_STRIPS
 from fastem._kernels.mixture import RawMoments, moment_sums, raw_moments
 from fastem._kernels.moments import PRODUCTS, Claims, Sums, add_moments, claim, panel_room
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch, write_table
 from fastem._kernels.processor import BLOCK, PARTS
+from fastem._kernels.products import clear, multiply, whole_blocks
 from fastem._kernels.scores import DIAGONAL, Components, score_triangular, select
 from fastem._kernels.simd import any_lane, fill, fma, largest, load, store, total, where
 from fastem._kernels.softmax import normalise, softmax

@@ -76,7 +76,9 @@ def measure_within_reach(
         n_old = _append(was_nearest, first * lanes, grouping, len(centres), listed, n_old)
     best = measure(strip, centres, listed[:n_old], out, ahead)
     retreat = largest(sqrt(best) * (1 + rounding_slack(centres)) - sqrt(load(memory.errors, s)))
-    n_listed, retreat = n_old, retreat * memory.scale
+    # The cap spends every margin but the infinite ones that pad the last vector.
+    retreat = retreat * memory.scale if retreat * memory.scale < _RANGE else _RANGE
+    n_listed = n_old
     for first in range(0, len(margins), each):
         spent = 0
         for v in range(min(each, len(margins) - first)):

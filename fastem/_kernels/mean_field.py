@@ -63,6 +63,7 @@ class Field(NamedTuple):
 # Rows of `vectors`. The last four are variances of δ and ε, over χ[j, j]² and T[j, j]².
 _PRECISION, _BASE, _READING, _SITE, _STIFFNESS, _NUDGE = range(6)
 _JUMP, _WOBBLE, _ALL_JUMPS, _ALL_WOBBLES = range(6, 10)
+_WHITENED, _BORROWED = _BASE, _SITE  # rows that are free once the sweeps have ended
 # Rows of `tables`.
 _CONSTANT, _SHARPNESS, _WITHIN, _BONUS, SHARES = range(5)
 
@@ -171,7 +172,7 @@ def _find_nudges(pull: Array, field: Field, n_sources: int, means: Array) -> Non
     The sweeps leave each source a little out of step, which tiny noise would magnify. χ is applied
     as Tᵀ T, whose rounding errors are small in the directions that the row pins down.
     """
-    whitened = field.vectors[_BASE]
+    whitened = field.vectors[_WHITENED]
     for i in range(n_sources):
         found = fill(pull, 0)
         for j in range(i + 1):
@@ -228,7 +229,7 @@ def infer(pull: Array, sources: SourceMixtures, field: Field, means: Array) -> V
     for i in range(n_sources):
         borrowed = _borrowed_variance(field, n_sources, i)
         bound = fma(sources.precision[i] - load(vectors[_STIFFNESS], i), 0.5 * borrowed, bound)
-        store(vectors[_SITE], i, borrowed)  # for `tally`
+        store(vectors[_BORROWED], i, borrowed)  # for `tally`
     return bound
 
 
@@ -241,7 +242,7 @@ def tally(weight: Vector, sources: SourceMixtures, field: Field, sums: Array) ->
             entry = i * n_states + k
             shift = _shift(field, sources, i, k) + load(vectors[_NUDGE], i)
             share = load(field.tables[SHARES], entry) * weight
-            variance = load(field.tables[_WITHIN], entry) + load(vectors[_SITE], i)
+            variance = load(field.tables[_WITHIN], entry) + load(vectors[_BORROWED], i)
             sums[entry, 0] += total(share)
             sums[entry, 1] += total(share * shift)
             sums[entry, 2] += total(share * fma(shift, shift, variance))

@@ -33,7 +33,7 @@ def _tile_strips(kind: int) -> int:
     return (64 if kind < PRODUCTS or not HAS_32_REGISTERS else 32) // PARTS
 
 
-Source = Components | Batch | Array
+Shares = Components | Batch | Array
 
 
 class RawMoments(NamedTuple):
@@ -102,7 +102,7 @@ def _mixture_pass(
 
 
 def mixture_pass(
-    strips: Array | Batch, weights: Array, source: Source, origins: Array, kind: int
+    strips: Array | Batch, weights: Array, source: Shares, origins: Array, kind: int
 ) -> RawMoments:
     """Each component's moments of one `kind` about its row of `origins` (K, D).
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from fastem._kernels.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.elementary import log
-from fastem._kernels.linear import add_block, product, whole_blocks
 from fastem._kernels.packing import MOVE_WORK
 from fastem._kernels.processor import strip_rows
+from fastem._kernels.products import add_block, product, whole_blocks
 from fastem._kernels.simd import fill, fma, load, sqrt, store
 from fastem._kernels.threads import Schedule, Slab, thread_part
 from fastem._typing import Array, Vector

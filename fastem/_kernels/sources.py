@@ -20,17 +20,15 @@ from fastem._kernels.linear import (
     Subspaces,
     add_cross,
     by_feature,
-    clear,
     lay_columns,
     misfit,
-    multiply,
     report,
-    whole_blocks,
 )
 from fastem._kernels.mean_field import Field, SourceMixtures
 from fastem._kernels.moments import Claims, claim, panel_room
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch
 from fastem._kernels.processor import BLOCK, PARTS
+from fastem._kernels.products import clear, multiply, whole_blocks
 from fastem._kernels.simd import fill, fma, load, store, total, where
 from fastem._kernels.softmax import softmax
 from fastem._kernels.threads import SLAB_WORK, Schedule, Slab, thread_part

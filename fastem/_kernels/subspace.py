@@ -14,15 +14,11 @@ from fastem._kernels.linear import (
     TILE_STRIPS,
     Findings,
     Subspaces,
-    add_block,
     add_cross,
     by_feature,
-    clear,
     lay_columns,
     misfit,
-    product,
     report,
-    whole_blocks,
 )
 from fastem._kernels.mixture import RawMoments, moment_sums, raw_moments
 from fastem._kernels.moments import (
@@ -36,6 +32,7 @@ from fastem._kernels.moments import (
 )
 from fastem._kernels.packing import Batch, Strips, as_strips, fetch
 from fastem._kernels.processor import BLOCK, PARTS, REGISTER_BYTES
+from fastem._kernels.products import add_block, clear, product, whole_blocks
 from fastem._kernels.scores import Components, score_triangular, select, share_of
 from fastem._kernels.simd import any_lane, fill, fma, load, maximum, prefetch, store, total
 from fastem._kernels.softmax import softmax
@@ -46,7 +43,7 @@ from fastem._typing import Array, Vector
 class States(NamedTuple):
     """C × K of them, subspace by subspace."""
 
-    densities: Components  # of y
+    densities: Components  # of y, with no offset
     gains: Array  # (states, q, q) `in_blocks`: the sources' mean is offset + gainᵀ y
     offsets: Array  # (states, q in whole blocks)
     groups: Array  # (states, G): the entries of `Findings.probabilities` that each adds to
@@ -200,7 +197,6 @@ def _subspace_pass(
         own = ys[slot * n_subspaces :]
         favourite = _score(strips[at], subspaces, states, favourite, own, spare, scores, ahead)
         n_live, scale, evidence = softmax(scores, densities.cutoffs, live)
-        evidence += densities.offset
         if is_fit:
             objective += total(load(weights, s) * evidence)
             scale *= load(weights, s)

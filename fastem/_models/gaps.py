@@ -8,17 +8,15 @@ import numpy as np
 from fastem._data.arrays import as_batch
 from fastem._data.blocks import Block
 from fastem._data.gaps import incomplete_parts
+from fastem._data.validation import TOO_FAR
 from fastem._kernels.gaps import Fills, Marginals, gap_pass
 from fastem._kernels.inference import Outputs
-from fastem._kernels.linear import in_blocks
 from fastem._kernels.mixture import RawMoments
 from fastem._kernels.moments import PRODUCTS, SQUARES
 from fastem._kernels.processor import strip_rows
+from fastem._kernels.products import in_blocks
 from fastem._kernels.scores import DIAGONAL, ISOTROPIC, Components
-from fastem._typing import Array
-
-FLOAT = np.dtype(np.float64)
-TOO_FAR = "A row of X is so far from the model that float64 overflows."
+from fastem._typing import FLOAT64, Array
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Conditioner:
 
     def moments(self, block: Block, origins: Array, kind: int) -> RawMoments:
         """As `mixture_pass`."""
-        nothing = Outputs.room(0, len(origins), FLOAT), self._fills(0, 0, 0)
+        nothing = Outputs.room(0, len(origins), FLOAT64), self._fills(0, 0, 0)
         return gap_pass(
             block.strips, block.weights, block.most_gaps, self.marginals, origins, kind, *nothing
         )
@@ -57,7 +55,7 @@ class Conditioner:
         """Write one field of `Outputs` for the rows that have gaps. Say whether any overflowed."""
         n_components, overflowed = len(self.marginals.priors), False
         for indices, rows, most_gaps in incomplete_parts(X, n_components):
-            outputs = Outputs.room(len(rows), n_components, FLOAT, wanted)
+            outputs = Outputs.room(len(rows), n_components, FLOAT64, wanted)
             overflowed |= self._run(rows, most_gaps, outputs, self._fills(0, 0, 0))
             with np.errstate(over="ignore"):
                 out[indices] = getattr(outputs, wanted)
@@ -65,7 +63,7 @@ class Conditioner:
 
     def impute(self, X: Array, deviations: Array | None, rng: np.random.Generator | None) -> None:
         """Fill the gaps of X in place with conditional means, or draws if there is an `rng`."""
-        outputs = Outputs.room(0, len(self.marginals.priors), FLOAT)
+        outputs = Outputs.room(0, len(self.marginals.priors), FLOAT64)
         for indices, rows, most_gaps in incomplete_parts(X):
             n_rows, is_gap = len(rows), np.isnan(rows)
             fills = self._fills(
@@ -86,7 +84,7 @@ class Conditioner:
         return Fills(*(np.empty(size) for size in sizes))
 
     def _run(self, rows: Array, most_gaps: int, outputs: Outputs, fills: Fills) -> bool:
-        no_weights, means = np.empty((0, strip_rows(FLOAT))), self.marginals.components.means
+        no_weights, means = np.empty((0, strip_rows(FLOAT64))), self.marginals.components.means
         kind = SQUARES if self.marginals.components.form == DIAGONAL else PRODUCTS
         found = gap_pass(
             as_batch(rows), no_weights, most_gaps, self.marginals, means, kind, outputs, fills

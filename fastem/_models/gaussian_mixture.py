@@ -8,16 +8,15 @@ import numpy as np
 from fastem._data.blocks import Block
 from fastem._data.dataset import Dataset
 from fastem._data.rows import Rows
-from fastem._kernels.linear import in_blocks
+from fastem._kernels.products import in_blocks
 from fastem._kernels.sampling import Recipe, sampling_pass
 from fastem._loop import Model
 from fastem._models.covariance import SHAPES, Shape
-from fastem._models.gaps import FLOAT
 from fastem._models.gaussians import LEAST_COUNT, Gaussians
 from fastem._models.moments import Moments, take_moments
 from fastem._models.regularisation import NeedsFloat64, Regulariser
 from fastem._models.starts import Start
-from fastem._typing import Array
+from fastem._typing import FLOAT64, Array
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Mixture:
     def given(self, row: Array) -> "Mixture":
         """The mixture of the features that are NaN in `row`: its E-step, seen as a model."""
         gaussians, gaps = self.gaussians(), np.flatnonzero(np.isnan(row))
-        weights = gaussians.responsibilities(row[None], FLOAT)[0]
+        weights = gaussians.responsibilities(row[None], FLOAT64)[0]
         block = replace(next(Rows(row[None]).unpacked_blocks(row)), most_gaps=len(gaps))
         # A spherical variance would be averaged with the zeros of the given features.
         shape = SHAPES["diag"] if self.shape.name == "spherical" else self.shape

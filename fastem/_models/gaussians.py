@@ -8,15 +8,16 @@ import numpy as np
 from fastem._data.arrays import batches
 from fastem._data.blocks import Block
 from fastem._data.dataset import Dataset
+from fastem._data.validation import TOO_FAR
 from fastem._kernels.elementary import exp_limit
 from fastem._kernels.inference import Outputs, scoring_pass
 from fastem._kernels.moments import POOLED_PRODUCTS
 from fastem._kernels.scores import WHITENED, Components, as_stream
 from fastem._kernels.student import student_pass
 from fastem._models.covariance import Shape
-from fastem._models.gaps import FLOAT, TOO_FAR, Conditioner
+from fastem._models.gaps import Conditioner
 from fastem._models.moments import TOLERATED_LOSS, Moments, take_moments
-from fastem._typing import Array, DType
+from fastem._typing import FLOAT64, Array, DType
 
 # The weight, in rows, that keeps an empty component's logarithms and quotients finite.
 LEAST_COUNT = 10 * np.finfo(float).eps
@@ -67,7 +68,7 @@ class Gaussians:
             rows.sort_by(lambda X: self.rough_labels(X, rows.dtype))
 
     def conditioner(self, cutoffs: Array | float = -np.inf, is_even: bool = False) -> Conditioner:
-        components = self._components(FLOAT, np.full(len(self.means), cutoffs), may_whiten=False)
+        components = self._components(FLOAT64, np.full(len(self.means), cutoffs), may_whiten=False)
         log_priors = self.log_weights if self.log_priors is None else self.log_priors
         roots = self.shape.kernel_factors(self.factors)
         return Conditioner.of(components, roots, log_priors, is_even)
@@ -102,7 +103,7 @@ class Gaussians:
 
     def student_log_density(self, X: Array, constants: Array, tails: Array, shrink: Array) -> Array:
         """For Student-t components, as `Belief.predictive` gives them, in the Gaussians' places."""
-        dtype, ones = np.dtype(np.float64), np.ones(len(self.means))
+        dtype, ones = FLOAT64, np.ones(len(self.means))
         distances = self._components(dtype, 0 * ones)
         distances.constants.fill(0)
         distances.cutoffs.fill(-np.inf)
@@ -128,7 +129,7 @@ class Gaussians:
         if has_gaps:
             overflowed |= self.conditioner(cutoff).infer(X, wanted, getattr(outputs, wanted))
         if overflowed and dtype == np.float32:
-            return self._infer(X, np.dtype(np.float64), wanted, cutoff, may_overflow)
+            return self._infer(X, FLOAT64, wanted, cutoff, may_overflow)
         if overflowed and not may_overflow:
             raise ValueError(TOO_FAR)
         return outputs

@@ -9,8 +9,8 @@ from fastem._data.blocks import Block
 from fastem._data.dataset import Dataset
 from fastem._data.rows import Rows
 from fastem._loop import Model
+from fastem._models.linear_params import Linear
 from fastem._models.linear_passes import LinearSums
-from fastem._models.posterior import Linear
 from fastem._models.sources import IndependentSources
 from fastem._typing import Array
 
@@ -25,7 +25,7 @@ class Noise:
     @property
     def resolution(self) -> Array:
         """A smaller share of a feature's variance is lost when the rest is subtracted."""
-        return 1e-12 * np.where(self.variance > 0, self.variance, self.is_diagonal)
+        return 1e-12 * np.where(self.variance > 0, self.variance, 1 if self.is_diagonal else 0)
 
     @property
     def floor(self) -> Array:

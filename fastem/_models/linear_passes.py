@@ -6,25 +6,26 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fastem._data.arrays import batches, float_type
+from fastem._data.arrays import batches, float_type, per_count
+from fastem._data.validation import TOO_FAR
 from fastem._kernels.affine import affine_pass
 from fastem._kernels.elementary import exp_limit
-from fastem._kernels.linear import Findings, Subspaces, in_blocks
+from fastem._kernels.linear import Findings, Subspaces
 from fastem._kernels.mean_field import SourceMixtures
 from fastem._kernels.packing import Batch
+from fastem._kernels.products import in_blocks
 from fastem._kernels.scores import TRIANGULAR, Components, as_stream
 from fastem._kernels.sources import Priors, SourceSums, source_pass
 from fastem._kernels.subspace import States, SubspaceSums, subspace_pass
 from fastem._models.covariance import SHAPES
-from fastem._models.gaps import FLOAT, TOO_FAR
-from fastem._models.moments import Moments, per_count
+from fastem._models.moments import Moments
 from fastem._models.sources import IndependentSources, Sources, grams_of
-from fastem._typing import Array
+from fastem._typing import FLOAT64, Array
 
 if TYPE_CHECKING:
-    from fastem._models.posterior import Linear
+    from fastem._models.linear_params import Linear
 
-_LOG_EPS = math.log(np.finfo(FLOAT).eps)
+_LOG_EPS = math.log(np.finfo(FLOAT64).eps)
 
 
 # Up to this ratio of signal to noise variance, ‖z‖² − ‖y‖² keeps twelve digits of the residual.
@@ -54,7 +55,7 @@ class LinearSums:
 def affine(X: Array, origin: Array | float, matrix: Array, offset: Array | float) -> Array:
     """(X − origin) matrix + offset, rounded to the precision of X."""
     out = np.empty((len(X), matrix.shape[1]), float_type(X))
-    origin, offset = np.full(len(matrix), origin, FLOAT), np.full(out.shape[1], offset, FLOAT)
+    origin, offset = np.full(len(matrix), origin, FLOAT64), np.full(out.shape[1], offset, FLOAT64)
     for rows, batch in batches(X, out.dtype):
         if not affine_pass(batch, origin, matrix, offset, out[rows]):
             raise ValueError(TOO_FAR)
@@ -70,7 +71,7 @@ def _logs_and_cutoffs(weights: Array) -> tuple[Array, Array]:
     """A share is skipped below rounding error times its state's weight, as in any mixture."""
     with np.errstate(divide="ignore"):
         logs = np.log(weights)
-    return logs, np.maximum(logs + _LOG_EPS, exp_limit(FLOAT))
+    return logs, np.maximum(logs + _LOG_EPS, exp_limit(FLOAT64))
 
 
 def _screens(Q: Array, R: Array) -> tuple[Array, Array]:

@@ -14,7 +14,7 @@ from fastem._models.filling import filled
 from fastem._models.gaussian_mixture import Mixture, plain_model
 from fastem._models.gaussians import LEAST_COUNT
 from fastem._models.linear import LinearModel, Noise
-from fastem._models.posterior import Linear
+from fastem._models.linear_params import Linear
 from fastem._models.principal import Spread, principal_axes, spread_of
 from fastem._models.seeding import draw_rows
 from fastem._models.sources import Coordinates, IndependentSources, SharedSources

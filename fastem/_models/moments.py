@@ -7,10 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from fastem._data.arrays import per_count
 from fastem._data.blocks import Block
 from fastem._data.dataset import Dataset
 from fastem._data.rows import Rows
-from fastem._kernels.mixture import RawMoments, Source, mixture_pass
+from fastem._kernels.mixture import RawMoments, Shares, mixture_pass
 from fastem._kernels.moments import DISTANCES
 from fastem._kernels.scores import ISOTROPIC, WHITENED, Components
 from fastem._models.covariance import Shape
@@ -66,7 +67,7 @@ class Moments:
 def take_moments(
     block: Block,
     shape: Shape,
-    source: Source | Conditioner,
+    source: Shares | Conditioner,
     guess: Array,
     floor: Array | float = 0,
     elsewhere: Array | float = 0,
@@ -138,8 +139,3 @@ def _in_user_weights(
 ) -> Moments:
     unit = block.weight_unit
     return Moments(shape, raw.counts * unit, means, scatter * unit, raw.objective * unit)
-
-
-def per_count(sums: Array, counts: Array) -> Array:
-    """sums / counts, and 0 for an empty component."""
-    return sums / np.where(counts > 0, counts, 1)

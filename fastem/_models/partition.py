@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
+from fastem._data.arrays import per_count
 from fastem._data.rows import Rows
 from fastem._kernels.lloyd import LloydPass
-from fastem._models.moments import per_count
 from fastem._typing import Array
 
 _LEAST_STRIPS_TO_SORT = 64

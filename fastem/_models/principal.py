@@ -12,8 +12,8 @@ from fastem._data.rows import Rows
 from fastem._loop import Result
 from fastem._models.covariance import SHAPES
 from fastem._models.linear import Noise
+from fastem._models.linear_params import Linear
 from fastem._models.moments import pooled_moments
-from fastem._models.posterior import Linear
 from fastem._models.sources import SharedSources
 from fastem._typing import Array
 

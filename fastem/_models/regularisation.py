@@ -8,11 +8,11 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._models.covariance import Shape
-from fastem._typing import Array, DType
+from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 # A feature's variance over its variance given all the others. Rounding errors in a covariance
 # are magnified this many times, so beyond these limits its thinnest direction is mostly noise.
-_MOST_INFLATION = {np.dtype(np.float32): 1e4, np.dtype(np.float64): 1e13}
+_MOST_INFLATION = {FLOAT32: 1e4, FLOAT64: 1e13}
 _LEAST_RAISE = 1e-12
 
 
@@ -33,7 +33,7 @@ def fits_float32(shape: Shape, means: Array, covariances: Array, factors: Array)
     precisions = shape.precision_diagonal(factors)
     rounding = (means - means.astype(np.float32)) ** 2 * precisions  # in variances
     is_in_range = precisions.max() < 1e30 and rounding.max() < 1e-5
-    return is_in_range and not _is_too_thin(shape, covariances, factors, np.dtype(np.float32))
+    return is_in_range and not _is_too_thin(shape, covariances, factors, FLOAT32)
 
 
 @dataclass

@@ -10,8 +10,8 @@ import numpy as np
 from fastem._data.dataset import Dataset
 from fastem._data.rows import Rows
 from fastem._kernels.seeding import greedy_seeds
+from fastem._models.breathing import improve
 from fastem._models.partition import Partition
-from fastem._models.search import improve
 from fastem._typing import Array
 
 # Takes rows, a number of centres and randomness; returns centres.

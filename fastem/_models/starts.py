@@ -37,10 +37,11 @@ class Split:
 
     @property
     def is_random(self) -> bool:
-        is_trivial = (
-            self.n_components == 1 and isinstance(self.method, str) and self.method == "kmeans"
-        )
-        return isinstance(self.method, str) and self.means is None and not is_trivial
+        return isinstance(self.method, str) and self.means is None and not self._is_trivial
+
+    @property
+    def _is_trivial(self) -> bool:
+        return self.n_components == 1 and isinstance(self.method, str) and self.method == "kmeans"
 
     def moments(self, rows: Rows, shape: Shape, rng: np.random.RandomState) -> Moments:
         labels, seeds = self.labels(rows, shape, rng)
@@ -67,7 +68,7 @@ class Split:
         """A label for each row, and the means to start from if they are not those of the labels."""
         if not isinstance(self.method, str):
             return self.method[rows.indices], self.means
-        if self.n_components == 1 and self.method == "kmeans":
+        if self._is_trivial:
             return np.zeros(len(rows.X), np.intp), self.means
         units = natural_units(shape, rows.summary.variance) if self.units is None else self.units
         if self.means is not None:

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fastem._data.arrays import per_count
 from fastem._data.chunks import add
 from fastem._data.dataset import Summary
 from fastem._data.rows import Rows
 from fastem._models.covariance import Shape, square_root
 from fastem._models.gaussian_mixture import Mixture
-from fastem._models.moments import Moments, per_count
+from fastem._models.moments import Moments
 from fastem._models.starts import Start, vague_rows
 from fastem._typing import Array
 
@@ -66,6 +67,11 @@ def _n_spanned(shape: Shape, n_features: int) -> int:
     return n_features if shape.name == "full" else 1
 
 
+def batch_statistics(model: Any, params: Any, rows: Rows) -> Any:
+    """The E-step for rows that are seen once. None if they are all gaps."""
+    return add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+
+
 def advance(
     model: Any, params: Any, running: list[Moments], rows: Rows, pace: Pace, total_weight: float
 ) -> tuple[Any, list[Moments], float] | None:
@@ -79,7 +85,7 @@ def advance(
     else:
         mixture = params if isinstance(params, Mixture) else params.plug_in()
         running = 2 * [implied_moments(mixture, model.regulariser.floor)]
-    new = add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+    new = batch_statistics(model, params, rows)
     if new is None:
         return None
     bound = new.objective / rows.total_weight - model.penalty(params) / total_weight

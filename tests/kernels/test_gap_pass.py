@@ -9,7 +9,7 @@ from fastem._models.covariance import SHAPES
 from fastem._models.gaussian_mixture import Mixture
 from tests.reference import as_matrices, assert_close, blobs, condition, in_shape, m_step, with_gaps
 
-FLOAT = np.dtype(float)
+FLOAT64 = np.dtype(float)
 
 
 def few_patterns(X):
@@ -41,10 +41,10 @@ def test_scores_moments_and_fills(shape, size, hide):
     scores, means, covariances = dense(params, X)
     evidence, gaussians = logsumexp(scores, axis=1), params.gaussians()
     shares = np.exp(scores - evidence[:, None])
-    assert_close(gaussians.log_joint(X, FLOAT), scores, 1e-12)
-    assert_close(gaussians.log_density(X, FLOAT), evidence, 1e-12)
-    assert_close(gaussians.responsibilities(X, FLOAT), shares, 1e-11)
-    np.testing.assert_array_equal(gaussians.labels(X, FLOAT), scores.argmax(axis=1))
+    assert_close(gaussians.log_joint(X, FLOAT64), scores, 1e-12)
+    assert_close(gaussians.log_density(X, FLOAT64), evidence, 1e-12)
+    assert_close(gaussians.responsibilities(X, FLOAT64), shares, 1e-11)
+    np.testing.assert_array_equal(gaussians.labels(X, FLOAT64), scores.argmax(axis=1))
 
     filled, deviations = X.copy(), np.zeros(X.shape)
     gaussians.conditioner().impute(filled, deviations, None)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from fastem._data.rows import Rows
+from fastem._kernels.lloyd import LloydPass
 from fastem._kernels.seeding import greedy_seeds
 from fastem._models.partition import Partition
 from tests import reference
@@ -49,6 +50,18 @@ def test_margins_in_float32_hold_for_rows_of_any_size(unit, remoteness):
             centres[5] = X[0] * 1e3
         if turn % 4 == 2:
             centres[5] = rng.choice(X[1:])
+
+
+@pytest.mark.parametrize(("unit", "remoteness"), [(1e-45, 1), (1, 1e40), (1e-130, 1e140)])
+def test_centres_beyond_the_range_of_margins_list_no_centre_that_is_not_there(unit, remoteness):
+    X = reference.blobs(500, 2, 3)[0]
+    rows = Rows(X * unit)
+    block = rows.pack()
+    lloyd = LloydPass(block.strips, block.weights, 3, rows.summary.reach)
+    for centres in (X[:3] * remoteness, X[:3] * unit, X[:3] * remoteness, X[:3] * unit):
+        assert lloyd(centres).n_measured <= 3 * len(block.strips)
+    expected = reference.squared_distances(X, X[:3]).argmin(axis=1)
+    np.testing.assert_array_equal(block.in_user_order(lloyd.memory.labels), expected)
 
 
 def test_seeds_are_those_of_plain_greedy_kmeans_plus_plus(dtype):

@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from fastem._data.gaps import IncompleteRows
 from fastem._data.rows import Rows
-from fastem._models.posterior import Linear
+from fastem._models.linear_params import Linear
 from fastem._models.sources import IndependentSources, SharedSources
 from tests.reference import assert_close, condition, with_gaps
 

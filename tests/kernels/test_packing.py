@@ -4,7 +4,7 @@ import pytest
 from fastem._data import arrays
 from fastem._data.arrays import batches
 from fastem._data.rows import Rows
-from fastem._kernels.packing import FINITE, GAP, INFINITE, worst_cell
+from fastem._kernels.inspection import FINITE, GAP, INFINITE, worst_cell
 
 
 @pytest.fixture(autouse=True)

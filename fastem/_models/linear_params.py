@@ -10,15 +10,15 @@ from fastem._data.arrays import as_batch, batches, float_type
 from fastem._data.blocks import Block
 from fastem._data.dataset import Dataset
 from fastem._data.gaps import incomplete_parts
+from fastem._data.validation import TOO_FAR
+from fastem._kernels.inspection import GAP, worst_cell
 from fastem._kernels.linear import Findings
-from fastem._kernels.packing import GAP, worst_cell
 from fastem._kernels.processor import strip_rows
 from fastem._models.covariance import SHAPES
-from fastem._models.gaps import FLOAT, TOO_FAR
 from fastem._models.gaussian_mixture import Mixture, draw
 from fastem._models.linear_passes import Direct, LinearSums, Projected, affine
 from fastem._models.sources import Coordinates, IndependentSources, Sources
-from fastem._typing import Array
+from fastem._typing import FLOAT64, Array
 
 # The source pass adds the prior to AᵀΨ⁻¹A, which leaves it 16 digits less those of the signal.
 _MOST_SIGNAL_WITH_GAPS, _MOST_SIGNAL_TO_FIT = 1e10, 1e13
@@ -70,7 +70,7 @@ class Linear:
         """Each feature's variance from sources of unit variance, over that from the noise."""
         return (self.mixing**2).sum(axis=2) / self.noise
 
-    def fit_for_gaps(self) -> Self:
+    def with_noise_for_gaps(self) -> Self:
         """With enough noise for the E-step of incomplete rows, if it has too little."""
         excess = self.signal().max(axis=1, keepdims=True) / _MOST_SIGNAL_TO_FIT
         return replace(self, noise=self.noise * np.maximum(excess, 1))
@@ -104,10 +104,10 @@ class Linear:
     def sort(self, rows: Dataset) -> None:
         """Pack the rows by their best component, so that the E-step can skip the others."""
         n_labels, n_values = self.sources.label_shape
-        if n_labels == 1 < n_values:
+        if n_labels == 1 and n_values > 1:
             rows.sort_by(lambda X: self._findings(X, "labels").labels[:, 0])
 
-    def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = FLOAT) -> Array:
+    def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = FLOAT64) -> Array:
         """One field of `Findings`."""
         out = self._findings(X, wanted)
         if wanted != "evidence" and not np.isfinite(out.evidence).all():
@@ -117,7 +117,7 @@ class Linear:
         return found if wanted == "labels" else found.astype(dtype, copy=False)
 
     def _findings(self, X: Array, wanted: str) -> Findings:
-        out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(FLOAT)))
+        out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(FLOAT64)))
         for rows, batch in batches(X, float_type(X)):
             # Mean field would mistake a gap for the mean. The subspace pass gives its row no score.
             passes = self._passes(not self.sources.is_exact and worst_cell(batch) == GAP)
