@@ -267,10 +267,8 @@ def _gap_pass(
     outputs: Outputs,
     fills: Fills,
 ) -> None:
-    (work, claims, panels, tile), components = (
-        thread_part(scratch, slab.thread),
-        marginals.components,
-    )
+    work, claims, panels, tile = thread_part(scratch, slab.thread)
+    components = marginals.components
     (n_components, n_features), lanes = components.means.shape, weights.shape[1]
     objectives, moments, corrections = sums[0], sums[1], sums[2][slab.number]
     claims.lengths[:n_components].fill(0)

@@ -35,7 +35,7 @@ def product(
     """blockᵀ (x − mean) for a block (D, BLOCK), and Σ precisions (x − mean)² if they are given."""
     y0 = y1 = y2 = y3 = norm = fill(strip, 0)
     for j in range(len(block)):
-        error = load(strip, j) if ahead is None else read_ahead(strip, j, ahead)
+        error = read_ahead(strip, j, ahead)
         if mean is not None:
             error = error - mean[j]
         if precisions is not None:

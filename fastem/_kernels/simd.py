@@ -201,7 +201,7 @@ def transpose(_: Any, source: Any, start: Any, step: Any, target: Any, slot: Any
             found = builder.load(
                 builder.bitcast(builder.gep(array.data, [first]), row_type), align=4
             )
-            rows.append(found if source.dtype == target.dtype else _in_float64(builder, found))
+            rows.append(_converted(context, builder, found, source.dtype, target.dtype))
         for span in (1 << level for level in range(width.bit_length() - 1)):
             lower = [lane - span + width if lane & span else lane for lane in range(width)]
             rows = [
