@@ -9,8 +9,8 @@ from fastem._estimators.mixture_sources import IndependentFactorAnalysis, Mixtur
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
-from fastem._models.family import Family
-from fastem._models.priors import ConjugatePrior
+from fastem._models.families.user import Family
+from fastem._models.gaussian.priors import ConjugatePrior
 from fastem.compat import patch_sklearn, to_sklearn
 from fastem.divergence import NormalWishart, kl_divergence
 from fastem.steps import decompose_bound, responsibilities, weighted_moments

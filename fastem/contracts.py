@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._loop import Data, Loop, Model, numbers_in
+from fastem._engine.loop import Data, Loop, Model, numbers_in
 from fastem._typing import Array
 from fastem.em import Table
 

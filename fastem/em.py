@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state, check_scalar
 
-from fastem._data.chunks import Chunk
-from fastem._data.stream import Stream, as_chunks, survey
+from fastem._data.chunked import Stream, as_chunks, survey
+from fastem._data.sources import Chunk
 from fastem._data.validation import check_sample_weight
-from fastem._loop import Loop, Model, NaNError, Params, Result, Step, gain_below, has_nan
+from fastem._engine.loop import Loop, Model, NaNError, Params, Result, Step, gain_below, has_nan
 from fastem._typing import Array, Seed
 
 __all__ = [

@@ -17,8 +17,8 @@ from fastem._data.validation import check_features
 from fastem._estimators.base import table_for_model
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.linear import LinearEstimator
-from fastem._models.covariance import SHAPES
-from fastem._models.sources import IndependentSources
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.linear.sources import IndependentSources
 from fastem._typing import Array
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from scipy.special import entr
 from sklearn.utils import check_array
 
 from fastem._data.arrays import batches, float_type, per_count, weighted_sum
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
 from fastem._data.validation import check_sample_weight, check_table
-from fastem._kernels.tempered import tempered_pass
-from fastem._models.covariance import SHAPES
-from fastem._models.moments import take_moments
+from fastem._kernels.passes.tempered import tempered_pass
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.moments import take_moments
 from fastem._typing import FLOAT64, Array
 
 _BATCH_SIZE = 2**21  # numbers of X or of the responsibilities, whichever is wider

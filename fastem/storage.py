@@ -26,8 +26,8 @@ from fastem._estimators.mixture_sources import IndependentFactorAnalysis, Mixtur
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
-from fastem._models.family import Family
-from fastem._models.priors import ConjugatePrior
+from fastem._models.families.user import Family
+from fastem._models.gaussian.priors import ConjugatePrior
 from fastem._typing import Array
 
 FORMAT = 1

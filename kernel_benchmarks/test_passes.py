@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from asv_benchmarks.common import clusters
-from fastem._data.rows import Rows
-from fastem._kernels.processor import strip_rows
-from fastem._kernels.simd import fill, fma, total
-from fastem._models.covariance import SHAPES
-from fastem._models.gaussians import Gaussians
+from fastem._data.in_memory import Rows
+from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.simd import fill, fma, total
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.layout import SHAPES
 from fastem._models.partition import Partition
-from fastem._models.seeding import plus_plus_seeds
+from fastem._starts.centres import plus_plus_seeds
 
 pytestmark = pytest.mark.parametrize("dtype", ["float64", "float32"])
 sizes = pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 
 import fastem
 from asv_benchmarks.common import clusters
-from fastem._kernels.threads import Schedule
+from fastem._kernels.runtime.threads import Schedule
 from peer_benchmarks import best_time
 from peer_benchmarks.fits import Workload, in_fastem
 

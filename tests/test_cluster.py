@@ -10,7 +10,7 @@ import pytest
 from distributed import Client, LocalCluster, wait
 
 import fastem
-from fastem._kernels.threads import Schedule
+from fastem._kernels.runtime.threads import Schedule
 from tests.conftest import unconverged
 from tests.reference import assert_close, blobs, explicit_start, parameters, with_gaps
 

@@ -7,23 +7,23 @@ import pytest
 
 from examples import bernoulli_digits, linear_vae, student_mixture
 from fastem import BayesianGaussianMixture, GaussianMixture, em
-from fastem._data.gaps import IncompleteRows
-from fastem._data.rows import Rows
-from fastem._models.covariance import SHAPES
-from fastem._models.family import FamilyModel
-from fastem._models.filling import OnAnyRows
+from fastem._data.in_memory import Rows
+from fastem._data.missing import IncompleteRows
+from fastem._models.families.user import FamilyModel
+from fastem._models.gaussian.floor import Regulariser
+from fastem._models.gaussian.layout import SHAPES
 from fastem._models.kmeans import KMeansModel
-from fastem._models.linear import LinearModel, Noise
-from fastem._models.linear_starts import (
+from fastem._models.linear.model import LinearModel, Noise
+from fastem._models.partition import Partition
+from fastem._models.soft_kmeans import SoftKMeansModel
+from fastem._starts.filling import OnAnyRows
+from fastem._starts.linear import (
     GaussianStart,
     IndependentStart,
     SharedStart,
     SubspacesStart,
 )
-from fastem._models.partition import Partition
-from fastem._models.regularisation import Regulariser
-from fastem._models.soft_kmeans import SoftKMeansModel
-from fastem._models.starts import Split
+from fastem._starts.split import Split
 from fastem.contracts import check_model
 from tests import test_em
 from tests.reference import blobs, mixed, with_gaps
@@ -38,7 +38,7 @@ X = blobs(400, 3, 3, separation=4)[0]
 )
 @pytest.mark.parametrize("kind", [Rows, IncompleteRows])
 def test_gaussian_mixtures(estimator, shape, kind):
-    rows = kind(with_gaps(X, 0.2 * kind.has_gaps))
+    rows = kind(with_gaps(X, 0.2 * kind.has_missing))
     regulariser = Regulariser.for_rows(rows, SHAPES[shape], 0)
     model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
     model = replace(model, start=OnAnyRows(Split(3, "kmeans")))
@@ -60,7 +60,7 @@ def test_gaussian_mixtures(estimator, shape, kind):
 )
 @pytest.mark.parametrize("kind", [Rows, IncompleteRows])
 def test_linear_models(start, is_diagonal, kind):
-    rows = with_gaps(mixed(500, 5, 3, noise=0.3)[0], 0.2 * kind.has_gaps)
+    rows = with_gaps(mixed(500, 5, 3, noise=0.3)[0], 0.2 * kind.has_missing)
     model = LinearModel(Noise(is_diagonal, np.nanvar(rows, axis=0)), 1e-15, start)
     check_model(model, rows, make_data=kind, follows_units=True, tol=1e-10)
 

@@ -21,8 +21,8 @@ from fastem import (
     MixtureSourcePPCA,
     SoftKMeans,
 )
-from fastem._kernels import inspection
-from fastem._kernels.threads import Schedule
+from fastem._kernels.passes import inspection
+from fastem._kernels.runtime.threads import Schedule
 from tests.conftest import unconverged
 from tests.reference import blobs
 

@@ -44,7 +44,7 @@ def cases(draw, name):
         most = {2: 2, 4: 25, 8: 100}[dtype.itemsize]
         offset = draw(st.sampled_from([0, 10 ** (dtype.itemsize // 2 - 1)]))
         X = (X + offset) * 10.0 ** draw(st.integers(-most, most))
-        if getattr(ESTIMATORS[name], "_takes_gaps", False):
+        if getattr(ESTIMATORS[name], "_takes_missing", False):
             X[8:][rng.random(X[8:].shape) < draw(st.sampled_from([0, 0.02, 0.3]))] = np.nan
     else:
         X = (8 * X + 128).clip(0, 255)

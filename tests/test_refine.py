@@ -5,8 +5,8 @@ import pytest
 from sklearn import datasets, mixture
 
 from fastem import GaussianMixture, KMeans, SoftKMeans
-from fastem._data.rows import Rows
-from fastem._models.seeding import representatives
+from fastem._data.in_memory import Rows
+from fastem._starts.centres import representatives
 from tests.reference import blobs, grid_clusters, missed_clusters, same_partition, squared_distances
 
 

@@ -25,7 +25,7 @@ from sklearn.metrics import adjusted_rand_score
 import fastem
 from examples.bernoulli_digits import bernoulli
 from examples.student_mixture import StudentMixture
-from fastem._data import chunks, stream
+from fastem._data import chunked, sources
 from tests.conftest import unconverged
 from tests.reference import SHAPES, assert_close, blobs, explicit_start, with_gaps
 from tests.test_inputs import fitted_state, peak_bytes
@@ -43,9 +43,9 @@ STEPS = {"tol": 0, "max_iter": 6, "random_state": 0}
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_SLICE_SIZE", 2000)
-    monkeypatch.setattr(chunks, "_LEAST_SIZE", 2000)
-    monkeypatch.setattr(stream, "_LEAST_MEMMAP_BYTES", 0)
+    monkeypatch.setattr(sources, "_SLICE_SIZE", 2000)
+    monkeypatch.setattr(sources, "_LEAST_SIZE", 2000)
+    monkeypatch.setattr(chunked, "_LEAST_MEMMAP_BYTES", 0)
 
 
 def memmap(rows, weights, folder):
@@ -181,7 +181,7 @@ def test_float32_stays_so_unless_a_block_is_wider():
     "model", [fastem.GaussianMixture(8), fastem.KMeans(8), fastem.MixtureOfPPCA(8)], ids=repr
 )
 def test_a_sorted_source_is_sampled_all_over(model, weighted, monkeypatch):
-    monkeypatch.setattr(stream, "_SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(chunked, "_SAMPLE_ROWS", 1000)
     rows, labels = blobs(20_000, 6, 8, separation=30)
     rows, labels = rows[np.argsort(labels)], np.sort(labels)
     parts, weights = np.split(rows, 40), 1 + labels if weighted else None
@@ -256,8 +256,8 @@ def test_the_next_block_is_read_while_this_one_is_computed():
 
 
 def test_a_memmap_is_not_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "_SLICE_SIZE", 2**18)
-    monkeypatch.setattr(stream, "_SAMPLE_ROWS", 5000)
+    monkeypatch.setattr(sources, "_SLICE_SIZE", 2**18)
+    monkeypatch.setattr(chunked, "_SAMPLE_ROWS", 5000)
     rows = memmap(np.tile(X, (500, 1)), None, tmp_path)[0]
     model = fastem.GaussianMixture(3, max_iter=2, random_state=0)
     assert peak_bytes(model.fit, rows) < rows.nbytes / 8

@@ -6,7 +6,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 from fastem import GaussianMixture
-from fastem._kernels.threads import serial_blas
+from fastem._kernels.runtime.threads import fitting
 from tests.reference import blobs
 
 PRELUDE = """
@@ -115,7 +115,7 @@ def test_ctrl_c_stops_a_pass_part_way_and_changes_nothing(run_python):
     code = """
     import signal, numpy as np
     from fastem import GaussianMixture
-    from fastem._kernels import threads
+    from fastem._kernels.runtime import threads
 
     X = np.random.default_rng(0).normal(size=(200_000, 32))
     model = GaussianMixture(64, init_params="random", refine=False, max_iter=0).fit(X[:5000])
@@ -143,7 +143,7 @@ def test_works_where_no_cache_can_be_written(run_python):
         raise PermissionError
     tempfile.TemporaryFile = refuse  # how Numba probes a folder
     import fastem
-    from fastem._kernels.inference import _scoring_pass
+    from fastem._kernels.passes.scoring import _scoring_pass
     model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[0], [9]], [1, 1], "spherical")
     print(model.predict([[8]]), _scoring_pass.stats.cache_path)
     """
@@ -155,7 +155,7 @@ def test_blas_gets_its_threads_back_after_overlapping_fits():
         return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
 
     before = counts()
-    with serial_blas():
+    with fitting():
         GaussianMixture(2).fit(blobs(100, 2, 2)[0])
         assert set(counts()) <= {1}
     assert counts() == before

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fastem._kernels.packing import Batch
+from fastem._kernels.micro.strips import View
 from fastem._typing import Array, DType
 
 # Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
@@ -31,7 +31,7 @@ def per_count(sums: Array, counts: Array) -> Array:
 
 def batches(
     X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None
-) -> Iterator[tuple[slice, Batch]]:
+) -> Iterator[tuple[slice, View]]:
     """X in the form that kernels read: in place if possible, or else converted piece by piece."""
     n_rows, n_features = X.shape
     in_place = convert is None and X.dtype == dtype and X.flags.aligned and X.flags.forc
@@ -41,12 +41,12 @@ def batches(
         source, offset = X, start
         if not in_place:
             source, offset = (convert(X[rows]) if convert else X[rows]).astype(dtype, order="K"), 0
-        yield rows, as_batch(source, offset, rows.stop - start)
+        yield rows, as_view(source, offset, rows.stop - start)
 
 
-def as_batch(X: Array, start: int = 0, n_rows: int | None = None) -> Batch:
+def as_view(X: Array, start: int = 0, n_rows: int | None = None) -> View:
     """Rows of an aligned array of floats in C or Fortran order."""
     steps = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
     values = X.ravel(order="K")[start * steps[0] :]
     values.flags.writeable = False
-    return Batch(values, n_rows or len(X), X.shape[1], *steps)
+    return View(values, n_rows or len(X), X.shape[1], *steps)

@@ -9,7 +9,7 @@ import numpy as np
 from fastem._typing import FLOAT32, FLOAT64, Array, DType, T
 
 if TYPE_CHECKING:
-    from fastem._data.rows import Rows
+    from fastem._data.in_memory import Rows
 
 # Spreads whose squares, and the reciprocals of those, are far from overflow.
 _SPREAD_RANGE = {FLOAT32: (1e-10, 1e10), FLOAT64: (1e-140, 1e140)}
@@ -34,7 +34,7 @@ class Dataset(ABC):
     lightest: float  # the least positive weight, in units of `weight_unit`
     dtype: DType
     summary: Summary
-    has_gaps = False
+    has_missing = False
 
     @abstractmethod
     def widened(self) -> Self:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from fastem._data.arrays import batches, float_type
-from fastem._kernels.inspection import FINITE, GAP, INFINITE, worst_cell
+from fastem._kernels.passes.inspection import FINITE, INFINITE, MISSING, worst_cell
 from fastem._typing import Array
 
 TOO_FAR = "A row of X is so far from the model that float64 overflows."
@@ -23,7 +23,7 @@ def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     They are finite, but for gaps if the estimator takes them.
     """
     table = as_table(X, estimator, min_rows)
-    check_cells(table, takes_gaps(estimator))
+    check_cells(table, takes_missing(estimator))
     return table
 
 
@@ -57,11 +57,11 @@ def as_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
     return table
 
 
-def takes_gaps(estimator: Any) -> bool:
-    return getattr(estimator, "_takes_gaps", False)
+def takes_missing(estimator: Any) -> bool:
+    return getattr(estimator, "_takes_missing", False)
 
 
-def check_cells(table: Array, may_have_gaps: bool) -> bool:
+def check_cells(table: Array, takes_missing: bool) -> bool:
     """Refuse infinities, and perhaps gaps. Say whether there are gaps."""
     is_small = table.size < 50_000 and table.itemsize <= 8
     if table.dtype.kind != "f" or (is_small and np.isfinite(table).all()):
@@ -72,12 +72,12 @@ def check_cells(table: Array, may_have_gaps: bool) -> bool:
             worst = max(worst, worst_cell(batch))
     if worst == INFINITE:
         raise ValueError("Input X contains infinity or a value too large for float64.")
-    if worst == GAP and not may_have_gaps:
+    if worst == MISSING and not takes_missing:
         raise ValueError(
             "Input X contains NaN, or null or masked cells. GaussianMixture and the linear models "
             "take those as missing values, and their impute method fills them in."
         )
-    return worst == GAP
+    return worst == MISSING
 
 
 def _check_column(name: Any, column: Any) -> None:

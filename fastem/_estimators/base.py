@@ -8,16 +8,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fastem._data.chunks import column_names
+from fastem._data.chunked import StreamedRows, as_chunks
 from fastem._data.dataset import Dataset
-from fastem._data.gaps import first_seen, rows_of
-from fastem._data.rows import Rows
-from fastem._data.stream import StreamedRows, as_chunks
+from fastem._data.in_memory import Rows
+from fastem._data.missing import first_seen, rows_of
+from fastem._data.sources import column_names
 from fastem._data.validation import (
     as_table,
     check_cells,
     check_sample_weight,
-    takes_gaps,
+    takes_missing,
 )
 from fastem._typing import Array
 
@@ -34,7 +34,7 @@ def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_ro
             f"Expected 2D blocks of rows, but a row has shape {np.shape(chunks.head)[1:]}."
         )
     validate_data(BaseEstimator(), chunks.head, skip_check_array=True)
-    rows = StreamedRows(chunks, takes_gaps(estimator))
+    rows = StreamedRows(chunks, takes_missing(estimator))
     if rows.n_rows < min_rows:
         raise ValueError(f"X has {rows.n_rows} sample, and a minimum of {min_rows} is required.")
     _refuse_unseen(rows.is_unseen, chunks.head, rows)
@@ -43,12 +43,12 @@ def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_ro
 
 def rows_in_memory(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
     table = as_table(X, estimator, min_rows)
-    has_gaps = check_cells(table, takes_gaps(estimator))
-    rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_gaps)
+    has_missing = check_cells(table, takes_missing(estimator))
+    rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_missing)
     rows.head = X if hasattr(X, "columns") else table
     if rows.head is not table:
         remember_columns(BaseEstimator(), rows)  # some column names are refused
-    if has_gaps:
+    if has_missing:
         _refuse_unseen(np.isnan(first_seen(table, rows.relative_weights)), X, rows)
     return rows
 
@@ -100,7 +100,7 @@ def table_and_gaps(estimator: Any, X: Any, n_features: int) -> tuple[Array, bool
     if has_names := hasattr(X, "columns"):
         check_names(estimator, X)
     table = as_table(X, estimator)
-    has_gaps = check_cells(table, takes_gaps(estimator))
+    has_missing = check_cells(table, takes_missing(estimator))
     if not has_names and hasattr(estimator, "feature_names_in_"):
         validate_data(estimator, table, reset=False, skip_check_array=True)
     if table.shape[1] != n_features:
@@ -108,4 +108,4 @@ def table_and_gaps(estimator: Any, X: Any, n_features: int) -> tuple[Array, bool
             f"X has {table.shape[1]} features, but {type(estimator).__name__} is expecting "
             f"{n_features} features as input."
         )
-    return table, has_gaps
+    return table, has_missing

@@ -10,16 +10,16 @@ from sklearn import mixture
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._estimators.blockwise import by_blocks
-from fastem._estimators.inherited import refuse_with_own_steps
-from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
-from fastem._models.bayesian_mixture import Posterior, VariationalModel
-from fastem._models.conjugate import Belief
-from fastem._models.filling import OnAnyRows
-from fastem._models.gaussians import Gaussians
-from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
-from fastem._models.proportions import Dirichlet, StickBreaking
-from fastem._models.regularisation import Regulariser
-from fastem._models.starts import Split, Start
+from fastem._estimators.gaussian import CONSTRAINTS, KernelMixture, Plan
+from fastem._estimators.sklearn_private import refuse_with_own_steps
+from fastem._models.gaussian.bayesian import Posterior, VariationalModel
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.conjugate import NormalInverseWishart
+from fastem._models.gaussian.floor import Regulariser
+from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_prior
+from fastem._models.weights import Dirichlet, StickBreaking
+from fastem._starts.filling import OnAnyRows
+from fastem._starts.split import Split, Start
 from fastem._typing import Array, DType, Seed
 
 _PRIOR_NAMES = (
@@ -207,7 +207,9 @@ covariance_prior_
         )
         proportions = (StickBreaking if is_process else Dirichlet)(concentration.T)
         scale = self._attributes("covariances_")[2] * shape.support(dof)
-        return Posterior(Belief(shape, proportions, mean_precision, means, dof, scale), factors)
+        return Posterior(
+            NormalInverseWishart(shape, proportions, mean_precision, means, dof, scale), factors
+        )
 
     def _classifier(self) -> Gaussians:
         posterior = self._posterior()

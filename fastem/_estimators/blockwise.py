@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.arrays import float_type, weighted_sum
-from fastem._data.chunks import Chunks, Reader
-from fastem._data.stream import as_chunks, survey
-from fastem._data.validation import check_sample_weight, takes_gaps
+from fastem._data.chunked import as_chunks, survey
+from fastem._data.sources import Chunks, Reader
+from fastem._data.validation import check_sample_weight, takes_missing
 from fastem._estimators.base import check_names
 from fastem._typing import Array
 
@@ -57,4 +57,4 @@ def _for_blocks(estimator: Any, chunks: Chunks) -> tuple[Any, Reader]:
     twin = copy.copy(estimator)
     for name in ("feature_names_in_", "labels_", "init_params"):
         vars(twin).pop(name, None)
-    return copy.deepcopy(twin), chunks.reader(takes_gaps=takes_gaps(estimator))
+    return copy.deepcopy(twin), chunks.reader(takes_missing=takes_missing(estimator))

@@ -11,16 +11,16 @@ from sklearn.utils import check_random_state
 
 from fastem._data.arrays import float_type, weighted_sum
 from fastem._data.dataset import Dataset
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
 from fastem._data.validation import check_parameter
+from fastem._engine.stepwise import move_centres, surviving_memory
 from fastem._estimators.base import scoring_table
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.stepwise import Instalment
+from fastem._models.gaussian.moments import Moments
 from fastem._models.kmeans import neighbours
-from fastem._models.moments import Moments
 from fastem._models.partition import Clusters
-from fastem._models.seeding import CentreStart, Seeder, plus_plus_centres, random_centres
-from fastem._models.stepwise import move_centres, surviving_memory
+from fastem._starts.centres import CentreStart, Seeder, plus_plus_centres, random_centres
 from fastem._typing import FLOAT64, Array, DType
 
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from fastem._loop import Result, Step
+from fastem._engine.loop import Result, Step
 
 Callback = Callable[[Any], Any] | None
 

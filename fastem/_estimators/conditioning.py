@@ -9,7 +9,7 @@ from fastem._data.arrays import float_type
 from fastem._data.frames import with_values
 from fastem._data.validation import check_features, check_parameter
 from fastem._estimators.base import table_for_model
-from fastem._models.gaussian_mixture import Mixture
+from fastem._models.gaussian.family import Mixture
 from fastem._typing import Array, Seed
 
 if TYPE_CHECKING:

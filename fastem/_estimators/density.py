@@ -11,9 +11,9 @@ from sklearn.utils import check_random_state
 
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_labels
+from fastem._engine.loop import Result
 from fastem._estimators.blockwise import weighted_total
 from fastem._formulas import aic, bic
-from fastem._loop import Result
 from fastem._typing import Array, Seed
 
 

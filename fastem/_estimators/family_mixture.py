@@ -11,15 +11,22 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastem import em
 from fastem._data.dataset import Dataset
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
 from fastem._data.validation import check_table
 from fastem._estimators.base import check_names, fitting_rows, remember_columns
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.checkpoints import Callback, watcher
 from fastem._estimators.density import InformationCriteria, MixtureMethods
-from fastem._estimators.mixture import CONSTRAINTS
-from fastem._models.family import Family, FamilyModel, FamilyParams, compiled, count, readable
-from fastem._models.starts import Split
+from fastem._estimators.gaussian import CONSTRAINTS
+from fastem._models.families.user import (
+    Family,
+    FamilyModel,
+    FamilyParams,
+    compiled,
+    count,
+    readable,
+)
+from fastem._starts.split import Split
 from fastem._typing import Array, Seed
 from fastem.steps import responsibilities
 

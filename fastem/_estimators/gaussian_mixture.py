@@ -13,16 +13,16 @@ from fastem._data.dataset import Dataset
 from fastem._data.validation import check_mixing_weights, check_parameter
 from fastem._estimators.blockwise import weighted_total
 from fastem._estimators.density import InformationCriteria
-from fastem._estimators.mixture import CONSTRAINTS, KernelMixture, Plan
-from fastem._models.audition import Audition
-from fastem._models.bayesian_mixture import MapModel, starting_mode
-from fastem._models.covariance import SHAPES, Shape
-from fastem._models.filling import OnAnyRows
-from fastem._models.gaussian_mixture import Mixture, MixtureModel
-from fastem._models.gaussians import LEAST_COUNT
-from fastem._models.priors import ConjugatePrior, PartialPrior, check_prior
-from fastem._models.regularisation import Regulariser
-from fastem._models.starts import Split, Start
+from fastem._estimators.gaussian import CONSTRAINTS, KernelMixture, Plan
+from fastem._models.gaussian.bayesian import MapModel, starting_mode
+from fastem._models.gaussian.components import LEAST_COUNT
+from fastem._models.gaussian.family import Mixture, MixtureModel
+from fastem._models.gaussian.floor import Regulariser
+from fastem._models.gaussian.layout import SHAPES, Layout
+from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_prior
+from fastem._starts.filling import OnAnyRows
+from fastem._starts.short_runs import Audition
+from fastem._starts.split import Split, Start
 from fastem._typing import FLOAT64, Array, DType, Seed
 
 
@@ -264,7 +264,7 @@ def _surprise(model: GaussianMixture, X: Any) -> Array:
 
 
 def _check_spreads(
-    value: ArrayLike, name: str, shape: Shape, n_components: int, n_features: int
+    value: ArrayLike, name: str, shape: Layout, n_components: int, n_features: int
 ) -> Array:
     array = check_parameter(
         value, f"{shape.name} {name}", shape.dimensions(n_components, n_features)

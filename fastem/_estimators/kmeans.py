@@ -14,8 +14,9 @@ from sklearn import cluster
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
 from fastem._data.validation import check_sample_weight
+from fastem._engine.loop import Loop, Step
 from fastem._estimators.base import (
     REFINE_CONSTRAINT,
     fitting_rows,
@@ -28,9 +29,8 @@ from fastem._estimators.centres import (
     start_step,
     warn_if_unoccupied,
 )
-from fastem._estimators.inherited import own_steps, refuse_with_own_steps
+from fastem._estimators.sklearn_private import own_steps, refuse_with_own_steps
 from fastem._estimators.stepwise import Instalment, forget_rows, remember_rows
-from fastem._loop import Loop, Step
 from fastem._models.kmeans import all_labels, labels_or_centres_still, lloyd, neighbours
 from fastem._models.partition import Partition
 from fastem._typing import Array, Seed

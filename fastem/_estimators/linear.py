@@ -16,10 +16,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.arrays import float_type
 from fastem._data.dataset import Dataset
-from fastem._data.gaps import incomplete_parts
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
+from fastem._data.missing import incomplete_parts
 from fastem._data.validation import check_parameter, check_table
-from fastem._estimators import mixture
+from fastem._engine.loop import Loop, Result, gain_below
+from fastem._engine.stepwise import batch_statistics, surviving_memory
+from fastem._estimators import gaussian as mixture
 from fastem._estimators.base import (
     check_same_columns,
     fitting_rows,
@@ -31,16 +33,14 @@ from fastem._estimators.conditioning import Conditioning
 from fastem._estimators.density import DensityMethods, InformationCriteria, MixtureMethods
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.stepwise import Instalment, remember_rows
-from fastem._kernels.threads import serial_blas
-from fastem._loop import Loop, Result, gain_below
-from fastem._models.covariance import MOST_ENTRIES
-from fastem._models.gaussian_mixture import Mixture, overall_moments
-from fastem._models.gaussians import LEAST_COUNT
-from fastem._models.linear import LinearModel, Noise
-from fastem._models.linear_params import Linear
-from fastem._models.linear_passes import affine
-from fastem._models.sources import SharedSources, Sources
-from fastem._models.stepwise import batch_statistics, surviving_memory
+from fastem._kernels.runtime.threads import fitting
+from fastem._models.gaussian.components import LEAST_COUNT
+from fastem._models.gaussian.family import Mixture, overall_moments
+from fastem._models.gaussian.layout import MOST_ENTRIES
+from fastem._models.linear.model import LinearModel, Noise
+from fastem._models.linear.params import Linear
+from fastem._models.linear.sources import SharedSources, Sources
+from fastem._models.linear.tables import affine
 from fastem._typing import Array, Seed
 
 COUNT = [Interval(Integral, 1, None, closed="left")]
@@ -77,7 +77,7 @@ class LinearEstimator(
     warm_start: bool
     verbose: int
 
-    _takes_gaps = True
+    _takes_missing = True
     _leading_axes = 0  # 1 if each component has a mixing matrix, mean and noise of its own
 
     @abstractmethod
@@ -130,7 +130,7 @@ class LinearEstimator(
         batch = Instalment.of(self, X, sample_weight, step_size, "mean_")
         rows, rng = batch.rows.widened(), check_random_state(self.random_state)
         start = self._start(rows, self._count_sources(rows)) if batch.is_first else None
-        with serial_blas():
+        with fitting():
             model = self._model(rows, start or (lambda *_: self._current(rows)))
             params = model.initialize(rows, rng)
             new = batch_statistics(model, params, rows)
@@ -254,7 +254,7 @@ class LinearEstimator(
                 "A warm start needs the (n_features, n_sources, n_components) of the current "
                 f"model, {size}, but got {wanted}."
             )
-        return params.with_noise_for_gaps() if rows.has_gaps else params
+        return params.with_noise_for_missing() if rows.has_missing else params
 
     def _keep(self, params: Linear) -> None:
         own = slice(None) if self._leading_axes else 0

@@ -16,16 +16,16 @@ from fastem._estimators.linear import (
     LabelledLinear,
     LinearStart,
 )
-from fastem._models.audition import Audition
-from fastem._models.covariance import SHAPES
-from fastem._models.linear_starts import IndependentStart, SharedStart
-from fastem._models.sources import (
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.linear.sources import (
     MOST_STATES_BY_DEFAULT,
     IndependentSources,
     SharedSources,
     check_state_count,
 )
-from fastem._models.starts import Split
+from fastem._starts.linear import IndependentStart, SharedStart
+from fastem._starts.short_runs import Audition
+from fastem._starts.split import Split
 from fastem._typing import Array, Seed
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from sklearn.utils import check_random_state
 
 from fastem._data.validation import check_parameter
+from fastem._engine.stepwise import Broadened, advance, implied_moments, stand_in
 from fastem._estimators.stepwise import Instalment
-from fastem._kernels.threads import serial_blas
-from fastem._models.moments import Moments
-from fastem._models.regularisation import Regulariser
-from fastem._models.stepwise import Broadened, advance, implied_moments, stand_in
+from fastem._kernels.runtime.threads import fitting
+from fastem._models.gaussian.floor import Regulariser
+from fastem._models.gaussian.moments import Moments
 
 _RUNNING = "counts", "means", "scatter"
 
@@ -30,7 +30,7 @@ def take_step(estimator: Any, batch: Instalment, total_weight: float | None) -> 
         whole = running[1] if running else implied_moments(estimator._as_mixture())
         earlier = stand_in(whole, rows.summary, total)
     plan = twin._checked_plan(earlier)
-    with serial_blas():
+    with fitting():
         model = plan.build_model(earlier, Regulariser.for_rows(earlier, shape, estimator.reg_covar))
         if batch.is_first:
             model = replace(model, start=Broadened(model.start))

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from fastem._data.arrays import float_type
 from fastem._data.dataset import Dataset, Summary
 from fastem._data.validation import check_mixing_weights
+from fastem._engine.loop import Result
 from fastem._estimators.base import table_and_gaps, table_for_model
 from fastem._estimators.blockwise import by_blocks
 from fastem._estimators.linear import (
@@ -19,14 +20,13 @@ from fastem._estimators.linear import (
     LinearEstimator,
     LinearStart,
 )
-from fastem._kernels.threads import serial_blas
-from fastem._loop import Result
-from fastem._models.linear_params import Linear
-from fastem._models.linear_passes import affine
-from fastem._models.linear_starts import GaussianStart, SubspacesStart
-from fastem._models.principal import factor_analysis, has_spread, ppca, spread_of
-from fastem._models.sources import SharedSources
-from fastem._models.starts import Split
+from fastem._kernels.runtime.threads import fitting
+from fastem._models.linear.closed_form import factor_analysis, has_spread, ppca, spread_of
+from fastem._models.linear.params import Linear
+from fastem._models.linear.sources import SharedSources
+from fastem._models.linear.tables import affine
+from fastem._starts.linear import GaussianStart, SubspacesStart
+from fastem._starts.split import Split
 from fastem._typing import FLOAT64, Array, Seed
 
 # Within these, a whole covariance scores rows sooner than the subspace does, and as accurately.
@@ -101,8 +101,8 @@ class PPCA(LinearEstimator):
     def transform(self, X: Any) -> Array:
         """The sources' posterior mean for each row, E[s | x]."""
         params = self._params()
-        table, has_gaps = table_and_gaps(self, X, params.means.shape[1])
-        if has_gaps:
+        table, has_missing = table_and_gaps(self, X, params.means.shape[1])
+        if has_missing:
             return params.infer(table, "sources", float_type(table))
         return affine(table, params.means[0], params.gain(), 0)
 
@@ -134,7 +134,7 @@ class PPCA(LinearEstimator):
         if not has_spread(rows) or (self.noise == "diagonal" and current is not None):
             return super()._run(rows, start, current, watch)
         # BLAS's threads only slow the decomposition of a small matrix.
-        with serial_blas() if rows.n_features <= 256 else contextlib.nullcontext():
+        with fitting() if rows.n_features <= 256 else contextlib.nullcontext():
             spread = spread_of(rows)
             rows.summary = Summary(spread.mean, spread.variance, np.sqrt(spread.variance))
             if self.noise == "isotropic":

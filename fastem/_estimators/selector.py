@@ -20,15 +20,15 @@ from tqdm.auto import tqdm
 from fastem import _formulas
 from fastem._data.arrays import weighted_sum
 from fastem._data.dataset import Dataset
-from fastem._data.gaps import first_seen
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
+from fastem._data.missing import first_seen
 from fastem._estimators.base import fitting_rows, remember_columns
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.stepwise import remember_rows
-from fastem._kernels.threads import serial_blas
-from fastem._models.covariance import SHAPES
-from fastem._models.gaussians import Gaussians
-from fastem._models.selection import Candidate, Search
+from fastem._kernels.runtime.threads import fitting
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.layout import SHAPES
+from fastem._starts.size_search import Candidate, Search
 from fastem._typing import FLOAT64, Array, Seed
 
 _MOST_CANDIDATES = 10_000
@@ -105,7 +105,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         "max_iter": [Interval(Integral, 1, None, closed="left")],
         "verbose": ["verbose", StrOptions({"auto"})],
     }
-    _takes_gaps = True
+    _takes_missing = True
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         training, held_out = self._hold_out(rows, rng)
         sizes, shapes = self._grid(training)
         candidates, table = [], []
-        with serial_blas(), self._progress_bar(len(sizes) * len(shapes)) as bar:
+        with fitting(), self._progress_bar(len(sizes) * len(shapes)) as bar:
             for name in shapes:
                 for size, candidate in zip(
                     sizes, self._search(training, name, rng).run(sizes), strict=True

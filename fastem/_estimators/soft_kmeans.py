@@ -17,12 +17,13 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from fastem._data.dataset import Dataset
+from fastem._engine.loop import Loop
+from fastem._engine.stepwise import batch_statistics
 from fastem._estimators.base import fitting_rows
 from fastem._estimators.blockwise import by_blocks, weighted_total
 from fastem._estimators.centres import finish_step, measure, prepare, scoring_input, start_step
 from fastem._estimators.kmeans import KMeans
 from fastem._estimators.stepwise import Instalment, remember_rows
-from fastem._loop import Loop
 from fastem._models.kmeans import all_labels, centres_still, inertia, labels_or_centres_still, lloyd
 from fastem._models.soft_kmeans import (
     SoftKMeansModel,
@@ -31,7 +32,6 @@ from fastem._models.soft_kmeans import (
     matching_beta,
     soft_gaussians,
 )
-from fastem._models.stepwise import batch_statistics
 from fastem._typing import Array, Seed
 
 _AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "tol", "verbose", "random_state", "refine"

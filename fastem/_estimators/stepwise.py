@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_scalar
 
-from fastem._data.census import Census
 from fastem._data.dataset import Dataset
-from fastem._data.gaps import rows_of
-from fastem._data.rows import Rows
+from fastem._data.in_memory import Rows
+from fastem._data.missing import rows_of
+from fastem._data.statistics import Census
 from fastem._data.validation import check_parameter, check_sample_weight
+from fastem._engine.stepwise import Pace
 from fastem._estimators.base import remember_columns, rows_in_memory, table_and_gaps
-from fastem._models.stepwise import Pace
 
 _REMEMBERED = "n_samples_seen_", "weight_seen_", "feature_means_", "feature_variances_"
 
@@ -47,8 +47,8 @@ class Instalment:
             rows = rows_in_memory(estimator, X, sample_weight, min_rows=1)
         else:
             n_features = np.shape(getattr(estimator, locations))[-1]
-            table, has_gaps = table_and_gaps(estimator, X, n_features)
-            rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_gaps)
+            table, has_missing = table_and_gaps(estimator, X, n_features)
+            rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_missing)
         if seen := float(getattr(estimator, "weight_seen_", 0)):
             mean, variance = (
                 check_parameter(getattr(estimator, name), name, (rows.n_features,))

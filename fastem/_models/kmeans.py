@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastem._data.arrays import weighted_sum
+from fastem._data.chunked import StreamedRows
 from fastem._data.dataset import Dataset
-from fastem._data.rows import Rows
-from fastem._data.stream import StreamedRows
-from fastem._kernels.nearest import Neighbours, nearest_pass
-from fastem._loop import Loop, Model, Step, add_up
+from fastem._data.in_memory import Rows
+from fastem._engine.loop import Loop, Model, Step, add_up
+from fastem._kernels.passes.nearest import Neighbours, nearest_pass
 from fastem._models.partition import Clusters, Partition
 from fastem._typing import Array, DType
 

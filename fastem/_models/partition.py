@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from fastem._data.arrays import per_count
-from fastem._data.rows import Rows
-from fastem._kernels.lloyd import LloydPass
+from fastem._data.in_memory import Rows
+from fastem._kernels.passes.lloyd import LloydPass
 from fastem._typing import Array
 
 _LEAST_STRIPS_TO_SORT = 64
@@ -53,11 +53,11 @@ class Partition:
 
     def labels(self) -> Array:
         """The last `assign`'s labels, in the user's order. Weightless rows get any label."""
-        return self._block.in_user_order(self._pass.memory.labels.astype(np.int32))
+        return self._block.in_user_order(self._pass.state.labels.astype(np.int32))
 
     def errors(self) -> Array:
         """Likewise, each row's squared distance from its centre."""
-        return self._block.in_user_order(self._pass.memory.errors).astype(np.float64)
+        return self._block.in_user_order(self._pass.state.errors).astype(np.float64)
 
     def assign(self, centres: Array) -> Clusters:
         if self._may_sort and self._sorting_is_due():
@@ -69,7 +69,7 @@ class Partition:
         if tally.is_depleted:
             self._pass.forget_clusters()
             tally = self._pass(centres)
-        ledger, unit = self._pass.ledger, self.rows.weight_unit
+        ledger, unit = self._pass.clusters, self.rows.weight_unit
         counts, means = ledger.counts * unit, ledger.means[:, :n_features].copy()
         furthest = self._furthest(tally.n_empty)
         return Clusters(-tally.inertia * unit, n_moved, counts, means, furthest)
@@ -85,20 +85,20 @@ class Partition:
 
     def _sort(self) -> None:
         # Sorting again would gain less, and would lose the margins.
-        n_clusters = len(self._pass.ledger.counts)
+        n_clusters = len(self._pass.clusters.counts)
         self._patience = 8 * n_clusters * (self.rows.n_features + 4) + 4 * self._work
         self._work = self._disorder = 0.0
         labels = self.labels()
         self._block = self.rows.pack(labels)
         self._pass.forget_margins()
-        self._pass.memory.labels[:] = self._block.lay_out(labels)
+        self._pass.state.labels[:] = self._block.lay_out(labels)
 
     def _furthest(self, n_empty: int) -> list[tuple[float, int, float, Array]]:
         """The rows furthest from their centres, one for each empty cluster."""
         n_empty = min(n_empty, self.rows.n_weighted)
         if n_empty == 0:
             return []
-        memory, places = self._pass.memory, self._block.places[self._block.places >= 0]
+        memory, places = self._pass.state, self._block.places[self._block.places >= 0]
         errors = memory.errors.ravel()[places]
         furthest = np.argpartition(errors, -n_empty)[: -n_empty - 1 : -1]
         furthest = furthest[np.argsort(-errors[furthest], kind="stable")]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastem._data.blocks import Block
+from fastem._data.block import Block
 from fastem._data.dataset import Dataset
-from fastem._loop import Loop, Model, Result
-from fastem._models.covariance import SHAPES
-from fastem._models.gaussians import Gaussians
-from fastem._models.moments import Moments
+from fastem._engine.loop import Loop, Model, Result
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.moments import Moments
 from fastem._typing import Array
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from fastem._data.gaps import IncompleteRows, gap_counts, gap_keys
-from fastem._models.covariance import SHAPES
-from fastem._models.gaussian_mixture import Mixture
+from fastem._data.missing import IncompleteRows, missing_counts, pattern_keys
+from fastem._models.gaussian.family import Mixture
+from fastem._models.gaussian.layout import SHAPES
 from tests.reference import as_matrices, assert_close, blobs, condition, in_shape, m_step, with_gaps
 
 FLOAT64 = np.dtype(float)
@@ -55,12 +55,12 @@ def test_scores_moments_and_fills(shape, size, hide):
     weights = np.arange(len(X)) % 5 / 2
     first, *others = (gaussians.moments(block) for block in IncompleteRows(X, weights).blocks())
     found = sum(others, first)
-    claims = shares * (weights * ~np.isnan(X).all(axis=1))[:, None]
-    counts = claims.sum(axis=0)
-    centres = np.einsum("nk,nkd->kd", claims, means) / counts[:, None]
+    active = shares * (weights * ~np.isnan(X).all(axis=1))[:, None]
+    counts = active.sum(axis=0)
+    centres = np.einsum("nk,nkd->kd", active, means) / counts[:, None]
     errors = means - centres
     scatter = np.einsum(
-        "nk,nkij->kij", claims, covariances + errors[..., None] * errors[..., None, :]
+        "nk,nkij->kij", active, covariances + errors[..., None] * errors[..., None, :]
     )
     assert found.objective == pytest.approx(weights @ evidence, rel=1e-12)
     expected = counts, centres, in_shape(scatter, np.ones(len(counts)), shape)
@@ -70,6 +70,6 @@ def test_scores_moments_and_fills(shape, size, hide):
 @pytest.mark.parametrize("arrange", [np.array, np.asfortranarray])
 def test_keys_count_the_gaps_and_tell_patterns_apart(dtype, arrange):
     X = arrange(with_gaps(np.ones((3000, 70), dtype), 0.02))
-    keys = gap_keys(X)
-    np.testing.assert_array_equal(gap_counts(keys), np.isnan(X).sum(axis=1))
+    keys = pattern_keys(X)
+    np.testing.assert_array_equal(missing_counts(keys), np.isnan(X).sum(axis=1))
     assert len(set(keys)) == len(np.unique(np.isnan(X), axis=0))

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from fastem._data.rows import Rows
-from fastem._kernels.lloyd import LloydPass
-from fastem._kernels.seeding import greedy_seeds
+from fastem._data.in_memory import Rows
+from fastem._kernels.passes.lloyd import LloydPass
+from fastem._kernels.passes.seeding import greedy_seeds
 from fastem._models.partition import Partition
 from tests import reference
 from tests.reference import assert_close
@@ -61,7 +61,7 @@ def test_centres_beyond_the_range_of_margins_list_no_centre_that_is_not_there(un
     for centres in (X[:3] * remoteness, X[:3] * unit, X[:3] * remoteness, X[:3] * unit):
         assert lloyd(centres).n_measured <= 3 * len(block.strips)
     expected = reference.squared_distances(X, X[:3]).argmin(axis=1)
-    np.testing.assert_array_equal(block.in_user_order(lloyd.memory.labels), expected)
+    np.testing.assert_array_equal(block.in_user_order(lloyd.state.labels), expected)
 
 
 def test_seeds_are_those_of_plain_greedy_kmeans_plus_plus(dtype):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from fastem._data.gaps import IncompleteRows
-from fastem._data.rows import Rows
-from fastem._models.linear_params import Linear
-from fastem._models.sources import IndependentSources, SharedSources
+from fastem._data.in_memory import Rows
+from fastem._data.missing import IncompleteRows
+from fastem._models.linear.params import Linear
+from fastem._models.linear.sources import IndependentSources, SharedSources
 from tests.reference import assert_close, condition, with_gaps
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from fastem._data.rows import Rows
-from fastem._models.covariance import SHAPES
-from fastem._models.gaussians import Gaussians
-from fastem._models.moments import take_moments
+from fastem._data.in_memory import Rows
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.moments import take_moments
 from tests import reference
 from tests.reference import assert_close
 

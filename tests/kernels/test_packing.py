@@ -3,8 +3,8 @@ import pytest
 
 from fastem._data import arrays
 from fastem._data.arrays import batches
-from fastem._data.rows import Rows
-from fastem._kernels.inspection import FINITE, GAP, INFINITE, worst_cell
+from fastem._data.in_memory import Rows
+from fastem._kernels.passes.inspection import FINITE, INFINITE, MISSING, worst_cell
 
 
 @pytest.fixture(autouse=True)
@@ -61,5 +61,5 @@ def test_every_cell_is_probed(dtype, arrange, value):
     assert worst_cell(batch) == FINITE
     for cell in np.ndindex(X.shape):
         X[cell] = value
-        assert worst_cell(batch) == (GAP if np.isnan(value) else INFINITE)
+        assert worst_cell(batch) == (MISSING if np.isnan(value) else INFINITE)
         X[cell] = 0

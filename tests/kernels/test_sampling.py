@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fastem._kernels.threads import serial_kernels
-from fastem._models.gaussian_mixture import draw
-from fastem._models.linear_passes import affine
+from fastem._kernels.runtime.threads import serial_kernels
+from fastem._models.gaussian.family import draw
+from fastem._models.linear.tables import affine
 from tests.reference import assert_close
 
 

@@ -4,9 +4,18 @@ import numba
 import numpy as np
 import pytest
 
-from fastem._kernels import processor
-from fastem._kernels.elementary import exp, exp_limit, log
-from fastem._kernels.simd import add_totals, any_lane, fma, load, smallest, store, total, where
+from fastem._kernels.runtime import processor
+from fastem._kernels.runtime.elementary import exp, exp_limit, log
+from fastem._kernels.runtime.simd import (
+    add_totals,
+    any_lane,
+    fma,
+    load,
+    smallest,
+    store,
+    total,
+    where,
+)
 
 
 @numba.njit

@@ -1,0 +1,1 @@
+"""Micro-kernels: compiled steps on one strip or tile of rows, from which passes are built."""

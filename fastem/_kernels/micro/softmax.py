@@ -1,0 +1,71 @@
+"""The one softmax."""
+
+import numpy as np
+
+from fastem._kernels.runtime.compiler import inlined, micro_kernel
+from fastem._kernels.runtime.elementary import exp, log
+from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, store, where
+from fastem._typing import Array, Vector
+
+
+@micro_kernel
+def exponentiate(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+    """Turn one strip's scores (K, lanes) into shares, in place.
+
+    A share is exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
+    must lie from `exp_limit` to below 0. Components with a share in some row are listed in `live`;
+    the scores of the others are left as they were.
+
+    Returns how many are live, each row's best score, and the total of its shares.
+    """
+    best = fill(scores, -np.inf)
+    for k in range(len(cutoffs)):
+        best = maximum(load(scores, k), best)
+    n_live = 0
+    for k in range(len(cutoffs)):
+        live[n_live] = k
+        n_live += any_lane(load(scores, k) - best > cutoffs[k])
+    mass = fill(scores, 0)
+    if n_live == 1:  # it is every row's best
+        mass = where(best > -np.inf, fill(scores, 1), 0)
+        store(scores, live[0], mass)
+        return n_live, best, mass
+    for index in range(n_live):
+        k = live[index]
+        exponent = load(scores, k) - best
+        odds = where(exponent > cutoffs[k], exp(exponent), 0)
+        store(scores, k, odds)
+        mass += odds
+    return n_live, best, mass
+
+
+@inlined
+def normaliser(mass: Vector) -> Vector:
+    return where(mass > 0, 1 / mass, 0)
+
+
+@inlined
+def log_sum_exp(best: Vector, mass: Vector) -> Vector:
+    return best + log(maximum(mass, 1))
+
+
+@micro_kernel
+def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+    """`exponentiate`, but return the factor that makes a row's shares total 1, and its log-sum-exp.
+
+    A row with no finite score gets the factor 0 and the log-sum-exp −∞.
+    """
+    n_live, best, mass = exponentiate(scores, cutoffs, live)
+    if n_live == 1:
+        return n_live, mass, best
+    return n_live, normaliser(mass), log_sum_exp(best, mass)
+
+
+@micro_kernel
+def normalise(odds: Array, n_components: int, live: Array, scale: Vector) -> None:
+    """Finish what `softmax` began: every component's responsibilities, with zeros for the dead."""
+    n_left = len(live)
+    for k in range(n_components - 1, -1, -1):
+        is_live = n_left > 0 and live[n_left - 1] == k
+        store(odds, k, load(odds, k) * scale if is_live else fill(odds, 0))
+        n_left -= is_live

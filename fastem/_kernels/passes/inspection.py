@@ -1,0 +1,106 @@
+"""Kernels that inspect the user's rows for bad cells, gaps, and each feature's spread."""
+
+import numpy as np
+
+from fastem._kernels.micro.strips import MOVE_WORK, View, read_strip
+from fastem._kernels.runtime.compiler import kernel
+from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.simd import (
+    fill,
+    fma,
+    lanes_in,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+    where,
+)
+from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._typing import Array
+
+FINITE, MISSING, INFINITE = range(3)  # what `worst_cell` finds
+
+
+@kernel
+def _probe(slab: Slab, view: View, flags: Array) -> None:
+    """Multiplying by zero finds NaN and infinities, and the largest size tells which."""
+    is_by_row = view.feature_step == 1
+    n_runs = 1 if is_by_row else view.n_features
+    length = (slab.stop - slab.start) * (view.n_features if is_by_row else 1)
+    lanes = lanes_in(view.values)
+    probe = size = fill(view.values, 0)
+    for j in range(n_runs):
+        run = view.values[slab.start * view.row_step + j * view.feature_step :]
+        for s in range(length // lanes + length % lanes):
+            is_whole = s < length // lanes
+            x = load(run, s) if is_whole else fill(run, run[length - 1 + length // lanes - s])
+            probe, size = fma(x, 0, probe), maximum(maximum(x, 0 - x), size)
+    flags[slab.number] = INFINITE if largest(size) == np.inf else total(probe) != 0
+
+
+def worst_cell(view: View) -> int:
+    schedule = Schedule(view.n_rows, view.n_rows * view.n_features * MOVE_WORK / 2)
+    flags = np.empty(schedule.n_slabs, np.intp)
+    schedule.run(_probe, view, flags)
+    return int(flags.max())
+
+
+PATTERN_BITS = 36  # of a key, below the number of gaps
+
+
+@kernel
+def _find_patterns(slab: Slab, view: View, keys: Array) -> None:
+    for row in range(slab.start, slab.stop):
+        count = pattern = 0
+        for j in range(view.n_features):
+            value = view.values[np.uintp(row * view.row_step + j * view.feature_step)]
+            count += value != value
+            pattern = 3 * pattern + (value != value)
+        keys[row] = (count << PATTERN_BITS) + (pattern & ((1 << PATTERN_BITS) - 1))
+
+
+def find_patterns(view: View, keys: Array) -> None:
+    """Write each row's number of gaps, above a hash of where they are. A clash only costs time."""
+    Schedule(view.n_rows, view.n_rows * view.n_features * MOVE_WORK).run(_find_patterns, view, keys)
+
+
+@kernel
+def _summarise(
+    slab: Slab, view: View, weights: Array, origin: Array, scratch: Array, sums: Array
+) -> None:
+    strip, weight = scratch[slab.thread, 4], scratch[slab.thread, 5, 0]
+    linear, square = scratch[slab.thread, 0], scratch[slab.thread, 1]
+    reach, counts = scratch[slab.thread, 2], scratch[slab.thread, 3]
+    scratch[slab.thread, :4].fill(0)
+    lanes = len(weight)
+    for start in range(slab.start * lanes, slab.stop * lanes, lanes):
+        n_rows = read_strip(view, start, strip)
+        for lane in range(lanes):
+            weight[lane] = 0 if lane >= n_rows else weights[start + lane] if len(weights) else 1
+        for j in range(view.n_features):
+            error = load(strip, j) - origin[j]
+            seen = where(error == error, load(weight, 0), 0)
+            error = where(seen > 0, error, 0)
+            store(linear, j, fma(seen, error, load(linear, j)))
+            store(square, j, fma(seen * error, error, load(square, j)))
+            store(reach, j, maximum(maximum(error, 0 - error), load(reach, j)))
+            store(counts, j, seen + load(counts, j))
+    for kind in range(4):
+        for j in range(view.n_features):
+            found = load(scratch[slab.thread, kind], j)
+            sums[slab.number, kind, j] = largest(found) if kind == 2 else total(found)
+
+
+def summarise(view: View, weights: Array, origin: Array) -> tuple[Array, ...]:
+    """Per feature, in float64, Σ w e, Σ w e², the largest |e| and Σ w, where e = x − origin.
+
+    Empty `weights` count as ones. NaN, and rows of weight zero, are left out.
+    """
+    lanes = strip_rows(np.float64)
+    schedule = Schedule(-(-view.n_rows // lanes), view.n_rows * view.n_features * MOVE_WORK)
+    scratch = schedule.scratch((6, view.n_features, lanes), np.float64)
+    sums = schedule.accumulators(4, view.n_features)
+    schedule.run(_summarise, view, weights, origin, scratch, sums)
+    linear, square, _, counts = sums.sum(axis=0)
+    return linear, square, sums[:, 2].max(axis=0), counts

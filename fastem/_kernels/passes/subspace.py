@@ -1,0 +1,303 @@
+"""The subspace pass: C subspaces with K Gaussian states each, at O(Dq + Kq²) a row for each.
+
+With the noise whitened and the mixing matrix written Q R, a row is y = Qᵀ(x − mean) and a residual
+that no state explains. What is left is the mixture pass on y.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastem._kernels.micro.moments import (
+    PRODUCTS,
+    SQUARES,
+    ActiveLists,
+    Sums,
+    add_moments,
+    enlist,
+    panel_room,
+)
+from fastem._kernels.micro.products import add_quad, clear, product, whole_quads
+from fastem._kernels.micro.regression import (
+    CENTRED,
+    TILE_STRIPS,
+    RowOutputs,
+    Subspaces,
+    add_cross,
+    by_feature,
+    lay_columns,
+    misfit,
+    report,
+)
+from fastem._kernels.micro.scores import GaussianTables, prefetch_offset, score_triangular, select
+from fastem._kernels.micro.softmax import softmax
+from fastem._kernels.micro.strips import Strips, View, as_strips, fetch
+from fastem._kernels.passes.mixture import RawMoments, moment_sums, raw_moments
+from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
+from fastem._kernels.runtime.processor import PARTS, QUAD, REGISTER_BYTES
+from fastem._kernels.runtime.simd import any_lane, fill, fma, load, maximum, prefetch, store, total
+from fastem._kernels.runtime.threads import Schedule, Slab, part_of
+from fastem._typing import Array, Vector
+
+
+class States(NamedTuple):
+    """C × K of them, subspace by subspace."""
+
+    densities: GaussianTables  # of y, with no offset
+    gains: Array  # (states, q, q) `in_quads`: the sources' mean is offset + gainᵀ y
+    offsets: Array  # (states, q in whole blocks)
+    groups: Array  # (states, G): the entries of `Findings.probabilities` that each adds to
+    # If each subspace has one state, then after each of these runs of features but the last, a row
+    # is at least ‖z‖² − ‖screenᵀ y‖² from it, where z and y are summed over the features so far.
+    stages: Array  # from 0 to D
+    screens: Array  # (C, stages − 2, q, q) `in_quads`
+
+
+class _Work(NamedTuple):
+    ys: Array  # (tile × C, q in whole blocks, lanes)
+    spare: Array
+    sources: Array  # (q in whole blocks, lanes): the posterior mean, times the weight in a fit
+    scores: Array
+    live: Array  # with a spare place at the end
+    totals: Array  # of the responsibilities, for each subspace or each entry of the probabilities
+    by_state: ActiveLists
+    by_subspace: ActiveLists
+    product_panels: Array
+    source_panels: Array
+
+
+class SubspaceSums(NamedTuple):
+    states: RawMoments  # of y about each state's mean
+    linear: Array  # (C, D): Σ w z, where z = x − mean and w includes the responsibility
+    squares: Array  # (C, D): Σ w z²
+    cross: Array  # (C, D, q): Σ w z E[s]ᵀ
+
+
+@inlined
+def _project(
+    strip: Array, subspaces: Subspaces, states: States, c: int, reach: Vector, y: Array, ahead: int
+) -> Vector:
+    """Write y, and return the squared residual: by subtraction, if there are no `loadings`.
+
+    A distance only grows as features are added. So it is given as infinite as soon as the features
+    so far put every row beyond its `reach`.
+    """
+    gains, screens = subspaces.gains[c], states.screens[c]
+    norm = fill(strip, 0)
+    clear(y, len(gains) * QUAD)
+    for stage in range(len(screens) + 1):
+        start, stop = states.stages[stage], states.stages[stage + 1]
+        part = strip[start:]
+        mean = subspaces.means[c, start:]
+        precisions = subspaces.precisions[c, start:]
+        found = product(part, gains[0, start:stop], mean, precisions, ahead)
+        norm += found[4]
+        add_quad(y, 0, found)
+        for b in range(1, len(gains)):
+            add_quad(
+                y,
+                b,
+                product(
+                    part,
+                    gains[b, start:stop],
+                    mean,
+                    None,
+                    prefetch_offset(ahead, b) if ahead else 0,
+                ),
+            )
+        if stage < len(screens):
+            least = norm * (1 - 1e-6)  # far more than rounding could be out
+            for b in range(len(gains)):
+                e0, e1, e2, e3, _ = product(y, screens[stage, b], None, None, None)
+                least -= fma(e3, e3, fma(e2, e2, fma(e1, e1, e0 * e0)))
+            if not any_lane(least <= reach):
+                return fill(strip, np.inf)
+    if len(subspaces.loadings):
+        return misfit(strip, subspaces, c, y)
+    for i in range(len(gains) * QUAD):
+        norm -= load(y, i) * load(y, i)
+    return norm
+
+
+@inlined
+def _score(
+    strip: Array,
+    subspaces: Subspaces,
+    states: States,
+    favourite: int,
+    ys: Array,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+) -> int:
+    """Write each subspace's y and every state's score. Return the state that suits the last row."""
+    constants, cutoffs = states.densities.constants, states.densities.cutoffs
+    n_subspaces, best, winner, winning = len(subspaces.means), fill(strip, -np.inf), 0, -np.inf
+    n_each = len(constants) // n_subspaces
+    for turn in range(n_subspaces):
+        c = (favourite // n_each + turn) % n_subspaces
+        start, stop = c * n_each, (c + 1) * n_each
+        reach = 2 * ((constants[start] - cutoffs[start]) - best)
+        fetching = (
+            prefetch_offset(ahead, turn * len(subspaces.gains[0])) if ahead and turn < PARTS else 0
+        )
+        residual = _project(strip, subspaces, states, c, reach, ys[c], fetching)
+        if not any_lane(residual < np.inf):
+            for k in range(start, stop):
+                store(scores, k, fill(scores, -np.inf))
+            continue
+        own = select(states.densities, start, stop)
+        score_triangular(ys[c], own, favourite % n_each, spare, scores[start:], 0)
+        for k in range(start, stop):
+            score = fma(residual, -0.5, load(scores, k))
+            store(scores, k, score)
+            best = maximum(score, best)
+            if scores[k, -1] > winning:
+                winner, winning = k, scores[k, -1]
+    return winner
+
+
+@micro_kernel
+def _add_sources(
+    y: Array, states: States, odds: Array, live: Array, scale: Vector, sources: Array
+) -> Vector:
+    """Add these states' posterior means, weighted by their shares, and return their total share."""
+    mass = fill(y, 0)
+    for index in range(len(live)):
+        k = live[index]
+        responsibility, offsets = load(odds, k) * scale, states.offsets[k]
+        mass += responsibility
+        for b in range(len(offsets) // QUAD):
+            s0, s1, s2, s3, _ = product(y, states.gains[k, b], None, None, None)
+            i = b * QUAD
+            store(sources, i, fma(responsibility, s0 + offsets[i], load(sources, i)))
+            store(sources, i + 1, fma(responsibility, s1 + offsets[i + 1], load(sources, i + 1)))
+            store(sources, i + 2, fma(responsibility, s2 + offsets[i + 2], load(sources, i + 2)))
+            store(sources, i + 3, fma(responsibility, s3 + offsets[i + 3], load(sources, i + 3)))
+    return mass
+
+
+@kernel
+def _subspace_pass(
+    slab: Slab,
+    rows: Strips,
+    weights: Array,
+    subspaces: Subspaces,
+    states: States,
+    scratch: _Work,
+    sums: tuple[Array, Sums, Sums, Array],
+    out: RowOutputs,
+) -> None:
+    work, strips, densities = part_of(scratch, slab.thread), rows.packed, states.densities
+    ys, spare, sources, scores, live, totals, by_state, by_subspace = work[:8]
+    only = live[-1:]
+    objectives, of_states, of_features, cross = sums
+    n_subspaces, n_padded = len(subspaces.means), ys.shape[1]
+    n_each, is_fit = len(densities.means) // n_subspaces, len(weights) > 0
+    by_state.lengths[: len(densities.means)].fill(0)
+    by_subspace.lengths[:n_subspaces].fill(0)
+    objective, favourite, ahead = 0.0, 0, 0 if rows.unpacked.n_rows else strips.strides[0]
+    for s in range(slab.start, slab.stop):
+        slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
+        at = fetch(rows, s, slot, slab)
+        for part in range(PARTS):
+            prefetch(weights, (s * PARTS + part) * REGISTER_BYTES)
+        own = ys[slot * n_subspaces :]
+        favourite = _score(strips[at], subspaces, states, favourite, own, spare, scores, ahead)
+        n_live, scale, evidence = softmax(scores, densities.cutoffs, live)
+        if is_fit:
+            objective += total(load(weights, s) * evidence)
+            scale *= load(weights, s)
+
+        stop = 0
+        for c in range(n_subspaces if is_fit or len(out.sources) else 0):
+            start, place = stop, slot * n_subspaces + c
+            while stop < n_live and np.intp(live[stop]) < (c + 1) * n_each:
+                stop += 1
+            if start == stop and (is_fit or c > 0):
+                continue
+            clear(sources, n_padded if is_fit or c == 0 else 0)
+            store(
+                totals, c, _add_sources(ys[place], states, scores, live[start:stop], scale, sources)
+            )
+            if is_fit:
+                enlist(scores, live[start:stop], scale, place * n_padded * PARTS, by_state)
+                lay_columns(sources, n_padded, by_subspace, c, work.source_panels)
+                only[0] = c
+                enlist(totals, only, fill(totals, 1), at * strips.shape[1] * PARTS, by_subspace)
+
+        if not is_fit:
+            clear(totals, out.probabilities.shape[1])
+            for k in live[:n_live]:
+                for entry in states.groups[k]:
+                    store(totals, entry, fma(load(scores, k), scale, load(totals, entry)))
+            report(evidence, sources, totals, spare, s, out)
+        elif slot == 0:
+            for c in range(n_subspaces):
+                places, mean = by_subspace.places[c, : by_subspace.lengths[c]], subspaces.means[c]
+                if len(places):
+                    add_cross(
+                        strips,
+                        places,
+                        mean,
+                        CENTRED,
+                        work.source_panels[c],
+                        cross[slab.number, c],
+                        ahead * TILE_STRIPS,
+                    )
+            for kind in (SQUARES, PRODUCTS):  # a loop, so that one compiled copy serves both
+                add_moments(
+                    strips if kind == SQUARES else ys,
+                    by_subspace if kind == SQUARES else by_state,
+                    subspaces.means if kind == SQUARES else densities.means,
+                    kind,
+                    work.product_panels,
+                    of_features if kind == SQUARES else of_states,
+                    slab.number,
+                )
+    objectives[slab.number] = objective
+
+
+def subspace_pass(
+    strips: Array | View, weights: Array, subspaces: Subspaces, states: States, out: RowOutputs
+) -> SubspaceSums | None:
+    """The sums for rows that have `weights` (strips, lanes). With none, a batch's findings.
+
+    The subspaces' `gains` are Q over the noise's deviation, and their `loadings` Q times it.
+    """
+    n_subspaces, n_features = subspaces.means.shape
+    n_states, n_sources = states.densities.means.shape
+    dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
+    n_strips = -(-strips.n_rows // lanes) if isinstance(strips, View) else len(strips)
+    padded, width = whole_quads(n_sources), whole_quads(n_features)
+    n_products = padded * (padded + QUAD) // 2
+    size = n_subspaces * width * (padded + 2) + n_states * (n_products + padded)
+    work = n_strips * lanes * (2 * size + 60 * n_states)
+    schedule = Schedule(n_strips, work, 8 * size * is_fit or 1, 8 * n_strips * lanes * n_features)
+
+    tile = TILE_STRIPS if is_fit else 1
+    scratch = _Work(
+        schedule.scratch((tile * n_subspaces, padded, lanes), dtype),
+        schedule.scratch((padded, lanes), dtype),
+        schedule.scratch((padded, lanes), dtype),
+        schedule.scratch((n_states, lanes), dtype),
+        schedule.scratch((n_states + 1,), np.uintp),
+        schedule.scratch((max(n_subspaces, out.probabilities.shape[1]), lanes), dtype),
+        ActiveLists.room(schedule, n_states, tile, dtype),
+        ActiveLists.room(schedule, n_subspaces, tile, dtype),
+        panel_room(schedule, (padded // QUAD + 1,), QUAD, tile, dtype),
+        panel_room(schedule, (n_subspaces, padded // PARTS), PARTS, tile, dtype),
+    )
+    summed = n_subspaces * is_fit
+    of_states = moment_sums(schedule, n_states * is_fit, n_sources, PRODUCTS)
+    of_features = moment_sums(schedule, summed, n_features, SQUARES)
+    cross = schedule.accumulators(summed, width // QUAD, padded, QUAD)
+    objectives = schedule.accumulators()
+    rows = as_strips(strips, dtype, schedule, tile)
+    sums = (objectives, of_states, of_features, cross)
+    schedule.run(_subspace_pass, rows, weights, subspaces, states, scratch, sums, out)
+    if not is_fit:
+        return None
+    _, _, linear, squares = raw_moments(objectives, of_features, n_features, SQUARES)
+    found = raw_moments(objectives, of_states, n_sources, PRODUCTS)
+    return SubspaceSums(found, linear, squares, by_feature(cross, n_features, n_sources))

@@ -1,0 +1,44 @@
+"""Block sizes for the processor that Numba compiles for, and memory laid out to suit it."""
+
+import ctypes
+import math
+import platform
+
+import numpy as np
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+from numpy.typing import DTypeLike
+
+from fastem._typing import Array
+
+_ASKED = config.CPU_FEATURES
+_FEATURES = (get_host_cpu_features() if _ASKED is None else _ASKED).split(",")
+HAS_32_REGISTERS = "+avx512f" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
+
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+
+# A strip is as many rows as fill PARTS registers. Micro-kernels keep QUAD strips of running
+# sums, which is half of the registers: enough to hide the latency of a multiply-add, with the
+# other half left for operands.
+PARTS = 4 if HAS_32_REGISTERS else 2
+QUAD = 4
+WAYS = 8 // PARTS  # centres measured at once: each needs registers for its errors too
+
+_LINE_BYTES = 64
+
+
+def strip_rows(dtype: DTypeLike) -> int:
+    return PARTS * REGISTER_BYTES // np.dtype(dtype).itemsize
+
+
+def strip_height(n_features: int) -> int:
+    """Features in a packed strip. One is spare where whole strips would share their cache sets."""
+    return n_features + (n_features % 16 == 0)
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An uninitialised array that starts on a cache line, so that no load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _LINE_BYTES, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))  # `.ctypes` is slow
+    return np.ndarray(shape, dtype, buffer, -address % _LINE_BYTES)

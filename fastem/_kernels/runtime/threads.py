@@ -1,0 +1,220 @@
+"""The one place for threads: how work is cut into slabs, and who runs them.
+
+Slabs are fixed by the shapes alone, each has its own accumulators, and those are added in order.
+So the bits of a result do not depend on the number of threads, nor on which thread took what.
+"""
+
+import contextlib
+import contextvars
+import functools
+import math
+import operator
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike
+from threadpoolctl import ThreadpoolController
+
+from fastem._kernels.runtime.closures import bind, call
+from fastem._kernels.runtime.compiler import inlined, kernel
+from fastem._kernels.runtime.processor import aligned
+from fastem._kernels.runtime.simd import Typed
+from fastem._typing import Array
+
+_MOST_SLABS = 256  # four each for 64 threads
+SLAB_WORK = 2_000_000  # multiply-adds: enough to be worth waking a thread for
+_MOST_ACCUMULATOR_BYTES = 2**30
+# Outside a fit, the caller may use BLAS next, and our idle threads would spin in its way.
+_LONE_WORK = 20_000_000
+_SCRATCH_PADDING = 2**16  # bytes. A stride prefetcher runs many strides ahead, and crosses pages.
+_WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
+
+
+class Slab(NamedTuple):
+    number: int  # selects its accumulators
+    start: int
+    stop: int
+    thread: int  # selects its scratch
+
+
+class Schedule:
+    """A pass over `n_items` strips or rows, cut into slabs.
+
+    `work` estimates the multiply-adds in the whole pass. Each slab needs `accumulator_bytes`,
+    and together they should be small beside the `data_bytes` that the pass reads.
+    """
+
+    def __init__(
+        self, n_items: int, work: float, accumulator_bytes: int = 1, data_bytes: int = 0
+    ) -> None:
+        affordable = max(8, max(data_bytes // 8, 2**20) // accumulator_bytes)
+        affordable = min(affordable, _MOST_ACCUMULATOR_BYTES // accumulator_bytes)
+        most = max(1, min(_MOST_SLABS, n_items, int(work // SLAB_WORK), affordable))
+        self.n_items, self._work = n_items, work
+        self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
+        is_worthwhile = self.n_slabs > 1 and (work > _LONE_WORK or _state.n_fits > 0)
+        self.n_threads = min(self.n_slabs, _usable_threads()) if is_worthwhile else 1
+
+    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Room for each thread, far enough apart that no prefetcher strays into another's.
+
+        The first axis of `shape` may be lengthened to make the gap: never read a size from it.
+        """
+        row_bytes = math.prod(shape[1:], start=np.dtype(dtype).itemsize)
+        padding = -(-_SCRATCH_PADDING // row_bytes) if self.n_threads > 1 else 0
+        return aligned((self.n_threads, shape[0] + padding, *shape[1:]), dtype)
+
+    def accumulators(self, *shape: int) -> Array:
+        return np.zeros((self.n_slabs, *shape))
+
+    def run(self, worker: Any, *arguments: Any) -> None:
+        """Call the kernel `worker(slab, *arguments)` for each `Slab`."""
+        # The workqueue layer aborts on concurrent calls, and the cores are taken in any case.
+        if self.n_threads > 1 and _state.pool.acquire(blocking=False):
+            try:
+                closure = bind(worker, Slab(0, 0, 0, 0), arguments)
+                each = max(1, int(_WAVE_WORK * self.n_slabs / self._work))
+                wave, has_failed = each * self.n_threads, False
+                for first in range(0, self.n_slabs, wave):
+                    tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
+                    count = min(wave, self.n_slabs - first)
+                    _run_slabs(closure, first, count, self.n_slabs, self.n_items, tickets)
+                    has_failed = has_failed or bool(tickets[:, 1].any())
+            finally:
+                _state.pool.release()
+            if not has_failed:
+                return
+            self._run_serially(worker, arguments)  # to raise what vanished inside `prange`
+            raise RuntimeError(f"The kernel {worker.__name__} raised an exception.")
+        self._run_serially(worker, arguments)
+
+    def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
+        for number in range(self.n_slabs):
+            worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
+
+
+@intrinsic
+def part_of(_: Any, scratch: Any, thread: Any) -> Typed:
+    """One thread's part of each array from `Schedule.scratch`, in tuples nested as they were."""
+
+    def part_type(kind: Any) -> Any:
+        if isinstance(kind, types.Array):
+            return kind.copy(ndim=kind.ndim - 1)
+        parts = [part_type(each) for each in kind]
+        return types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        def part(kind: Any, value: Any) -> Any:
+            if isinstance(kind, types.Array):
+                index = context.get_function(operator.getitem, part_type(kind)(kind, types.uintp))
+                return index(builder, (value, values[1]))
+            parts = map(part, kind, cgutils.unpack_tuple(builder, value))
+            return context.make_tuple(builder, part_type(kind), list(parts))
+
+        return part(scratch, values[0])
+
+    return part_type(scratch)(scratch, types.uintp), emit
+
+
+@inlined
+def _slab(number: int, n_slabs: int, n_items: int, thread: int) -> Slab:
+    return Slab(number, number * n_items // n_slabs, (number + 1) * n_items // n_slabs, thread)
+
+
+@functools.partial(kernel, parallel=True, _nrt=True)
+def _run_slabs(
+    closure: Array, first: int, count: int, n_slabs: int, n_items: int, tickets: Array
+) -> None:
+    """Each thread works through its own run of the `count` slabs, then helps with the others.
+
+    Pruning makes slabs unequal, so helping is needed; a run of its own keeps a thread's rows in
+    its cache from pass to pass. A row of `tickets` counts a run's slabs, and its exceptions.
+    """
+    n_threads = len(tickets)
+    for thread in numba.prange(n_threads):
+        for turn in range(n_threads):
+            owner = (np.intp(thread) + turn) % n_threads
+            run = _slab(owner, n_threads, count, 0)
+            number = run.start + _take_ticket(tickets[owner])
+            while number < run.stop:
+                if call(closure, _slab(first + number, n_slabs, n_items, np.intp(thread))):
+                    tickets[owner, 1] = 1
+                number = run.start + _take_ticket(tickets[owner])
+
+
+@intrinsic
+def _take_ticket(_: Any, tickets: Any) -> Typed:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        counter = context.make_array(tickets)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", counter, cgutils.intp_t(1), "monotonic")
+
+    return types.intp(tickets), emit
+
+
+class _ProcessState:
+    """Locks and counts, which a forked child must not inherit."""
+
+    def __init__(self, pool_is_dead: bool = False) -> None:
+        self.pool_is_dead = pool_is_dead
+        self.pool = threading.Lock()
+        self.blas = threading.Lock()
+        self.n_fits = 0
+        self.blas_limit: Any = None
+
+
+def _after_fork() -> None:
+    global _state
+    try:
+        _state = _ProcessState(pool_is_dead=numba.threading_layer() == "omp")
+    except ValueError:  # the parent started no threads
+        _state = _ProcessState()
+
+
+_state = _ProcessState()
+_is_serial = contextvars.ContextVar("is_serial", default=False)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _usable_threads() -> int:
+    return 1 if _state.pool_is_dead or _is_serial.get() else numba.get_num_threads()
+
+
+@contextlib.contextmanager
+def serial_kernels() -> Iterator[None]:
+    """Keep this thread's passes to itself, because someone else shares out the cores."""
+    token = _is_serial.set(True)
+    try:
+        yield
+    finally:
+        _is_serial.reset(token)
+
+
+_blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
+
+
+@contextlib.contextmanager
+def fitting() -> Iterator[None]:
+    """Hold BLAS to one thread: its idle threads spin, and take the cores from the next pass.
+
+    The limit is the whole process's, so the first fit to start sets it and the last lifts it.
+    """
+    state = _state
+    with state.blas:
+        if state.n_fits == 0:
+            state.blas_limit = _blas().limit(limits=1)
+        state.n_fits += 1
+    try:
+        yield
+    finally:
+        with state.blas:
+            state.n_fits -= 1
+            if state.n_fits == 0:
+                state.blas_limit.restore_original_limits()

@@ -1,0 +1,1 @@
+"""Families of components other than the Gaussian, one to a file."""

@@ -1,0 +1,1 @@
+"""The Gaussian family, by maximum likelihood, MAP and variational Bayes."""

@@ -1,0 +1,153 @@
+"""PPCA and factor analysis on complete rows, for which the mean and covariance say everything."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, optimize
+from scipy.sparse.linalg import svds
+
+from fastem._data.dataset import Dataset
+from fastem._data.in_memory import Rows
+from fastem._engine.loop import Result
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.moments import pooled_moments
+from fastem._models.linear.model import Noise
+from fastem._models.linear.params import Linear
+from fastem._models.linear.sources import SharedSources
+from fastem._typing import Array
+
+_MOST_FEATURES = 2048  # beyond this, forming the covariance costs more than Lanczos on the rows
+_MOST_DENSE = 100  # beyond this, Lanczos finds a few axes sooner than a whole SVD does
+
+
+class Spread(NamedTuple):
+    mean: Array  # (D,)
+    root: Array  # (any number, D), such that rootᵀ root is the covariance
+
+    @property
+    def variance(self) -> Array:
+        return np.einsum("ij,ij->j", self.root, self.root)
+
+
+def has_spread(rows: Dataset) -> bool:
+    """Whether `spread_of` can be had."""
+    return not rows.has_missing and (isinstance(rows, Rows) or rows.n_features <= _MOST_FEATURES)
+
+
+def spread_of(rows: Dataset) -> Spread:
+    if isinstance(rows, Rows) and (
+        rows.n_weighted <= rows.n_features or rows.n_features > _MOST_FEATURES
+    ):
+        weights = np.ones(len(rows.X)) if rows.relative_weights is None else rows.relative_weights
+        root = rows.X[weights > 0].astype(np.float64, copy=False)
+        root -= rows.summary.mean
+        root *= np.sqrt(weights[weights > 0] / rows.n_weighted)[:, None]
+        return Spread(rows.summary.mean, root)
+    with np.errstate(over="ignore", invalid="ignore"):
+        moments = pooled_moments(rows, SHAPES["full"])
+        covariance = moments.scatter[0] / moments.counts[0]
+    variance = np.diagonal(covariance)
+    if not ((variance > 1e-250) & (variance < 1e250)).all():
+        rows.summary  # noqa: B018  It raises if a column is out of range, and not just constant.
+    # Pivoted Cholesky on correlations takes any rank, and any mix of units.
+    units = np.sqrt(np.where(variance > 0, variance, np.inf))
+    upper, order, rank, _ = linalg.lapack.dpstrf(covariance / units / units[:, None])
+    root = np.triu(upper[: max(rank, 1)])[:, np.argsort(order)] * np.sqrt(variance)
+    return Spread(moments.means[0], root)
+
+
+class Axes(NamedTuple):
+    directions: Array  # (D, q), orthonormal, or zero beyond the root's rows
+    variances: Array  # (q,), falling
+    leftover: Array  # (D,): each feature's variance about the axes
+
+    def mixing(self, noise: float, least_signal: float = 0) -> Array:
+        return self.directions * np.sqrt(np.maximum(self.variances - noise, least_signal * noise))
+
+    def noise(self) -> float:
+        """The likeliest isotropic variance. With as many axes as features there is none left."""
+        n_features, n_axes = self.directions.shape
+        return self.leftover.sum() / (n_features - n_axes) if n_axes < n_features else 0.0
+
+    def log_likelihood(self, noise: float) -> float:
+        """Of the mean row, with `mixing(noise)`."""
+        n_features, n_axes = self.directions.shape
+        modelled = np.maximum(self.variances, noise)
+        within = np.sum(np.log(modelled) + self.variances / modelled)
+        beyond = (n_features - n_axes) * math.log(noise) + self.leftover.sum() / noise
+        return -float(within + beyond + n_features * math.log(2 * math.pi)) / 2
+
+
+def principal_axes(root: Array, n_axes: int) -> Axes:
+    found = None
+    if min(root.shape) > max(_MOST_DENSE, 8 * n_axes) and root.any():
+        size = np.abs(root).max()
+        start = np.random.default_rng(0).standard_normal(min(root.shape))
+        _, values, found = svds(root / size, n_axes, v0=start, return_singular_vectors="vh")
+        # Lanczos works on squares, which hide axes that are far shorter than the first.
+        found = found[np.argsort(-values)] if values.min() > 1e-4 * values.max() else None
+    if found is None:
+        found = linalg.svd(root, full_matrices=False, check_finite=False)[2][:n_axes]
+    directions = np.zeros((root.shape[1], n_axes))
+    signs = np.sign(found[np.arange(len(found)), np.abs(found).argmax(axis=1)])  # as in PCA
+    directions[:, : len(found)] = found.T * signs
+    scores = root @ directions
+    residuals = scores @ directions.T
+    residuals -= root
+    return Axes(directions, (scores**2).sum(axis=0), np.einsum("ij,ij->j", residuals, residuals))
+
+
+def ppca(spread: Spread, n_sources: int) -> Result[Linear]:
+    """Tipping and Bishop's closed form."""
+    axes = principal_axes(spread.root, n_sources)
+    noise = max(axes.noise(), Noise(False, spread.variance).floor[0])
+    params = _gaussian(axes.mixing(noise), spread.mean, np.full(len(spread.mean), noise))
+    return Result(params, [axes.log_likelihood(noise)], "converged")
+
+
+def factor_analysis(spread: Spread, n_sources: int, max_iter: int, tol: float) -> Result[Linear]:
+    """Given the noise, the mixing matrix is PPCA's on whitened rows. So only the noise is sought.
+
+    EM crawls where a variance tends to zero, so this climbs by L-BFGS, from three starts.
+    """
+    variance, floor = spread.variance, Noise(True, spread.variance).floor
+    units = np.maximum(variance, floor)
+
+    def whitened(log_shares: Array) -> Axes:
+        return principal_axes(spread.root / np.sqrt(units * np.exp(log_shares)), n_sources)
+
+    def loss(log_shares: Array) -> tuple[float, Array]:
+        axes = whitened(log_shares)
+        # How much of each whitened feature's variance the model misses, or has in excess.
+        missed = axes.leftover - 1 + axes.directions**2 @ np.minimum(axes.variances, 1)
+        return log_shares.sum() / 2 - axes.log_likelihood(1), -missed / 2
+
+    def climb(shares: Array) -> Result[Linear]:
+        limits = np.log(floor / units), np.zeros(len(units))
+        start, bounds = np.clip(np.log(np.maximum(shares, 1e-300)), *limits), []
+        found = optimize.minimize(
+            loss,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=optimize.Bounds(*limits),
+            callback=lambda intermediate_result: bounds.append(-intermediate_result.fun),
+            options={"maxiter": max_iter, "ftol": 0, "gtol": tol, "maxcor": 20},
+        )
+        noise, offset = units * np.exp(found.x), np.log(units).sum() / 2
+        params = _gaussian(
+            whitened(found.x).mixing(1) * np.sqrt(noise)[:, None], spread.mean, noise
+        )
+        history = [float(bound - offset) for bound in bounds or [-found.fun]]
+        return Result(params, history, "max_iter" if found.get("status") == 1 else "converged")
+
+    standardised, plain = whitened(0 * units), principal_axes(spread.root, n_sources)
+    starts = np.full(len(units), 0.5), standardised.leftover + 1e-6, (plain.noise() + floor) / units
+    return max((climb(shares) for shares in starts), key=lambda result: result.bound)
+
+
+def _gaussian(mixing: Array, mean: Array, noise: Array) -> Linear:
+    return Linear(
+        mixing[None], mean[None], noise[None], SharedSources.standard(np.ones(1), mixing.shape[1])
+    )

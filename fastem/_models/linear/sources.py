@@ -1,0 +1,230 @@
+"""What the sources of a linear model are drawn from, and how EM updates that.
+
+An update also changes the sources' coordinates, to mean 0 and variance 1, and hands that change
+to the mixing matrix. This *parameter expansion* is what keeps EM moving when the noise is small.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fastem._models.gaussian.family import draw
+from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.moments import Moments
+from fastem._typing import Array
+
+LEAST_VARIANCE = 1e-10  # of a state, where the whole source's is 1
+
+# Here mean field is about four times faster, and its lead grows with the joint states.
+MOST_STATES_BY_DEFAULT = 256
+_MOST_STATES, _MOST_ENTRIES = 2**16, 2**24
+
+
+class Coordinates(NamedTuple):
+    """For each subspace, old sources = origin + axes · new sources."""
+
+    origin: Array  # (C, q)
+    axes: Array  # (C, q, q)
+
+
+@dataclass(frozen=True)
+class SharedSources:
+    """K Gaussian states in each of C subspaces. PPCA has one of each."""
+
+    weights: Array  # (C, K), adding up to 1 over all
+    means: Array  # (C, K, q)
+    covariances: Array  # (C, K, q, q)
+
+    is_exact = True
+
+    @classmethod
+    def standard(cls, weights: Array, n_sources: int) -> Self:
+        """N(0, I) in each subspace."""
+        means = np.zeros((len(weights), 1, n_sources))
+        return cls(weights[:, None], means, np.tile(np.eye(n_sources), (len(weights), 1, 1, 1)))
+
+    @property
+    def states(self) -> Self:
+        return self
+
+    @property
+    def label_shape(self) -> tuple[int, int]:
+        """How many labels a row has, and how many values each may take."""
+        return 1, self.weights.size
+
+    @property
+    def joint_labels(self) -> Array:
+        """Each state's labels."""
+        return np.arange(self.weights.size)[:, None]
+
+    def grams(self) -> Array:
+        """Each subspace's share of E s̃ s̃ᵀ, where s̃ = [1, s]."""
+        return grams_of(self.as_moments(0, 1), len(self.weights))
+
+    def as_moments(self, each: float, shared: float = 0) -> Moments:
+        """The moments of weight `each` in every state, and of `shared` among them."""
+        counts, n_sources = each + shared * self.weights.ravel(), self.means.shape[2]
+        scatter = counts[:, None, None] * self.covariances.reshape(-1, n_sources, n_sources)
+        return Moments(SHAPES["full"], counts, self.means.reshape(-1, n_sources), scatter)
+
+    def updated(self, moments: Moments) -> tuple[Self, Coordinates]:
+        counts, means = moments.counts.reshape(self.weights.shape), moments.means
+        covariances = (moments.scatter / moments.counts[:, None, None]).reshape(
+            self.covariances.shape
+        )
+        found = type(self)(counts / counts.sum(), means.reshape(self.means.shape), covariances)
+        return found.standardised()
+
+    def standardised(self) -> tuple[Self, Coordinates]:
+        shares = self.weights / self.weights.sum(axis=1, keepdims=True)
+        origin = np.einsum("ck,cki->ci", shares, self.means)
+        means = self.means - origin[:, None]
+        second = self.covariances + means[..., None] * means[..., None, :]
+        axes = np.linalg.cholesky(np.einsum("ck,ckij->cij", shares, second))
+        inverse = np.linalg.inv(axes)
+        covariances = inverse[:, None] @ self.covariances @ inverse[:, None].mT
+        values, vectors = np.linalg.eigh(covariances)
+        covariances += (vectors * np.maximum(LEAST_VARIANCE - values, 0)[..., None, :]) @ vectors.mT
+        found = type(self)(self.weights, means @ inverse.mT, (covariances + covariances.mT) / 2)
+        return found, Coordinates(origin, axes)
+
+
+@dataclass(frozen=True)
+class IndependentSources:
+    """Each of q sources has its own mixture of K Gaussians. All arrays are (q, K)."""
+
+    weights: Array
+    means: Array
+    variances: Array
+    is_exact: bool  # whether the Kᵠ joint states are enumerated, or else mean field is used
+
+    @property
+    def label_shape(self) -> tuple[int, int]:
+        return self.weights.shape[0], self.weights.shape[1]
+
+    @property
+    def has_few_states(self) -> bool:
+        """Whether rows are drawn sooner by joint state than source by source."""
+        return self.weights.shape[1] ** len(self.weights) <= 32
+
+    @functools.cached_property
+    def joint_labels(self) -> Array:
+        n_sources, n_components = self.label_shape
+        check_state_count(n_sources, n_components)
+        places = n_components ** np.arange(n_sources)[::-1]
+        return np.arange(n_components**n_sources)[:, None] // places % n_components
+
+    @functools.cached_property
+    def states(self) -> SharedSources:
+        own = np.arange(len(self.weights)), self.joint_labels
+        covariances = self.variances[own][..., None] * np.eye(len(self.weights))
+        return SharedSources(
+            self.weights[own].prod(axis=1)[None], self.means[own][None], covariances[None]
+        )
+
+    def grams(self) -> Array:
+        mean, variance = self.overall()
+        return grams_of(Moments(SHAPES["full"], np.ones(1), mean[None], np.diag(variance)[None]), 1)
+
+    def as_moments(self, each: float, shared: float = 0) -> Moments:
+        if self.is_exact:
+            return self.states.as_moments(each, shared)
+        counts, means = each + shared * self.weights.ravel(), self.means.reshape(-1, 1)
+        return Moments(SHAPES["diag"], counts, means, (counts * self.variances.ravel())[:, None])
+
+    def updated(self, moments: Moments) -> tuple[Self, Coordinates]:
+        """From the moments of the joint states, or under mean field of each source's own."""
+        size = self.weights.shape
+        if not self.is_exact:
+            counts, means = moments.counts.reshape(size), moments.means.reshape(size)
+            return self._with(counts, means, moments.scatter.reshape(size) / counts).standardised()
+        unmixing = self._unmixing(moments)
+        variances = np.einsum("kia,ia->ki", unmixing @ moments.scatter, unmixing)
+        pooled = self._pooled(moments.counts, moments.means @ unmixing.T, variances)
+        sources, (origin, axes) = pooled.standardised()
+        mixing = np.linalg.inv(unmixing)
+        return sources, Coordinates(origin @ mixing.T, mixing @ axes)
+
+    def _with(self, counts: Array, means: Array, variances: Array) -> Self:
+        weights = counts / counts.sum(axis=1, keepdims=True)
+        return type(self)(weights, means, np.maximum(variances, LEAST_VARIANCE), self.is_exact)
+
+    def _pooled(self, counts: Array, means: Array, scatter: Array) -> Self:
+        """Merge the joint states that share each source's label. `scatter` is (states, q)."""
+        members = self.joint_labels[..., None] == np.arange(self.weights.shape[1])
+        totals = np.einsum("s,sik->ik", counts, members)
+        pooled = np.einsum("si,sik->ik", counts[:, None] * means, members) / totals
+        gaps = means - pooled[np.arange(len(pooled)), self.joint_labels]
+        scatter = np.einsum("si,sik->ik", scatter + counts[:, None] * gaps**2, members)
+        return self._with(totals, pooled, scatter / totals)
+
+    def _unmixing(self, moments: Moments) -> Array:
+        """A matrix D that makes D s likelier than s, found one exactly optimal row at a time."""
+        counts, scatter = moments.counts, moments.scatter
+        pooled = self._pooled(counts, moments.means, np.einsum("sii->si", scatter))
+        unmixing = np.eye(len(self.weights))
+        for i, labels in enumerate(self.joint_labels.T):
+            shares = (labels == np.arange(self.weights.shape[1])[:, None]) * counts
+            gaps = moments.means - (shares @ moments.means / shares.sum(axis=1)[:, None])[labels]
+            precisions = 1 / pooled.variances[i, labels] / counts.sum()
+            cost = np.tensordot(precisions, scatter, 1) + (gaps.T * (precisions * counts)) @ gaps
+            cofactors = np.linalg.inv(unmixing)[:, i]
+            row = np.linalg.solve(cost, cofactors)
+            unmixing[i] = row / np.sqrt(row @ cofactors)
+        return unmixing
+
+    def turn(self, slope: Array, curvature: Array) -> Array:
+        """What `_unmixing` does for mean field, which keeps no joint moments: a Newton step.
+
+        Returns E for A ← A (I + E), given the bound's `slope` in E and each source's Jᵢᵢ. Pairs of
+        sources decouple. The curvature is on the high side, so the step errs on the short.
+        """
+        blurred = self.variances + 1 / (curvature[:, None] + 1e-9)
+        stiffness = np.maximum((self.weights / blurred).sum(axis=1), 1) + 0.05
+        step = (stiffness * slope - slope.T) / (np.outer(stiffness, stiffness) - 1)
+        np.fill_diagonal(step, 0)
+        return step / max(1, 4 * np.linalg.norm(step, 2))
+
+    def overall(self) -> tuple[Array, Array]:
+        """Each source's mean and variance."""
+        mean = (self.weights * self.means).sum(axis=1)
+        return mean, (self.weights * (self.variances + (self.means - mean[:, None]) ** 2)).sum(
+            axis=1
+        )
+
+    def standardised(self) -> tuple[Self, Coordinates]:
+        mean, variance = self.overall()
+        means = (self.means - mean[:, None]) / np.sqrt(variance)[:, None]
+        found = type(self)(self.weights, means, self.variances / variance[:, None], self.is_exact)
+        return found, Coordinates(mean[None], np.diag(np.sqrt(variance))[None])
+
+    def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """n sources, and each one's label."""
+        deviations, no_loadings = np.sqrt(self.variances)[..., None], np.empty((1, 0, 1))
+        mixtures = zip(self.weights, self.means[..., None], deviations, strict=True)
+        sources, labels = zip(*(draw(*each, no_loadings, n, rng) for each in mixtures), strict=True)
+        return np.concatenate([each.T for each in sources]).T, np.transpose(labels)
+
+
+Sources = SharedSources | IndependentSources
+
+
+def grams_of(states: Moments, n_subspaces: int) -> Array:
+    """Σ w s̃ s̃ᵀ over each subspace's states."""
+    grams = states.shape.outer(
+        states.counts, np.column_stack([np.ones(len(states.means)), states.means])
+    )
+    grams[:, 1:, 1:] += states.scatter
+    return grams.reshape(n_subspaces, -1, *grams.shape[1:]).sum(axis=1)
+
+
+def check_state_count(n_sources: int, n_components: int) -> None:
+    n_states = int(n_components) ** int(n_sources)
+    if n_states > max(1, min(_MOST_STATES, _MOST_ENTRIES // n_sources**2)):
+        raise ValueError(
+            f"{n_components}**{n_sources} joint states are too many to enumerate: the limit is "
+            '2**16, or 2**24 / n_sources**2 if that is less. Use inference="mean_field", which '
+            "needs none, or fewer sources or components."
+        )
