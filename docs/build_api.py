@@ -4,6 +4,8 @@ import inspect
 import re
 from pathlib import Path
 
+from sklearn.base import BaseEstimator
+
 import fastem
 
 PAGE = Path(__file__).with_name("api.md")
@@ -28,9 +30,14 @@ def markdown(docstring):
 
 
 def methods(kind):
+    # An estimator hides the methods that do not suit it, but only once it is an instance.
+    example = kind
+    if issubclass(kind, BaseEstimator):
+        example = kind(None) if kind is fastem.FamilyMixture else kind()
     for name, member in inspect.getmembers(kind, inspect.isroutine):
         is_ours = getattr(member, "__module__", None) or ""
-        if not name.startswith("_") and is_ours.startswith("fastem") and member.__doc__:
+        is_public = not name.startswith("_") and hasattr(example, name)
+        if is_public and is_ours.startswith("fastem") and member.__doc__:
             text = markdown(inspect.getdoc(member)).replace("\n", "\n  ").replace("\n  \n", "\n\n")
             yield f"- {call(name, member)}  \n  {text}"
 

@@ -4,8 +4,9 @@ from fastem import contracts, em, plot
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
 from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
 from fastem._estimators.kmeans import KMeans
-from fastem._estimators.mixture_sources import IndependentFactorAnalysis, MixtureSourcePPCA
+from fastem._estimators.mixture_source_ppca import MixtureSourcePPCA
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
@@ -42,7 +43,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 # Pickles name a class by its module, and only this one is sure to last.
 for _name in __all__:

@@ -1,4 +1,4 @@
-"""Closed forms that several layers share: for the conjugate families, and for choosing a model."""
+"""Closed forms that several layers share: conjugate families, criteria, and moments."""
 
 import math
 
@@ -15,7 +15,7 @@ def log_beta(concentration: Array) -> Array:
     return gammaln(concentration).sum(axis=-1) - gammaln(concentration.sum(axis=-1))
 
 
-def expected_log_shares(concentration: Array) -> Array:
+def expected_log_weights(concentration: Array) -> Array:
     """E log π under a Dirichlet over the last axis."""
     return digamma(concentration) - digamma(concentration.sum(axis=-1, keepdims=True))
 
@@ -35,7 +35,7 @@ def multidigamma(size: int, dof: Values) -> Array:
 
 
 def kl_dirichlet(q: Array, p: Array) -> Array:
-    return log_beta(p) - log_beta(q) + ((q - p) * expected_log_shares(q)).sum(axis=-1)
+    return log_beta(p) - log_beta(q) + ((q - p) * expected_log_weights(q)).sum(axis=-1)
 
 
 def kl_gaussian(size: int, trace: Values, log_det: Values, distance: Values) -> Array:
@@ -54,5 +54,37 @@ def bic(log_likelihood: float, n_parameters: int, total_weight: float) -> float:
     return n_parameters * math.log(total_weight) - 2 * log_likelihood
 
 
+def icl(bic: float, surprise: float) -> float:
+    """`surprise` is minus the log probability of the likeliest labels.
+
+    Biernacki, Celeux and Govaert (2000), "Assessing a mixture model for clustering with the
+    integrated completed likelihood".
+    """
+    return bic + 2 * surprise
+
+
 def aic(log_likelihood: float, n_parameters: int) -> float:
     return 2 * (n_parameters - log_likelihood)
+
+
+def per_count(sums: Array, counts: Array) -> Array:
+    """sums / counts, and 0 where nothing was counted."""
+    return sums / np.where(counts > 0, counts, 1)
+
+
+def pool_means(
+    counts: Array, means: Array, other_counts: Array, other_means: Array
+) -> tuple[Array, Array, Array]:
+    """The means of two groups together, and the d and n for which their scatter gains n d dᵀ.
+
+    Chan, Golub and LeVeque (1983), "Algorithms for computing the sample variance". Means may have
+    one axis more than counts. Where neither group has any weight, the first one's mean stays.
+    """
+    share, difference = per_count(other_counts, counts + other_counts), other_means - means
+    return means + (share * difference.T).T, difference, counts * share
+
+
+def mixture_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
+    """The mean and variance of a mixture, whose components lie along the first axis."""
+    mean = np.average(means, axis=0, weights=weights)
+    return mean, np.average(variances + (means - mean) ** 2, axis=0, weights=weights)

@@ -14,3 +14,6 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 # A value of `simd.VectorType`. It exists only inside compiled code.
 Vector: TypeAlias = Any
+
+# An array that a pass is lent. Until it has been allocated, the same field holds a `scratch.Room`.
+Buffer: TypeAlias = Any

@@ -13,9 +13,10 @@ from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
 from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.kmeans import KMeans
-from fastem._estimators.linear import LabelledLinear
+from fastem._estimators.linear import LinearEstimator
 from fastem._estimators.ppca import PPCA
 from fastem._estimators.selector import MixtureSelector
+from fastem._estimators.sklearn_private import kmeans_scratch
 from fastem._estimators.soft_kmeans import SoftKMeans
 
 _HOMES = {GaussianMixture: mixture, BayesianGaussianMixture: mixture, KMeans: cluster}
@@ -54,7 +55,7 @@ def to_sklearn(model: Any) -> Any:
     if isinstance(model, MixtureSelector):
         return to_sklearn(model.best_estimator_)
     if type(model) not in _COUNTERPARTS:
-        has_mixture = isinstance(model, LabelledLinear)
+        has_mixture = isinstance(model, LinearEstimator)
         hint = " Its to_mixture() has the same density." if has_mixture else ""
         raise TypeError(f"scikit-learn has no counterpart of {type(model).__name__}.{hint}")
     found, state = _COUNTERPARTS[type(model)](), copy.deepcopy(vars(model))
@@ -65,7 +66,7 @@ def to_sklearn(model: Any) -> Any:
             setattr(found, name, value)
     vars(found).update(state)
     if "cluster_centers_" in state:
-        found._n_threads, found._n_features_out = 1, len(found.cluster_centers_)
+        vars(found).update(kmeans_scratch(len(found.cluster_centers_)) | state)
     if "mixing_" in state:
         found.components_ = found.mixing_.T
         found.noise_variance_ = found.noise_variance_ + np.zeros_like(found.mean_)
@@ -73,5 +74,5 @@ def to_sklearn(model: Any) -> Any:
 
 
 def _step_to_sklearn(step: Any) -> Any:
-    ours = Pipeline, MixtureSelector, LabelledLinear, FamilyMixture, *_COUNTERPARTS
+    ours = Pipeline, MixtureSelector, LinearEstimator, FamilyMixture, *_COUNTERPARTS
     return to_sklearn(step) if isinstance(step, ours) else copy.deepcopy(step)

@@ -1,16 +1,18 @@
 """What every right `Model` does. fastem's own models are tested by the same function."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._engine.loop import Data, Loop, Model, numbers_in
+from fastem._data.statistics import add
+from fastem._engine.loop import Loop, numbers_in
+from fastem._engine.protocol import Blocks
 from fastem._typing import Array
-from fastem.em import Table
+from fastem.em import Model, Table
 
 __all__ = ["check_model"]
 
@@ -23,9 +25,8 @@ class _Chain:
     def total_weight(self) -> float:
         return sum(part.total_weight for part in self.parts)
 
-    def blocks(self) -> Iterator[Any]:
-        for part in self.parts:
-            yield from part.blocks()
+    def reduce(self, function: Callable[[Any], Any]) -> Any:
+        return add(*(part.reduce(function) for part in self.parts))
 
 
 def check_model(
@@ -36,7 +37,7 @@ def check_model(
     tol: float = 1e-9,
     follows_units: bool = False,
     splits: bool = True,
-    make_data: Callable[[Array, Array], Data] = Table,
+    make_data: Callable[[Array, Array], Blocks] = Table,
     random_state: int = 0,
 ) -> None:
     """Raise an AssertionError that names the first contract that `model` breaks on X.
@@ -62,14 +63,14 @@ def check_model(
     random_state : int, default=0
     """
     X = np.asarray(X)
-    ones, loop = np.ones(len(X)), Loop(n_iter, lambda step: False)
+    ones, loop = np.ones(len(X)), Loop(n_iter)
 
     def initialize(rows: Array) -> Any:
         return model.initialize(make_data(rows, ones), np.random.RandomState(random_state))
 
     def bounds(params: Any, *parts: tuple[Array, Array]) -> Array:
         data = _Chain([make_data(*part) for part in parts])
-        return np.array(loop.climb(model, data, params).bounds)
+        return np.array(loop.run(cast(Any, model), data, params).bounds)
 
     def require(errors: Array, contract: str) -> None:
         broken = ~(errors <= tol * (1 + np.abs(whole).max()))

@@ -1,6 +1,5 @@
 """The Kullback-Leibler divergence, KL(q ‖ p) = E_q[log q − log p], in nats."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import linalg, special, stats
 
 from fastem._data.validation import check_parameter
+from fastem._estimators.base import without
 from fastem._formulas import kl_dirichlet, kl_gaussian, kl_wishart
 from fastem._typing import Array, Seed
 
@@ -67,9 +67,9 @@ def kl_divergence(q: Any, p: Any, *, n_samples: int = 100_000, random_state: See
 def _sampled(q: Any, p: Any, n_samples: int, random_state: Seed) -> Estimate:
     if n_samples < 2:
         raise ValueError("n_samples must be at least 2.")
-    q, p = copy.copy(q), copy.copy(p)
     # Samples have no column names, so compare the models' own and then set them aside.
-    q_names, p_names = (vars(model).pop("feature_names_in_", None) for model in (q, p))
+    q_names, p_names = (getattr(model, "feature_names_in_", None) for model in (q, p))
+    q, p = without(q, "feature_names_in_"), without(p, "feature_names_in_")
     if q_names is not None and p_names is not None and list(q_names) != list(p_names):
         raise ValueError("q and p were fitted to different columns, or in another order.")
     if "random_state" in inspect.signature(q.sample).parameters:

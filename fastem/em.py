@@ -1,24 +1,29 @@
 """EM for any model: coordinate ascent on a lower bound of the log-likelihood."""
 
-import functools
 import inspect
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_random_state, check_scalar
 
-from fastem._data.chunked import Stream, as_chunks, survey
-from fastem._data.sources import Chunk
+from fastem._data.block import WEIGHTS
+from fastem._data.chunked import Chunked
+from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
+from fastem._data.opening import open_source
 from fastem._data.validation import check_sample_weight
-from fastem._engine.loop import Loop, Model, NaNError, Params, Result, Step, gain_below, has_nan
-from fastem._typing import Array, Seed
+from fastem._engine import driver
+from fastem._engine.driver import Interrupted
+from fastem._engine.loop import FallingBoundWarning, Loop, usual_fall_tol
+from fastem._engine.protocol import Fittable, Initial, Params, Result, Step, given
+from fastem._errors import NaNError
+from fastem._typing import FLOAT64, Array, Seed, T
 
 __all__ = [
     "FallingBoundWarning",
@@ -33,10 +38,29 @@ __all__ = [
 ]
 
 
+class Model(Protocol[Params]):
+    """Four functions of parameters, which they must not change in place.
+
+    The bound is `statistics.objective − penalty(params)`. The parameters may be anything, and
+    include those of q if the E-step is variational.
+    """
+
+    def initialize(self, data: Any, rng: np.random.RandomState) -> Params:
+        """Starting parameters."""
+
+    def e_step(self, params: Params, block: Any) -> Any:
+        """Statistics that support `+`, and whose `objective` is the block's part of the bound."""
+
+    def m_step(self, params: Params, statistics: Any) -> Params:
+        """Parameters that are no worse, though not necessarily the best."""
+
+    def penalty(self, params: Params) -> float:
+        """0 for maximum likelihood, −log prior for MAP, KL(q(θ) ‖ prior) for variational Bayes."""
+        return 0.0
+
+
 class Table:
     """What a model is given as `data` and as a `block`: read-only rows `X`, and their `weights`."""
-
-    indices: slice | Array = slice(None)  # in `data`: which of the rows these are, if a sample
 
     def __init__(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> None:
         self.X: Array = np.asarray(X).view()
@@ -49,44 +73,8 @@ class Table:
         self.X.flags.writeable = self.weights.flags.writeable = False
         self.total_weight = float(self.weights.sum())
 
-    def blocks(self) -> Iterator[Self]:
-        yield self
-
-
-@dataclass(frozen=True)
-class _Tables:
-    """Rows that are read a chunk at a time."""
-
-    stream: Stream
-
-    @property
-    def total_weight(self) -> float:
-        return self.stream.tally.total_weight
-
-    def add_up(self, function: Callable[[Table], Any]) -> Any:
-        return self.stream.sum(functools.partial(_on_table, function))
-
-
-def _on_table(function: Callable[[Table], Any], chunk: Chunk) -> Any:
-    return function(Table(chunk.X, chunk.weights))
-
-
-def _as_data(X: Any, sample_weight: ArrayLike | None) -> Table | _Tables:
-    if isinstance(X, Stream):
-        return _Tables(X)
-    if (chunks := as_chunks(X, sample_weight, is_table=False)) is None:
-        return Table(X, sample_weight)
-    reader = chunks.reader(is_table=False)
-    return _Tables(Stream(chunks, reader, survey(chunks, reader, lambda chunk: None)[0]))
-
-
-def _starting_table(data: Table | _Tables, rng: np.random.RandomState) -> Table:
-    if isinstance(data, Table):
-        return data
-    X, weights, indices = data.stream.sample(1024, rng)
-    table = Table(X, weights)
-    table.indices = indices
-    return table
+    def reduce(self, function: Callable[[Self], T]) -> T:
+        return function(self)
 
 
 class Statistics(SimpleNamespace):
@@ -96,44 +84,30 @@ class Statistics(SimpleNamespace):
         return type(self)(**{name: sums + vars(other)[name] for name, sums in vars(self).items()})
 
 
-class FallingBoundWarning(RuntimeWarning):
-    """An iteration lowered the bound, which a right E-step and M-step never do."""
+def _as_table(rows: InMemory) -> Table:
+    return Table(rows.X, rows.extras.get(WEIGHTS))
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C. `result` ends at the last whole iteration, and `finished` are earlier starts."""
+@dataclass(frozen=True)
+class _Adapted(Fittable[Params]):
+    """A user's model, as the engine sees it."""
 
-    def __init__(self, result: Result[Any], finished: Sequence[Result[Any]] = ()) -> None:
-        super().__init__(f"EM was interrupted after {len(result.bounds)} whole iterations.")
-        self.result, self.finished = result, list(finished)
+    model: Model[Params]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.result, self.finished)
+    def start(self, data: Dataset, rng: np.random.RandomState) -> Initial:
+        return Initial(self.model.initialize(_as_table(data.sample(1, rng)), rng))
 
+    def arrange(self, data: Dataset, params: Params, is_once: bool = False) -> Any:
+        return data.seen_as(_as_table)
 
-@dataclass
-class _Watch:
-    """Follows one start from step to step."""
+    def e_step(self, params: Params, block: Table, **heat: float) -> Any:
+        return self.model.e_step(params, block, **heat)
 
-    params: Any
-    fall_tol: float
-    callback: Callable[[Step[Any]], Any] | None
-    bounds: list[float] = field(default_factory=list)
-    has_warned: bool = False
+    def m_step(self, params: Params, statistics: Any) -> Params:
+        return self.model.m_step(params, statistics)
 
-    def __call__(self, step: Step[Any]) -> Any:
-        self.params = step.after
-        self.bounds.append(step.bound)
-        if step.gain < -self.fall_tol * (1 + abs(step.bound - step.gain)) and not self.has_warned:
-            self.has_warned = True
-            warnings.warn(
-                f"The bound fell by {-step.gain:.3g} after the m_step of iteration "
-                f"{step.iteration - 1}. Either that step made it worse, or e_step's objective is "
-                "not the one that m_step improves.",
-                FallingBoundWarning,
-                stacklevel=4,
-            )
-        return self.callback and self.callback(step)
+    def penalty(self, params: Params) -> float:
+        return self.model.penalty(params)
 
 
 def fit(
@@ -156,9 +130,9 @@ def fit(
     Parameters
     ----------
     model : Model
-    X : array, or data that is read a block at a time
+    X : array, or data that is read a chunk at a time
         Rows along the first axis, of any shape and dtype. The model sees them as a `Table`. If
-        they are read in blocks, `initialize` is given a weighted sample.
+        they are read in chunks, `initialize` is given a weighted sample.
     sample_weight : array of shape (n_rows,), optional
     start : optional
         Parameters to start from, once, in place of `model.initialize`.
@@ -193,35 +167,23 @@ def fit(
         On Ctrl-C. Its `result` has the parameters of the last whole iteration.
     """
     _check_arguments(model, n_init, max_iter, tol, temperatures)
-    data, rng = _as_data(X, sample_weight), check_random_state(random_state)
-    if fall_tol is None:
-        head = data.X if isinstance(data, Table) else np.asarray(data.stream.chunks.head)
-        fall_tol = 1e-5 if head.dtype == np.float32 else 1e-9
-    results: list[Result[Params]] = []
-    watch = None
-    try:
-        for _ in range(n_init if start is None else 1):
-            watch = _Watch(
-                model.initialize(_starting_table(data, rng), rng) if start is None else start,
-                fall_tol,
-                callback,
-            )
-            loop = Loop(max_iter, gain_below(tol), int(verbose), watch, temperatures)
-            result = loop.climb(model, data, watch.params)
-            if has_nan(result.params):
-                raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
-            # A bound from a hot iteration cannot be compared with those of earlier starts.
-            has_cooled = len(result.bounds) >= len(temperatures) + min(1, max_iter)
-            if has_cooled or not results:
-                results.append(result)
-            if result.stop_reason == "callback":
-                break
-    except KeyboardInterrupt as interrupt:
-        if watch is None:
-            raise
-        raise Interrupted(Result(watch.params, watch.bounds, "interrupted"), results) from interrupt
-    best = max(results, key=lambda result: result.bound)
-    return replace(best, stop_reason="callback") if result.stop_reason == "callback" else best
+    data: Dataset
+    if (source := open_source(X, sample_weight, is_table=False)) is None:
+        table = Table(X, sample_weight)
+        data, head = InMemory.of(table.X, table.weights, FLOAT64), table.X
+    else:
+        data, head = Chunked.of(source, source.reader(is_table=False)), np.asarray(source.head)
+    loop = Loop(
+        max_iter,
+        tol,
+        progress_interval=int(verbose),
+        callback=callback,
+        temperatures=temperatures,
+        fall_tol=usual_fall_tol(head.dtype) if fall_tol is None else fall_tol,
+    )
+    starts = [_Adapted.start] * int(n_init) if start is None else [given(start)]
+    plan = driver.Plan(lambda data: _Adapted(model), starts, loop)
+    return driver.fit(plan, data, check_random_state(random_state)).result
 
 
 def _check_arguments(
@@ -244,4 +206,5 @@ def _check_arguments(
 
 
 # Pickles name a class by its module.
-Result.__module__ = Step.__module__ = NaNError.__module__ = __name__
+for _kind in (FallingBoundWarning, Interrupted, NaNError, Result, Step):
+    _kind.__module__ = __name__

@@ -4,20 +4,20 @@ They need matplotlib, which the `plot` extra installs. `features` are one or two
 or by name, and the other columns are integrated out.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import ndimage, stats
-from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.validation import check_features
-from fastem._estimators.base import table_for_model
+from fastem._estimators.base import without
 from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.inputs import table_to_score
 from fastem._estimators.linear import LinearEstimator
-from fastem._models.gaussian.layout import SHAPES
+from fastem._estimators.sklearn_private import take_rows
+from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.linear.sources import IndependentSources
 from fastem._typing import Array
 
@@ -158,7 +158,7 @@ def sources(model: LinearEstimator, *, ax: "Axes | None" = None, **style: Any) -
 
 
 def selection(selector: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """A `MixtureSelector`'s criterion for each size and shape. Collapsed fits are left out."""
+    """A `MixtureSelector`'s criterion for each size and type. Collapsed fits are left out."""
     check_is_fitted(selector, "results_")
     ax, results, criterion = _or_current(ax), selector.results_, selector.criterion
     values = np.where(results["collapsed"], np.nan, results[criterion])
@@ -214,8 +214,8 @@ def _labelled(ax: "Axes | None", model: Any, columns: Array) -> "Axes":
 def _some_rows(model: Any, X: Any) -> tuple[Any, Array]:
     """A random part of X, as it was given and as a checked array."""
     if len(X) > _MOST_POINTS:
-        X = _safe_indexing(X, np.sort(np.random.default_rng(0).choice(len(X), _MOST_POINTS, False)))
-    return X, table_for_model(model, X, model.n_features_in_).astype(float)
+        X = take_rows(X, np.sort(np.random.default_rng(0).choice(len(X), _MOST_POINTS, False)))
+    return X, table_to_score(model, X, model.n_features_in_, takes_missing=True)[0].astype(float)
 
 
 def _scatter(ax: "Axes", points: Array, **style: Any) -> None:
@@ -229,12 +229,12 @@ def _marginal(model: Any, columns: Array) -> GaussianMixture | None:
     """These columns' density, if it is a mixture of Gaussians that are few enough to list."""
     if isinstance(model, LinearEstimator):
         is_exact = getattr(model, "exact_", True)
-        return GaussianMixture._of(model._as_mixture(columns)) if is_exact else None
+        return GaussianMixture._of(model._as_gaussians(columns)) if is_exact else None
     if hasattr(model, "covariances_"):
         weights = model.weights_
         means = np.asarray(model.means_)
-        shape = SHAPES[model.covariance_type]
-        covariances = shape.matrices(np.asarray(model.covariances_), len(means), columns)
+        layout = LAYOUTS[model.covariance_type]
+        covariances = layout.matrices(np.asarray(model.covariances_), len(means), columns)
     elif hasattr(model, "cluster_centers_"):  # k-means is a mixture of equal, round components
         means = model.cluster_centers_
         weights = np.full(len(means), 1 / len(means))
@@ -262,8 +262,7 @@ def _heights(model: Any, mixture: GaussianMixture | None, columns: Array, ticks:
     if mixture is not None:
         return np.exp(mixture.score_samples(rows)).reshape(grid.shape[:-1])
     if len(columns) == model.n_features_in_:
-        nameless = copy.copy(model)
-        vars(nameless).pop("feature_names_in_", None)
+        nameless = without(model, "feature_names_in_")
         return np.exp(nameless.score_samples(rows[:, np.argsort(columns)])).reshape(grid.shape[:-1])
     steps = ticks[:, 1:2] - ticks[:, :1]
     edges = np.hstack([ticks - steps / 2, ticks[:, -1:] + steps / 2])

@@ -8,15 +8,17 @@ from numpy.typing import ArrayLike
 from scipy.special import entr
 from sklearn.utils import check_array
 
-from fastem._data.arrays import batches, float_type, per_count, weighted_sum
-from fastem._data.in_memory import Rows
+from fastem._data.in_memory import InMemory
+from fastem._data.statistics import weighted_sum
 from fastem._data.validation import check_sample_weight, check_table
+from fastem._data.views import float_type, views
+from fastem._formulas import per_count
 from fastem._kernels.passes.tempered import tempered_pass
-from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.gaussian.moments import take_moments
 from fastem._typing import FLOAT64, Array
 
-_BATCH_SIZE = 2**21  # numbers of X or of the responsibilities, whichever is wider
+_PART_SIZE = 2**21  # numbers of X or of the responsibilities, whichever is wider
 
 
 def responsibilities(
@@ -50,11 +52,11 @@ def responsibilities(
         raise ValueError(f"out must be a {dtype} array of shape {table.shape}.")
     elif not out.flags.writeable:
         raise ValueError("out is read-only.")
-    elif np.may_share_memory(out, table) and _layout(out) != _layout(table):
+    elif np.may_share_memory(out, table) and _memory_of(out) != _memory_of(table):
         table = table.copy()
     evidence = np.empty(len(table), dtype)
-    for rows, batch in batches(table, dtype):
-        tempered_pass(batch, abs(float(temperature)), np.asarray(out)[rows], evidence[rows])
+    for rows, view in views(table, dtype):
+        tempered_pass(view, abs(float(temperature)), np.asarray(out)[rows], evidence[rows])
     return out, evidence
 
 
@@ -78,26 +80,32 @@ def weighted_moments(
         Shaped as in `GaussianMixture`, divided by the counts, with nothing added. A component
         with no weight gets a zero covariance, and a mean in the midst of the data.
     """
-    if covariance_type not in SHAPES:
-        raise ValueError(f"covariance_type must be one of {list(SHAPES)}, not {covariance_type!r}.")
-    table, shares, shape = check_table(X), _check_shares(resp, "resp"), SHAPES[covariance_type]
-    if len(shares) != len(table):
-        raise ValueError(f"resp has {len(shares)} rows, but X has {len(table)}.")
-    shape.check_size(shares.shape[1], table.shape[1])
+    if covariance_type not in LAYOUTS:
+        raise ValueError(
+            f"covariance_type must be one of {list(LAYOUTS)}, not {covariance_type!r}."
+        )
+    table, given, layout = (
+        check_table(X),
+        _check_responsibilities(resp, "resp"),
+        LAYOUTS[covariance_type],
+    )
+    if len(given) != len(table):
+        raise ValueError(f"resp has {len(given)} rows, but X has {len(table)}.")
+    layout.check_size(given.shape[1], table.shape[1])
     dtype, moments = FLOAT64, None
     # Sums are taken about a guess at the means: first from a few rows, then from all so far.
     some = slice(None, None, 1 + len(table) // 1024)
-    nudged = shares[some].astype(dtype) + 1e-100
+    nudged = given[some].astype(dtype) + 1e-100
     guess = (nudged / nudged.sum(axis=0)).T @ table[some].astype(dtype)
-    step = max(1024, _BATCH_SIZE // max(table.shape[1], shares.shape[1]))
+    step = max(1024, _PART_SIZE // max(table.shape[1], given.shape[1]))
     for start in range(0, len(table), step):
-        for rows, batch in batches(shares[start : start + step], dtype):
-            block = Rows(table[start : start + step][rows], dtype=dtype).pack()
-            part = take_moments(block, shape, batch, guess)
+        for rows, view in views(given[start : start + step], dtype):
+            block = InMemory.of(table[start : start + step][rows], dtype=dtype).pack()
+            part = take_moments(block, layout, view, guess)
             moments = part if moments is None else moments + part
             guess = moments.means
     assert moments is not None
-    return moments.counts, moments.means, per_count(moments.scatter, shape.support(moments.counts))
+    return moments.counts, moments.means, per_count(moments.scatter, layout.support(moments.counts))
 
 
 class Decomposition(NamedTuple):
@@ -115,22 +123,22 @@ def decompose_bound(
     exact E-step. Both `log_joint` and `q` are (N, K), and each row of `q` adds up to 1.
     """
     joint = _check_log_joint(log_joint).astype(np.float64, copy=False)
-    shares = _check_shares(q, "q").astype(np.float64, copy=False)
-    if shares.shape != joint.shape or np.abs(shares.sum(axis=1) - 1).max() > 1e-5:
+    given = _check_responsibilities(q, "q").astype(np.float64, copy=False)
+    if given.shape != joint.shape or np.abs(given.sum(axis=1) - 1).max() > 1e-5:
         raise ValueError(f"q must have the shape {joint.shape}, and rows that add up to 1.")
     weights, evidence = check_sample_weight(sample_weight, len(joint)), responsibilities(joint)[1]
     if np.isneginf(evidence if weights is None else evidence[weights > 0]).any():
         raise ValueError("A row of log_joint is all -inf, so it has no posterior.")
-    entropies = entr(shares).sum(axis=1)
+    entropies = entr(given).sum(axis=1)
     log_posterior = joint - np.where(np.isfinite(evidence), evidence, 0)[:, None]
     bounds, agreements = (
-        np.einsum("nk,nk->n", shares, np.where(shares > 0, logs, 0)) + entropies
+        np.einsum("nk,nk->n", given, np.where(given > 0, logs, 0)) + entropies
         for logs in (joint, log_posterior)
     )
     return Decomposition(*(weighted_sum(each, weights) for each in (bounds, evidence, -agreements)))
 
 
-def _layout(array: Array) -> tuple[object, ...]:
+def _memory_of(array: Array) -> tuple[object, ...]:
     return array.ctypes.data, array.strides, array.dtype
 
 
@@ -141,8 +149,8 @@ def _check_log_joint(log_joint: ArrayLike) -> Array:
     return table
 
 
-def _check_shares(shares: ArrayLike, name: str) -> Array:
-    table = check_array(shares, ensure_all_finite=False, input_name=name)
+def _check_responsibilities(given: ArrayLike, name: str) -> Array:
+    table = check_array(given, ensure_all_finite=False, input_name=name)
     if not (table.min() >= 0 and table.max() < np.inf):
         raise ValueError(f"{name} must be finite and not negative.")
     return table

@@ -18,19 +18,27 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
 
+from fastem._estimators.base import Estimator
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
 from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
 from fastem._estimators.kmeans import KMeans
-from fastem._estimators.mixture_sources import IndependentFactorAnalysis, MixtureSourcePPCA
+from fastem._estimators.migrations import FORMAT, Refusal, check_format, migrated
+from fastem._estimators.mixture_source_ppca import MixtureSourcePPCA
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.selector import MixtureSelector
+from fastem._estimators.sklearn_private import (
+    KMEANS_SCRATCH,
+    SETTINGS,
+    kmeans_scratch,
+    requests_as_data,
+    requests_from_data,
+)
 from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._models.families.user import Family
 from fastem._models.gaussian.priors import ConjugatePrior
 from fastem._typing import Array
-
-FORMAT = 1
 
 _CLASSES: dict[str, type] = {
     kind.__name__: kind
@@ -62,10 +70,6 @@ _DAMAGE = (
 )
 
 
-class _Refusal(ValueError):
-    """The file is whole, but cannot be opened as asked."""
-
-
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write any of fastem's estimators to `path`. A file already there stays until this is whole.
 
@@ -92,15 +96,11 @@ def load(path: str | os.PathLike[str], **functions: Any) -> Any:
         try:
             arrays = _read_arrays(file)
             header = json.loads(arrays["fastem"].tobytes())
-            if header["format"] > FORMAT:
-                raise _Refusal(
-                    f"It has format {header['format']}, from a newer fastem, and this one reads up "
-                    f"to {FORMAT}. Upgrade fastem."
-                )
-            model = _decode(header["model"], arrays, functions)
+            check_format(header["format"])
+            model = _decode(header["model"], arrays, functions, header["format"])
             if not isinstance(model, BaseEstimator):
                 raise TypeError("There is no estimator in it.")
-        except _Refusal as error:
+        except Refusal as error:
             raise ValueError(f"Cannot load {path}. {error}") from None
         except _DAMAGE as error:
             raise ValueError(
@@ -131,9 +131,11 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     if kind is np.random.RandomState:
         return {"random_state": _encode(value.get_state(legacy=False), name, arrays)}
     if kind is MetadataRequest:
-        return {"requests": value._serialize()}
+        return {"requests": requests_as_data(value)}
     if kind in _CLASSES.values():
-        state = {key: _encode(part, key, arrays) for key, part in vars(value).items()}
+        state = {
+            key: _encode(part, key.lstrip("@+"), arrays) for key, part in _fields(value).items()
+        }
         return {"object": [kind.__name__, state]}
     if callable(value) or kind is Family:
         return {"function": name}
@@ -146,9 +148,40 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     return {"scalar" if isinstance(value, np.generic) else "array": member}
 
 
-def _decode(value: Any, arrays: dict[str, Array], functions: dict[str, Any]) -> Any:
+def _fields(model: Any) -> dict[str, Any]:
+    """What is saved of a model: its arguments and its declared attributes, each under its own name.
+
+    scikit-learn's settings get names of ours, and what it keeps for its own use is left out.
+    Attributes that a user added are marked as such.
+    """
+    state = dict(vars(model))
+    if not isinstance(model, Estimator):
+        return state
+    declared = [*model.get_params(deep=False), *model._attribute_names()]
+    found = {name: state.pop(name) for name in declared if name in state}
+    found |= {f"@{ours}": state.pop(theirs) for ours, theirs in SETTINGS.items() if theirs in state}
+    return found | {f"+{name}": state[name] for name in state if name not in KMEANS_SCRATCH}
+
+
+def _with_fields(kind: type, fields: dict[str, Any], saved_format: int) -> Any:
+    """The reverse of `_fields`."""
+    found: Any = object.__new__(kind)
+    if issubclass(kind, Estimator):
+        fields = {
+            SETTINGS[name[1:]] if name.startswith("@") else name.removeprefix("+"): value
+            for name, value in migrated(fields, saved_format).items()
+        }
+        if "cluster_centers_" in fields:
+            fields = kmeans_scratch(len(fields["cluster_centers_"])) | fields
+    vars(found).update(fields)
+    return found
+
+
+def _decode(
+    value: Any, arrays: dict[str, Array], functions: dict[str, Any], saved_format: int
+) -> Any:
     def inner(part: Any) -> Any:
-        return _decode(part, arrays, functions)
+        return _decode(part, arrays, functions, saved_format)
 
     if isinstance(value, list):
         return [inner(part) for part in value]
@@ -170,16 +203,15 @@ def _decode(value: Any, arrays: dict[str, Array], functions: dict[str, Any]) -> 
         case [("random_state", state)]:
             return _random_state(inner(state))
         case [("requests", methods)]:
-            return _requests(methods)
+            return requests_from_data(methods)
         case [("object", [name, state])]:
             if name not in _CLASSES:
-                raise _Refusal(f"This version has no class {name!r}. Upgrade fastem.")
-            found: Any = object.__new__(_CLASSES[name])
-            vars(found).update({key: inner(part) for key, part in state.items()})
-            return found
+                raise Refusal(f"This version has no class {name!r}. Upgrade fastem.")
+            fields = {key: inner(part) for key, part in state.items()}
+            return _with_fields(_CLASSES[name], fields, saved_format)
         case [("function", name)]:
             if name not in functions:
-                raise _Refusal(f"Its {name} is code, which files do not hold: pass {name}= too.")
+                raise Refusal(f"Its {name} is code, which files do not hold: pass {name}= too.")
             return functions[name]
         case [(kind, parts)]:
             return _COLLECTIONS[kind](inner(parts))
@@ -195,13 +227,6 @@ def _random_state(state: dict[str, Any]) -> np.random.RandomState:
     rng = np.random.RandomState(kind())
     rng.set_state(state)
     return rng
-
-
-def _requests(methods: dict[str, dict[str, Any]]) -> MetadataRequest:
-    found = MetadataRequest(owner="a loaded model")
-    for method, aliases in methods.items():
-        vars(found)[method].requests.update(aliases)
-    return found
 
 
 def _read_arrays(file: Any) -> dict[str, Array]:

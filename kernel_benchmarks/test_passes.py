@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from asv_benchmarks.common import clusters
-from fastem._data.in_memory import Rows
+from fastem._data.in_memory import InMemory
 from fastem._kernels.runtime.processor import strip_rows
 from fastem._kernels.runtime.simd import fill, fma, total
-from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.layout import SHAPES
-from fastem._models.partition import Partition
-from fastem._starts.centres import plus_plus_seeds
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.lloyd import Partition
+from fastem._starts.seeds import plus_plus_seeds
+from tests.kernels.gaussians import e_step, from_factors
 
 pytestmark = pytest.mark.parametrize("dtype", ["float64", "float32"])
 sizes = pytest.mark.parametrize(
@@ -20,11 +20,11 @@ sizes = pytest.mark.parametrize(
 
 
 def unit_gaussians(X, n_components, name):
-    shape, n_features = SHAPES[name], X.shape[1]
-    factors = np.zeros(shape.dimensions(n_components, n_features))
-    shape.diagonal(factors)[...] = 1
-    log_weights = np.full(n_components, -np.log(n_components))
-    return Gaussians(shape, log_weights, X[:n_components] / np.float64(n_features), factors)
+    layout, n_features = LAYOUTS[name], X.shape[1]
+    factors = np.zeros(layout.dimensions(n_components, n_features))
+    layout.diagonal(factors)[...] = 1
+    weights = np.full(n_components, 1 / n_components)
+    return from_factors(name, weights, X[:n_components] / np.float64(n_features), factors)
 
 
 @numba.njit(parallel=True)
@@ -50,36 +50,38 @@ def test_multiply_add_peak(benchmark, dtype):
 
 
 @sizes
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", LAYOUTS)
 def test_mixture_pass(benchmark, shape, size, dtype):
     X = clusters(*size, dtype)
     if shape == "full":  # a triangle to score and one to accumulate, and two vectors
         benchmark.extra_info["multiply_adds"] = size[0] * size[2] * size[1] * (size[1] + 3)
-    moments = benchmark(unit_gaussians(X, size[2], shape).moments, Rows(X).pack())
+    moments = benchmark(e_step, unit_gaussians(X, size[2], shape), InMemory.of(X).pack())
     assert moments.counts.sum() == pytest.approx(len(X))
 
 
 @sizes
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", LAYOUTS)
 def test_scoring_pass(benchmark, shape, size, dtype):
     X = clusters(*size, dtype)
-    assert np.isfinite(benchmark(unit_gaussians(X, size[2], shape).log_density, X, X.dtype)).all()
+    assert np.isfinite(
+        benchmark(unit_gaussians(X, size[2], shape).infer, X, "evidence", X.dtype)
+    ).all()
 
 
 @sizes
 def test_packing(benchmark, size, dtype):
-    block = benchmark(Rows(clusters(*size, dtype)).pack, np.arange(size[0]) % size[2])
+    block = benchmark(InMemory.of(clusters(*size, dtype)).pack, np.arange(size[0]) % size[2])
     assert block.weights.sum() == size[0]
 
 
 @sizes
 def test_unpruned_lloyd_pass(benchmark, size, dtype):
-    rows = Rows(clusters(*size, dtype))
+    rows = InMemory.of(clusters(*size, dtype))
     centres = rows.take(np.arange(size[2]))
     assert benchmark(lambda: Partition(rows, size[2]).assign(centres)).n_moved >= size[0]
 
 
 @sizes
 def test_seeding(benchmark, size, dtype):
-    rows = Rows(clusters(*size, dtype))
+    rows = InMemory.of(clusters(*size, dtype))
     assert len(set(benchmark(plus_plus_seeds, rows, size[2], np.random.RandomState(0)))) == size[2]

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 
 import pytest
 
@@ -9,6 +10,16 @@ from tests.reference import SHAPES
 
 # For fits that are given a fixed number of iterations.
 unconverged = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+def peak_bytes(function, *arguments):
+    function(*arguments)  # compiling allocates too
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.fixture(params=SHAPES)

@@ -1,6 +1,9 @@
 """Dense textbook algebra and test data, independent of fastem."""
 
+import itertools
+
 import numpy as np
+from scipy.special import logsumexp, softmax
 from scipy.stats import multivariate_normal
 
 SHAPES = ["full", "tied", "diag", "spherical"]
@@ -126,14 +129,64 @@ def amari_index(found, truth):
     return excess / (2 * len(match) * (len(match) - 1))
 
 
-def with_gaps(X, share, seed=0):
-    return np.where(np.random.default_rng(seed).random(X.shape) < share, np.nan, X)
+def with_missing(X, fraction, seed=0):
+    return np.where(np.random.default_rng(seed).random(X.shape) < fraction, np.nan, X)
 
 
 def condition(x, mean, covariance):
-    """For a row with gaps: the log density of the rest, and the whole row's mean and covariance."""
+    """For a row with NaN: the log density of the rest, and the whole row's mean and covariance."""
     seen = ~np.isnan(x)
     inner, error = covariance[np.ix_(seen, seen)], (x - mean)[seen]
     gain = np.linalg.solve(inner, covariance[seen]).T
     log_density = multivariate_normal(mean[seen], inner).logpdf(x[seen]) if seen.any() else 0.0
     return log_density, mean + gain @ error, covariance - gain @ covariance[seen]
+
+
+def source_states(model):
+    """The weight, mean and covariance of each joint state of a linear model's sources."""
+    if hasattr(model, "source_covariances_"):
+        return model.weights_, model.source_means_, model.source_covariances_
+    n_sources = model.mixing_.shape[-1]
+    if not hasattr(model, "source_variances_"):
+        weights = getattr(model, "weights_", np.ones(1))
+        return weights, np.zeros((len(weights), n_sources)), [np.eye(n_sources)] * len(weights)
+    labels = itertools.product(range(model.weights_.shape[1]), repeat=n_sources)
+    own = np.arange(n_sources), np.array(list(labels))
+    covariances = model.source_variances_[own][..., None] * np.eye(n_sources)
+    return model.weights_[own].prod(axis=1), model.source_means_[own], covariances
+
+
+def dense_mixture(model):
+    """The weights, means and full covariances of any Gaussian density, from its attributes."""
+    if hasattr(model, "covariances_"):
+        matrices = as_matrices(model.covariances_, model.covariance_type, *model.means_.shape)
+        return model.weights_, model.means_, matrices
+    weights, means, covariances = source_states(model)
+    mixing = model.mixing_.reshape(-1, *model.mixing_.shape[-2:])
+    noise = np.reshape(model.noise_variance_, (len(mixing), -1, 1)) * np.eye(mixing.shape[1])
+    centres = model.mean_ + (mixing @ means[..., None])[..., 0]
+    return weights, centres, mixing @ np.array(covariances) @ mixing.mT + noise
+
+
+def linear_step(X, model):
+    """One plain EM iteration with isotropic noise, by conditioning the joint Gaussian of s and x.
+
+    It gives the mean log-likelihood before it; the new mean, mixing matrix and noise; and the new
+    weight, mean and covariance of each joint state.
+    """
+    A, (weights, centres, spreads) = model.mixing_, dense_mixture(model)
+    _, means, covariances = source_states(model)
+    joint = log_joint(X, weights, centres, spreads, "full")
+    resp, gains = softmax(joint, axis=1), covariances @ A.T @ np.linalg.inv(spreads)
+    sources = means + np.einsum("kid,nkd->nki", gains, X[:, None] - centres)
+    lifted = np.concatenate([np.ones((*resp.shape, 1)), sources], axis=2)
+    grams = np.einsum("nk,nki,nkj->kij", resp, lifted, lifted)
+    counts = resp.sum(axis=0)
+    grams[:, 1:, 1:] += counts[:, None, None] * (covariances - gains @ A @ covariances)
+    cross = np.einsum("nk,nki,nd->di", resp, lifted, X)
+    slopes = cross @ np.linalg.inv(grams.sum(axis=0))
+    noise = (np.vdot(X, X) - np.vdot(slopes, cross)) / X.size
+    grams /= counts[:, None, None]
+    means = grams[:, 0, 1:]
+    states = counts / len(X), means, grams[:, 1:, 1:] - means[..., None] * means[:, None]
+    return logsumexp(joint, axis=1).mean(), (slopes[:, 0], slopes[:, 1:], noise), states

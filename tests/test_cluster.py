@@ -12,11 +12,11 @@ from distributed import Client, LocalCluster, wait
 import fastem
 from fastem._kernels.runtime.threads import Schedule
 from tests.conftest import unconverged
-from tests.reference import assert_close, blobs, explicit_start, parameters, with_gaps
+from tests.reference import assert_close, blobs, explicit_start, parameters, with_missing
 
 pytestmark = unconverged
 
-X = with_gaps(blobs(20_000, 4, 3)[0], 0.01)
+X = with_missing(blobs(20_000, 4, 3)[0], 0.01)
 OPTIONS = explicit_start(np.nan_to_num(X), 3, "full") | {"tol": 0, "max_iter": 8}
 
 

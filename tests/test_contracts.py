@@ -1,79 +1,99 @@
 """One table of contracts, run over every model."""
 
-from dataclasses import replace
+import copy
 
 import numpy as np
 import pytest
 
 from examples import bernoulli_digits, linear_vae, student_mixture
-from fastem import BayesianGaussianMixture, GaussianMixture, em
-from fastem._data.in_memory import Rows
-from fastem._data.missing import IncompleteRows
-from fastem._models.families.user import FamilyModel
-from fastem._models.gaussian.floor import Regulariser
-from fastem._models.gaussian.layout import SHAPES
-from fastem._models.kmeans import KMeansModel
-from fastem._models.linear.model import LinearModel, Noise
-from fastem._models.partition import Partition
-from fastem._models.soft_kmeans import SoftKMeansModel
-from fastem._starts.filling import OnAnyRows
-from fastem._starts.linear import (
-    GaussianStart,
-    IndependentStart,
-    SharedStart,
-    SubspacesStart,
-)
-from fastem._starts.split import Split
+from fastem import em
+from fastem._data.in_memory import InMemory
+from fastem._engine.loop import numbers_in
 from fastem.contracts import check_model
-from tests import test_em
-from tests.reference import blobs, mixed, with_gaps
+from tests import users_model
+from tests.estimators import TABLE, having, make
+from tests.reference import blobs, mixed, with_missing
+
+pytestmark = pytest.mark.quick
 
 X = blobs(400, 3, 3, separation=4)[0]
+MIXED = mixed(500, 5, 3, noise=0.3)[0]
 
 
+def dataset(rows, weights):
+    return InMemory.of(rows, weights, has_missing=bool(np.isnan(rows).any()))
+
+
+class Exposed:
+    """An estimator's own model and start, as `check_model` takes them.
+
+    Floors and priors stay those of the rows that it is made for, so that all trials share them.
+    """
+
+    def __init__(self, estimator, rows):
+        self.estimator, data = estimator, dataset(rows, None)
+        self.model = estimator._model(data)
+        self.e_step, self.penalty = self.model.e_step, self.model.penalty
+        self.params = self.initialize(data, np.random.RandomState(0))
+
+    def initialize(self, blocks, rng):
+        data = getattr(blocks, "data", blocks)
+        return self.estimator._starts(data, rng)[0](self.estimator._model(data), data, rng).params
+
+    def make_data(self, rows, weights):
+        return self.model.arrange(dataset(rows, weights), self.params)
+
+    def m_step(self, params, statistics):
+        """This also checks that the step is a pure function."""
+        before = copy.deepcopy([*numbers_in(statistics), *numbers_in(self.model)])
+        first, second = (self.model.m_step(params, statistics) for _ in range(2))
+        np.testing.assert_equal([*numbers_in(first)], [*numbers_in(second)])
+        np.testing.assert_equal([*numbers_in(statistics), *numbers_in(self.model)], before)
+        return first
+
+
+def check(estimator, rows, **options):
+    model = Exposed(estimator, rows)
+    check_model(model, rows, make_data=model.make_data, **options)
+
+
+@pytest.mark.parametrize("name", ["full", "MAP", "variational"])
+@pytest.mark.parametrize("fraction", [0, 0.2])
+def test_gaussian_mixtures(name, shape, fraction):
+    estimator = make(name, covariance_type=shape, reg_covar=0, refine=False)
+    check(estimator, with_missing(X, fraction), follows_units=name == "full", tol=1e-12)
+
+
+LINEAR = [name for name in TABLE if "noise" in make(name).get_params()]
+
+
+@pytest.mark.parametrize("noise", ["isotropic", "diagonal"])
+@pytest.mark.parametrize("fraction", [0, 0.2])
 @pytest.mark.parametrize(
-    "estimator",
-    [GaussianMixture(3), GaussianMixture(3, prior="auto"), BayesianGaussianMixture(n_components=3)],
-    ids=["ML", "MAP", "VB"],
+    ("name", "n_sources"), [*((name, 3) for name in LINEAR), ("shared sources", 5)]
 )
-@pytest.mark.parametrize("kind", [Rows, IncompleteRows])
-def test_gaussian_mixtures(estimator, shape, kind):
-    rows = kind(with_gaps(X, 0.2 * kind.has_missing))
-    regulariser = Regulariser.for_rows(rows, SHAPES[shape], 0)
-    model = estimator.set_params(covariance_type=shape)._plan(rows).build_model(rows, regulariser)
-    model = replace(model, start=OnAnyRows(Split(3, "kmeans")))
-    check_model(model, rows.X, make_data=kind, follows_units=not hasattr(model, "prior"), tol=1e-12)
+def test_linear_models(name, n_sources, noise, fraction):
+    estimator = make(name, n_sources=n_sources, noise=noise, refine=False)
+    check(estimator, with_missing(MIXED, fraction), follows_units=True, tol=1e-10)
 
 
-@pytest.mark.parametrize("is_diagonal", [False, True])
-@pytest.mark.parametrize(
-    "start",
-    [
-        GaussianStart(2),
-        SubspacesStart(2, Split(3, "kmeans")),
-        SharedStart(2, Split(3, "kmeans")),
-        SharedStart(5, Split(2, "kmeans")),
-        IndependentStart(3, 2, is_exact=True),
-        IndependentStart(3, 2, is_exact=False),
-    ],
-    ids=repr,
-)
-@pytest.mark.parametrize("kind", [Rows, IncompleteRows])
-def test_linear_models(start, is_diagonal, kind):
-    rows = with_gaps(mixed(500, 5, 3, noise=0.3)[0], 0.2 * kind.has_missing)
-    model = LinearModel(Noise(is_diagonal, np.nanvar(rows, axis=0)), 1e-15, start)
-    check_model(model, rows, make_data=kind, follows_units=True, tol=1e-10)
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - having("NaN")))
+def test_the_other_models(name):
+    check(make(name, init=X[:3], beta=0.5), X, tol=1e-12)
 
 
-def test_hard_and_soft_kmeans():
-    check_model(
-        KMeansModel(X[:4]), X, make_data=lambda *table: Partition(Rows(*table), 4), tol=1e-12
-    )
-    check_model(SoftKMeansModel(X[:4], 0.5), X, make_data=Rows, tol=1e-12)
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"selector"}))
+def test_a_start_and_a_step_leave_the_dataset_as_it_was(name):
+    model, rng = Exposed(make(name), X), np.random.RandomState(0)
+    data = dataset(X.copy(), np.arange(len(X)) % 3.0)
+    before = copy.deepcopy(vars(data))
+    params = model.initialize(data, rng)
+    model.model.arrange(data, params).reduce(lambda block: model.e_step(params, block))
+    np.testing.assert_equal({key: vars(data)[key] for key in before}, before)
 
 
 def test_the_examples():
-    check_model(FamilyModel(bernoulli_digits.bernoulli, Split(3, "kmeans")), X > 0)
+    check(make("family", family=bernoulli_digits.bernoulli), X > 0)
     check_model(student_mixture.StudentMixture(3), X, follows_units=True)
     check_model(linear_vae.LinearVAE(2), X - X.mean(axis=0))
 
@@ -84,11 +104,11 @@ def in_place(self, params, sums):
 
 
 def unweighted(self, params, block):
-    return test_em.Means().e_step(params, em.Table(block.X))
+    return users_model.Means().e_step(params, em.Table(block.X))
 
 
 def averaged(self, params, block):
-    sums = test_em.Means().e_step(params, block)
+    sums = users_model.Means().e_step(params, block)
     return em.Statistics(**vars(sums) | {"objective": sums.objective / block.total_weight})
 
 
@@ -104,7 +124,7 @@ def averaged(self, params, block):
 )
 def test_a_broken_model_is_caught(methods, contract):
     with pytest.raises(AssertionError, match=contract):
-        check_model(test_em.altered(**methods), test_em.X, follows_units=True)
+        check_model(users_model.altered(**methods), users_model.X, follows_units=True)
 
 
 def test_changes_to_a_plain_object_are_seen():

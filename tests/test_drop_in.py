@@ -8,7 +8,7 @@ import sklearn
 from scipy import sparse
 from scipy.special import logsumexp
 from sklearn import cluster, mixture
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import fastem
 from tests.conftest import unconverged
-from tests.estimators import ESTIMATORS, fresh, outputs
+from tests.estimators import CLASSES, COMMON, outputs, small
 from tests.reference import assert_close, blobs, explicit_start, log_joint, parameters
 
 pytestmark = [unconverged, pytest.mark.filterwarnings("ignore:The best n_components")]
@@ -26,16 +26,10 @@ WEIGHTS = np.arange(600) % 3
 COLUMNS = ["a", "b", "c"]
 
 
-def test_every_public_estimator_is_listed():
-    public = {name: getattr(fastem, name) for name in fastem.__all__}
-    classes = {name: each for name, each in public.items() if isinstance(each, type)}
-    assert {name for name in classes if issubclass(classes[name], BaseEstimator)} == {*ESTIMATORS}
-
-
 @pytest.mark.filterwarnings("ignore")  # as they are when scikit-learn runs these
 @pytest.mark.parametrize(
     "model",
-    [*ESTIMATORS.values(), fastem.KMeans(), fastem.PPCA()],
+    [*map(small, CLASSES), fastem.KMeans(), fastem.PPCA()],
     ids=lambda model: type(model).__name__,
 )
 def test_scikit_learns_checks(model):
@@ -46,27 +40,27 @@ def test_scikit_learns_checks(model):
     ] == []
 
 
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", CLASSES)
 class TestEveryEstimator:
     def test_a_parallel_search_routes_weights_through_a_pipeline(self, name):
         with sklearn.config_context(enable_metadata_routing=True):
-            model = fresh(name).set_fit_request(sample_weight=True)
+            model = small(name).set_fit_request(sample_weight=True)
             model.set_score_request(sample_weight=True)
             scaler = StandardScaler().set_fit_request(sample_weight=False)
-            grid = {f"{name.lower()}__tol": [model.tol]}
+            grid = {f"{type(model).__name__.lower()}__tol": [model.tol]}
             pipeline = make_pipeline(scaler, model).set_score_request(sample_weight=True)
             search = GridSearchCV(pipeline, grid, n_jobs=2, cv=2)
             search.set_params(error_score="raise").fit(X, sample_weight=WEIGHTS)
         scaled = StandardScaler().fit_transform(X)
-        assert search.score(X) == fresh(name).fit(scaled, sample_weight=WEIGHTS).score(scaled)
+        assert search.score(X) == small(name).fit(scaled, sample_weight=WEIGHTS).score(scaled)
 
     @pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
     def test_frames(self, name, library):
         columns = dict(zip(COLUMNS, X.T, strict=True))
         frame = library.DataFrame(columns)
-        model = fresh(name).fit(frame)
+        model = small(name).fit(frame)
         assert model.feature_names_in_.tolist() == COLUMNS
-        assert model.score(frame) == pytest.approx(fresh(name).fit(X).score(X), rel=1e-9)
+        assert model.score(frame) == pytest.approx(small(name).fit(X).score(X), rel=1e-9)
         with pytest.raises(ValueError, match=r"same order.*\nColumn 1 is 'c', not 'b'"):
             model.score(frame[["a", "c", "b"]])
         for bad in (["x"] * len(X), np.arange(len(X)).astype("datetime64[ms]")):
@@ -78,20 +72,20 @@ class TestEveryEstimator:
             for found in (model.transform(frame), model.fit_transform(frame)):
                 assert isinstance(found, library.DataFrame)
                 assert list(found.columns) == model.get_feature_names_out().tolist()
-                assert found.columns[0] == f"{name.lower()}0"
+                assert found.columns[0] == f"{type(model).__name__.lower()}0"
 
     def test_public_attributes_are_the_only_state(self, name):
-        fitted, by_hand = fresh(name).fit(X), fresh(name).fit(X[::-1] * 3 + 1)
+        fitted, by_hand = small(name).fit(X), small(name).fit(X[::-1] * 3 + 1)
         outputs(by_hand, X)
-        for blank in (by_hand, fresh(name)):
+        for blank in (by_hand, small(name)):
             for attribute, value in vars(fitted).items():
                 if attribute.endswith("_") and attribute != "n_features_in_":
                     setattr(blank, attribute, value)
-            np.testing.assert_equal(outputs(blank, X), outputs(fitted, X))
+            np.testing.assert_equal(outputs(blank, X, COMMON), outputs(fitted, X, COMMON))
 
     def test_a_start_on_few_rows_ignores_their_order_and_repeats(self, name):
-        weighted = fresh(name).fit(X[:90], sample_weight=WEIGHTS[:90])
-        repeated = fresh(name).fit(X[:90].repeat(WEIGHTS[:90], axis=0)[::-1])
+        weighted = small(name).fit(X[:90], sample_weight=WEIGHTS[:90])
+        repeated = small(name).fit(X[:90].repeat(WEIGHTS[:90], axis=0)[::-1])
         assert_close(*(tuple(outputs(each, X).values()) for each in (weighted, repeated)), 1e-7)
 
 
@@ -141,7 +135,9 @@ def test_a_subclass_with_its_own_steps_behaves_as_it_did(name, steps):
         type("Mine", (steps, getattr(home, name)), {})(n_components=2, random_state=0)
         for home in (fastem, mixture)
     )
-    assert_close(*(tuple(outputs(each.fit(X), X).values()) for each in (ours, theirs)), 1e-9)
+    assert_close(
+        *(tuple(outputs(each.fit(X), X, COMMON).values()) for each in (ours, theirs)), 1e-9
+    )
     assert ours.reg_covar == "auto"
     with pytest.raises(TypeError, match=r"Mine overrides _.* no sample_weight"):
         ours.fit(X, sample_weight=WEIGHTS)
@@ -224,4 +220,4 @@ def test_to_sklearn_gives_the_same_outputs_and_can_refit(model):
 
 def test_to_sklearn_says_what_to_do_without_a_counterpart():
     with pytest.raises(TypeError, match="to_mixture"):
-        fastem.to_sklearn(fresh("MixtureOfPPCA").fit(X))
+        fastem.to_sklearn(small("subspaces").fit(X))

@@ -158,7 +158,7 @@ class TestStarts:
         stepped = GaussianMixture(3, max_iter=2, warm_start=True, **options).fit(X).fit(X).fit(X)
         straight = GaussianMixture(3, max_iter=6, **options).fit(X)
         assert_close(parameters(stepped), parameters(straight), 1e-10)
-        with pytest.raises(ValueError, match="warm_start needs"):
+        with pytest.raises(ValueError, match="warm_start or partial_fit needs"):
             stepped.fit(X[:, :2])
 
 

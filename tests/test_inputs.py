@@ -1,7 +1,7 @@
 """Data in any form gives one result, and bad data is refused before any kernel runs."""
 
 import copy
-import tracemalloc
+import functools
 
 import numpy as np
 import pandas as pd
@@ -16,40 +16,32 @@ from fastem import (
     GaussianMixture,
     IndependentFactorAnalysis,
     KMeans,
-    MixtureOfPPCA,
     MixtureSelector,
-    MixtureSourcePPCA,
-    SoftKMeans,
 )
 from fastem._kernels.passes import inspection
 from fastem._kernels.runtime.threads import Schedule
-from tests.conftest import unconverged
+from tests.conftest import peak_bytes, unconverged
+from tests.estimators import CLASSES, fitted_state, make
 from tests.reference import blobs
 
 X = np.round(blobs(700, 3, 3, separation=8)[0] * 8 + 120)
 
-
-MODELS = {
-    "mixture": GaussianMixture(3),
-    "MAP": GaussianMixture(3, prior="auto"),
-    "variational": BayesianGaussianMixture(n_components=3, max_iter=1000),
-    "k-means": KMeans(3),
-    "soft k-means": SoftKMeans(3),
-    "PPCA": PPCA(2),
-    "subspaces": MixtureOfPPCA(3, 1, tol=1e-2),
-    "shared sources": MixtureSourcePPCA(2, 3, tol=1e-2),
-    "independent sources": IndependentFactorAnalysis(2, tol=1e-2),
-}
+pytestmark = pytest.mark.quick
 
 
-@pytest.fixture(params=MODELS)
-def model(request):
-    return clone(MODELS[request.param]).set_params(random_state=0)
+@pytest.fixture(params=[*CLASSES, "MAP"])
+def name(request):
+    return request.param
 
 
-def fitted_state(model):
-    names = [name for name in vars(model) if name.endswith("_") and name != "feature_names_in_"]
-    return {name: copy.deepcopy(getattr(model, name)) for name in names}
+@pytest.fixture
+def model(name):
+    return make(name, tol=1e-2)
+
+
+@functools.cache
+def fitted_once(name, n_features):
+    return make(name, tol=1e-2).fit(X[:, :n_features])
 
 
 def apply(model, data):
@@ -83,8 +75,8 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_bits_and_is_left_alone(model, form):
-    data, expected = FORMS[form], clone(model).fit(X)
+def test_every_form_gives_the_same_bits_and_is_left_alone(name, model, form):
+    data, expected = FORMS[form], fitted_once(name, 3)
     np.testing.assert_equal(fitted_state(model.fit(data)), fitted_state(expected))
     np.testing.assert_array_equal(apply(model, data), apply(expected, X))
     assert model.score(data) == expected.score(X)
@@ -146,8 +138,9 @@ def forbid_kernels(monkeypatch):
 
 
 @pytest.mark.parametrize("cause", BAD_FITS)
-def test_a_bad_fit_names_its_cause_and_changes_nothing(model, cause, forbid_kernels):
-    before = fitted_state(model.fit(X[:, :2]))
+def test_a_bad_fit_names_its_cause_and_changes_nothing(name, cause, forbid_kernels):
+    model = copy.deepcopy(fitted_once(name, 2))
+    before = fitted_state(model)
     forbid_kernels()
     data, weights = BAD_FITS[cause]
     if isinstance(model, PPCA) and cause in ("n_samples", "weight zero"):  # two rows will do for it
@@ -160,8 +153,8 @@ def test_a_bad_fit_names_its_cause_and_changes_nothing(model, cause, forbid_kern
 @pytest.mark.parametrize(
     ("data", "cause"), [(X[:, :2], "2 features"), (with_cell(np.inf), "infinity"), (X[0], "2D")]
 )
-def test_bad_rows_are_not_scored(model, data, cause, forbid_kernels):
-    model.fit(X)
+def test_bad_rows_are_not_scored(name, data, cause, forbid_kernels):
+    model = fitted_once(name, 3)
     forbid_kernels()
     for method in (lambda rows: apply(model, rows), model.score):
         with pytest.raises(ValueError, match=cause):
@@ -179,11 +172,12 @@ def test_numpy_integer_arguments(model, integer):
     np.testing.assert_equal(
         fitted_state(model.set_params(**changed).fit(data)), fitted_state(plain.fit(data))
     )
-    if hasattr(model, "sample"):
+    if hasattr(model, "sample") and not hasattr(model, "family"):  # this one has no draw
         np.testing.assert_equal(model.sample(integer(100)), model.sample(100))
 
 
 @pytest.mark.parametrize(("light", "dtype"), [(1e-60, "float32"), (1e-320, "float64")])
+@pytest.mark.parametrize("name", sorted({*CLASSES, "MAP"} - {"selector"}))  # it sees a collapse
 def test_weights_too_light_for_the_dtype_still_count(model, light, dtype):
     weights = np.r_[1e20, 1e20, np.full(698, light)]
     assert np.isfinite(model.fit(X.astype(dtype), sample_weight=weights).score(X[:2]))
@@ -203,11 +197,12 @@ def test_a_warm_start_needs_the_same_columns():
 
 def test_a_failed_sparse_fit_changes_nothing():
     model = KMeans(3).fit(X)
+    before = fitted_state(model)
     with pytest.raises(ValueError, match="n_samples"):
-        model.fit(sparse.csr_array(np.ones((2, 7))))
-    assert model.n_features_in_ == 3
+        model.fit(sparse.eye_array(2, 7).tocsr())
+    np.testing.assert_equal(fitted_state(model), before)
     with pytest.raises(ValueError, match="negative"):
-        model.score(sparse.csr_array(X), sample_weight=-X[:, 0])
+        model.score(sparse.eye_array(700, 3).tocsr(), sample_weight=-X[:, 0])
 
 
 def test_columns_must_keep_their_names_and_order(model):
@@ -248,16 +243,6 @@ def test_mixtures_refuse_sparse_data(forbid_kernels):
     forbid_kernels()
     with pytest.raises(TypeError, match="dense data is required"):
         GaussianMixture().fit(sparse.csr_array(X))
-
-
-def peak_bytes(function, *arguments):
-    function(*arguments)  # compiling allocates too
-    tracemalloc.start()
-    try:
-        function(*arguments)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @unconverged

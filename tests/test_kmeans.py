@@ -134,9 +134,13 @@ class TestFloat32:
         assert model.score(remote) == pytest.approx(-25e50)
 
 
-def test_sparse_data_goes_to_the_parent():
-    X = np.maximum(blobs(300, 5, 3, separation=10)[0], 0)
-    dense, thin = (KMeans(3, init=X[:3]).fit(data) for data in (X, sparse.csr_array(X)))
+def test_very_sparse_data_goes_to_the_parent_and_is_never_made_dense(monkeypatch):
+    X = np.maximum(blobs(300, 5, 3, separation=10)[0] - 2, 0)
+    assert np.count_nonzero(X) < X.size / 4
+    for kind in (sparse.csr_array, sparse.csr_matrix):
+        monkeypatch.setattr(kind, "toarray", None)
+    start = X[X.any(axis=1)][:3]
+    dense, thin = (KMeans(3, init=start).fit(data) for data in (X, sparse.csr_array(X)))
     assert_close(thin.cluster_centers_, dense.cluster_centers_, 1e-12)
     rows = sparse.csr_matrix(X, dtype=np.float32)
     np.testing.assert_array_equal(dense.predict(rows), thin.predict(X))

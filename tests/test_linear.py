@@ -6,11 +6,17 @@ from sklearn.datasets import load_breast_cancer, load_digits, load_iris, load_wi
 from sklearn.decomposition import PCA, FactorAnalysis, FastICA
 from sklearn.metrics import adjusted_rand_score
 
-from asv_benchmarks.linear import joint_states, numpy_step, subspaces
 from fastem import PPCA, IndependentFactorAnalysis, MixtureOfPPCA, MixtureSourcePPCA
-from tests.conftest import unconverged
-from tests.reference import amari_index, assert_close, condition, mixed, with_gaps
-from tests.test_inputs import peak_bytes
+from tests.conftest import peak_bytes, unconverged
+from tests.reference import (
+    amari_index,
+    assert_close,
+    condition,
+    dense_mixture,
+    linear_step,
+    mixed,
+    with_missing,
+)
 
 A = np.array([[1.0, -1], [1, 1]])
 SHARED = MixtureSourcePPCA.from_parameters(A, 0.01, [0.5, 0.5], [[0, 0], [3, 0]], [np.eye(2)] * 2)
@@ -104,14 +110,32 @@ def test_factor_analysis_is_at_least_as_likely_as_scikit_learns(load, n_sources)
     assert fit.lower_bound_ == pytest.approx(fit.score(rows), abs=1e-6)
 
 
-@unconverged
-@pytest.mark.parametrize("name", ["shared", "independent"])
-def test_an_iteration_is_that_of_numpy(name):
+def one_iteration(name):
+    """The model after a third iteration, and what plain EM would have made of that one."""
     fit = clone(MODELS[name]).set_params(max_iter=2, warm_start=True, random_state=0).fit(X)
-    before = fit.mixing_, fit.mean_, fit.noise_variance_, *joint_states(fit)
-    score, _, noise, *_ = numpy_step(X, *before)
+    score, regression, states = linear_step(X, fit)
     fit.set_params(max_iter=1).fit(X)
-    assert (fit.lower_bound_, fit.noise_variance_) == pytest.approx((score, noise), rel=1e-10)
+    assert fit.lower_bound_ == pytest.approx(score, rel=1e-10)
+    assert fit.noise_variance_ == pytest.approx(regression[2], rel=1e-10)
+    return fit, regression, states
+
+
+@unconverged
+def test_an_iteration_with_shared_sources_gives_the_density_of_plain_em():
+    fit, (mean, A, noise), (weights, means, covariances) = one_iteration("shared")
+    expected = weights, mean + means @ A.T, A @ covariances @ A.T + noise * np.eye(len(A))
+    assert_close(dense_mixture(fit), expected, 1e-10)
+
+
+@unconverged
+def test_an_iteration_with_independent_sources_only_turns_those_of_plain_em():
+    fit, (mean, A, _), (weights, means, _) = one_iteration("independent")
+    assert_close(fit.mixing_ @ np.linalg.pinv(fit.mixing_), A @ np.linalg.pinv(A), 1e-10)
+    assert_close(fit.mean_, mean + A @ (weights @ means), 1e-9)
+    joint = weights.reshape(2, 2, 2)
+    assert_close(
+        fit.weights_, [joint.sum(axis=others) for others in [(1, 2), (0, 2), (0, 1)]], 1e-10
+    )
 
 
 @unconverged
@@ -273,7 +297,7 @@ def test_bad_arguments(build, cause):
     ids=repr,
 )
 def test_memory_does_not_grow_with_the_states(model):
-    rows = subspaces(200_000, 8, 2, 128, 1)
+    rows = mixed(200_000, 8, 2, noise=1)[0]
     assert peak_bytes(model.set_params(max_iter=1).fit, rows) < 8 * len(rows) * (8 + 20)
     assert peak_bytes(model.predict, rows) < 8 * len(rows) * 12
 
@@ -281,7 +305,7 @@ def test_memory_does_not_grow_with_the_states(model):
 def test_gaps_where_there_is_no_noise():
     """With a source for every feature, PPCA is the data's own Gaussian."""
     rows = load_breast_cancer().data
-    model, holed, units = PPCA().fit(rows), with_gaps(rows[:40], 0.1), rows.std(axis=0)
+    model, holed, units = PPCA().fit(rows), with_missing(rows[:40], 0.1), rows.std(axis=0)
     mean, correlations = rows.mean(axis=0) / units, np.corrcoef(rows.T)
     scores, filled, _ = zip(*(condition(x / units, mean, correlations) for x in holed), strict=True)
     assert_close(model.score_samples(holed), scores - ~np.isnan(holed) @ np.log(units), 1e-6)

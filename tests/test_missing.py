@@ -26,11 +26,11 @@ from tests.reference import (
     explicit_start,
     mixed,
     parameters,
-    with_gaps,
+    with_missing,
 )
 
 WHOLE, LABELS = blobs(500, 5, 3, separation=8)
-X = with_gaps(WHOLE, 0.2)
+X = with_missing(WHOLE, 0.2)
 X[3] = np.nan
 
 MODELS = {
@@ -148,7 +148,7 @@ def test_weights_offsets_and_float32(shape):
 )
 def test_clusters_are_found_when_no_row_is_complete(model, seed):
     rows, labels = blobs(6000, 12, 8, separation=20, seed=seed)
-    rows = with_gaps(rows, 0.3)
+    rows = with_missing(rows, 0.3)
     rows[np.arange(6000), np.arange(6000) % 12] = np.nan
     assert (
         adjusted_rand_score(labels, clone(model).set_params(random_state=seed).fit_predict(rows))
@@ -160,11 +160,11 @@ def test_clusters_are_found_when_no_row_is_complete(model, seed):
 def test_sources_are_unmixed_through_gaps(inference):
     rows, mixing = mixed(8000, 12, 4, noise=0.2)
     fit = IndependentFactorAnalysis(4, 2, inference=inference, random_state=0).fit(
-        with_gaps(rows, 0.2)
+        with_missing(rows, 0.2)
     )
     assert amari_index(fit.mixing_, mixing) < 0.02
     assert fit.noise_variance_ == pytest.approx(0.04, rel=0.05)
-    assert np.sqrt(np.mean((fit.impute(with_gaps(rows, 0.2)) - rows) ** 2) / 0.2) < 0.4
+    assert np.sqrt(np.mean((fit.impute(with_missing(rows, 0.2)) - rows) ** 2) / 0.2) < 0.4
 
 
 ROUNDED = X.round()

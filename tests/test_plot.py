@@ -7,25 +7,15 @@ from scipy import stats
 from sklearn import mixture
 
 import fastem
-from examples.bernoulli_digits import bernoulli
 from fastem import plot
+from tests.estimators import TABLE, make
 from tests.reference import blobs
 
 X = blobs(600, 4, 3, separation=6)[0]
 
 MODELS = [
-    *(
-        fastem.GaussianMixture(3, covariance_type=shape)
-        for shape in ("full", "tied", "diag", "spherical")
-    ),
-    fastem.BayesianGaussianMixture(n_components=3, max_iter=1000),
+    *(make(name, tol=1e-3) for name in TABLE if name not in ("family", "mean field", "selector")),
     mixture.GaussianMixture(3),
-    fastem.KMeans(3),
-    fastem.SoftKMeans(3),
-    fastem.PPCA(2),
-    fastem.MixtureOfPPCA(3),
-    fastem.MixtureSourcePPCA(2, 3, tol=1e-3),
-    fastem.IndependentFactorAnalysis(2, tol=1e-3),
 ]
 
 
@@ -74,9 +64,20 @@ def test_a_marginal_with_no_closed_form_comes_from_samples(ax):
         plot.components(model, ax=ax)
 
 
-def test_a_family_is_scored_on_the_grid(ax):
-    model = fastem.FamilyMixture(bernoulli, 2, random_state=0).fit(X[:, :2] > 0)
-    assert plot.density(model, X[:, :2] > 0, ax=ax).collections[-1].get_paths()
+def test_a_familys_contours_are_those_of_its_density(ax):
+    def log_density(x, k, means):
+        return -((x[0] - means[k, 0]) ** 2 + (x[1] - means[k, 1]) ** 2) / 2
+
+    def statistics(x, out):
+        out[0], out[1] = x[0], x[1]
+
+    family = fastem.Family(log_density, statistics, 2, lambda counts, means, old: means)
+    model = fastem.FamilyMixture(family).fit(X[:, :2])
+    paths = plot.density(model, X[:, :2], ax=ax).collections[-1].get_paths()
+    radii = [np.hypot(*(path.vertices - X[:, :2].mean(axis=0)).T) for path in paths]
+    circles = [each for each in radii if len(each)]
+    assert len(circles) > 2
+    assert all(np.ptp(each) < 0.02 for each in circles)
 
 
 def test_a_million_rows_are_thinned_and_names_stay_text(ax):

@@ -8,17 +8,19 @@ from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from scipy.special import logsumexp
 
-from tests.estimators import ESTIMATORS, fresh, outputs
-from tests.reference import assert_close, blobs, condition, squared_distances
+from tests.estimators import CLASSES, having, outputs, small
+from tests.reference import assert_close, blobs, condition, dense_mixture, squared_distances
 
 pytestmark = [
-    pytest.mark.parametrize("name", ESTIMATORS),
+    pytest.mark.parametrize("name", CLASSES),
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
     pytest.mark.filterwarnings("ignore:The best n_components", "ignore:A covariance was singular"),
 ]
 quickly = settings(
     max_examples=30, deadline=None, derandomize=True, database=None, phases=[Phase.generate]
 )
+
+SCORING = "predict", "predict_proba", "score_samples", "predictive", "transform", "score"
 
 LAYOUTS = {
     "C": np.ascontiguousarray,
@@ -44,13 +46,13 @@ def cases(draw, name):
         most = {2: 2, 4: 25, 8: 100}[dtype.itemsize]
         offset = draw(st.sampled_from([0, 10 ** (dtype.itemsize // 2 - 1)]))
         X = (X + offset) * 10.0 ** draw(st.integers(-most, most))
-        if getattr(ESTIMATORS[name], "_takes_missing", False):
+        if name in having("NaN"):
             X[8:][rng.random(X[8:].shape) < draw(st.sampled_from([0, 0.02, 0.3]))] = np.nan
     else:
         X = (8 * X + 128).clip(0, 255)
     weights = None
     if draw(st.booleans()):
-        least = 0 if name == "MixtureSelector" else -30  # it refuses weights that are not rows
+        least = 0 if name == "selector" else -30  # it refuses weights that are not rows
         weights = rng.integers(np.arange(n_rows) < 20, 4) * 10.0 ** draw(st.integers(least, 30))
     return Case(LAYOUTS[draw(st.sampled_from(list(LAYOUTS)))](X.astype(dtype)), weights)
 
@@ -62,21 +64,19 @@ def expected_scores(model, X):
     if hasattr(model, "params_"):
         heads = model.params_.heads[:, None]
         return logsumexp(np.log(np.where(X > 0, heads, 1 - heads)).sum(2).T, 1, model.weights_)
-    mixture = model.marginal(range(X.shape[1]))
-    matrices = mixture.covariances_
-    matrices = matrices if matrices.ndim == 3 else [np.diag(each) for each in matrices]
+    weights, means, matrices = dense_mixture(getattr(model, "best_estimator_", model))
     assume(np.linalg.cond(matrices).max() < 1e9)  # or scipy takes them for singular
-    components = list(zip(mixture.means_, matrices, strict=True))
+    components = list(zip(means, matrices, strict=True))
     joint = [[condition(x, *component)[0] for component in components] for x in X]
-    return logsumexp(joint, 1, mixture.weights_)
+    return logsumexp(joint, 1, weights)
 
 
 @quickly
 @given(data=st.data())
 def test_a_fit_scores_as_dense_algebra_does_and_changes_nothing(name, data):
     X, weights = data.draw(cases(name))
-    before, model = X.copy(), fresh(name).fit(X, sample_weight=weights)
-    found = outputs(model, X)
+    before, model = X.copy(), small(name).fit(X, sample_weight=weights)
+    found = outputs(model, X, SCORING)
     np.testing.assert_array_equal(X, before)
     assert all(np.isfinite(each).all() for each in found.values())
     scores = found.get("score_samples", found.get("transform"))[:20]
@@ -91,5 +91,7 @@ def test_a_fit_scores_as_dense_algebra_does_and_changes_nothing(name, data):
 def test_the_form_of_a_table_does_not_matter(name, data):
     X, weights = data.draw(cases(name))
     clean = np.array(X, "f4" if X.dtype.itemsize == 4 else "f8", order="C")
-    found, expected = (fresh(name).fit(each, sample_weight=weights) for each in (X, clean))
-    assert_close(*(tuple(outputs(each, clean).values()) for each in (found, expected)), 1e-6)
+    found, expected = (small(name).fit(each, sample_weight=weights) for each in (X, clean))
+    assert_close(
+        *(tuple(outputs(each, clean, SCORING).values()) for each in (found, expected)), 1e-6
+    )

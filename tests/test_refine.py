@@ -5,8 +5,8 @@ import pytest
 from sklearn import datasets, mixture
 
 from fastem import GaussianMixture, KMeans, SoftKMeans
-from fastem._data.in_memory import Rows
-from fastem._starts.centres import representatives
+from fastem._data.in_memory import InMemory
+from fastem._starts.samples import representatives
 from tests.reference import blobs, grid_clusters, missed_clusters, same_partition, squared_distances
 
 
@@ -74,7 +74,7 @@ def test_a_supplied_start_is_refined_only_on_request():
 def test_the_sample_estimates_the_weighted_inertia_of_any_centres():
     rng = np.random.default_rng(0)
     X, weights = rng.standard_t(2, size=(100_000, 3)), rng.integers(3, size=100_000).astype(float)
-    rows = Rows(X, weights)
+    rows = InMemory.of(X, weights)
     indices, sample_weights = representatives(rows, 10, 128, np.random.RandomState(0))
     assert len(indices) < 5000
     for _ in range(3):

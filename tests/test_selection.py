@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_iris
 
 from fastem import GaussianMixture, MixtureSelector, plot
-from tests.reference import assert_close, blobs, with_gaps
+from tests.reference import assert_close, blobs, with_missing
 
 X = blobs(900, 3, 4, separation=9)[0]
 
@@ -29,7 +29,7 @@ def test_iris_gets_mclusts_choice_among_these_shapes():
 
 
 @pytest.mark.parametrize(
-    "rows", [X, with_gaps(X, 0.1), X * [1e-8, 1, 1e8] + 1e2], ids=["plain", "gaps", "units"]
+    "rows", [X, with_missing(X, 0.1), X * [1e-8, 1, 1e8] + 1e2], ids=["plain", "gaps", "units"]
 )
 @pytest.mark.parametrize("criterion", ["bic", "icl", "heldout"])
 def test_the_true_size_is_found(criterion, rows):

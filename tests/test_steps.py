@@ -68,7 +68,7 @@ class TestWeightedMoments:
     @pytest.mark.parametrize("arrange", [np.array, np.asfortranarray, np.float32])
     @pytest.mark.parametrize("size", [(3, 1, 1), (100, 7, 3), (9001, 16, 9)], ids=str)
     def test_equals_two_passes(self, size, arrange, shape, monkeypatch):
-        monkeypatch.setattr(steps, "_BATCH_SIZE", 1)
+        monkeypatch.setattr(steps, "_PART_SIZE", 1)
         X = arrange(blobs(*size)[0])
         resp = arrange(np.random.default_rng(0).uniform(size=(size[0], size[2])) ** 8)
         counts, *rest = weighted_moments(X, resp, shape)

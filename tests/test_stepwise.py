@@ -4,19 +4,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.utils import get_tags
 
 import fastem
 from tests.conftest import unconverged
+from tests.estimators import fitted_state, having, make
 from tests.reference import (
-    SHAPES,
     assert_close,
     blobs,
     explicit_start,
     m_step,
     parameters,
-    with_gaps,
+    with_missing,
 )
-from tests.test_inputs import fitted_state
 
 X = blobs(12_000, 5, 4, separation=6)[0]
 # On X, which has no independent sources, batch EM itself needs hundreds of iterations to find some.
@@ -24,24 +24,10 @@ UNMIXABLE = fastem.IndependentFactorAnalysis.from_parameters(
     X[:5, :2], 0.3, [[0.3, 0.7], [0.5, 0.5]], [[-2, 1], [0, 0]], [[0.2, 0.3], [0.1, 2]]
 ).sample(len(X), random_state=0)[0]
 
-MODELS = {
-    **{shape: fastem.GaussianMixture(4, covariance_type=shape) for shape in SHAPES},
-    "MAP": fastem.GaussianMixture(4, prior="auto"),
-    "variational": fastem.BayesianGaussianMixture(n_components=4, covariance_type="tied"),
-    "PPCA": fastem.PPCA(2),
-    "factor analysis": fastem.PPCA(2, "diagonal"),
-    "subspaces": fastem.MixtureOfPPCA(4),
-    "shared sources": fastem.MixtureSourcePPCA(3, 4),
-    "independent sources": fastem.IndependentFactorAnalysis(2, 2),
-    "mean field": fastem.IndependentFactorAnalysis(2, 2, inference="mean_field"),
-    "k-means": fastem.KMeans(4),
-    "soft k-means": fastem.SoftKMeans(4, beta=0.5),
-}
 
-
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=having("partial_fit"))
 def model(request):
-    return clone(MODELS[request.param]).set_params(random_state=0)
+    return make(request.param, 4, beta=0.5)
 
 
 def feed(model, rows, n_batches, n_passes=1):
@@ -56,10 +42,10 @@ def mean_score(model, rows):
 
 
 @unconverged
-@pytest.mark.parametrize("share", [0, 0.15])
-def test_three_passes_come_near_the_batch_fit(model, share):
+@pytest.mark.parametrize("fraction", [0, 0.15])
+def test_three_passes_come_near_the_batch_fit(model, fraction):
     rows = UNMIXABLE if isinstance(model, fastem.IndependentFactorAnalysis) else X
-    rows = rows if hasattr(model, "n_clusters") else with_gaps(rows, share)
+    rows = rows if not get_tags(model).input_tags.allow_nan else with_missing(rows, fraction)
     expected = mean_score(clone(model).fit(rows), rows)
     assert mean_score(feed(model, rows, 24, 3), rows) > expected - 0.02
     assert model.n_samples_seen_ == 3 * len(X)
@@ -74,26 +60,42 @@ def test_whole_steps_on_all_rows_are_plain_em(model):
         twin = clone(model).set_params(init=model.cluster_centers_, max_iter=2, tol=0)
     rows = X[:500]
     for _ in range(2):
-        is_mixture = hasattr(model, "covariances_")
-        model.partial_fit(rows, step_size=1, **{"total_weight": 500} if is_mixture else {})
+        model.partial_fit(rows, step_size=1, total_weight=500)
     assert mean_score(model, X) == pytest.approx(mean_score(twin.fit(rows), X), rel=1e-6)
 
 
 @unconverged
-@pytest.mark.parametrize("chosen", [None, 0.3])
-def test_the_step_size_is_the_documented_one(shape, chosen):
+def test_a_given_step_size_is_the_batchs_share_of_the_statistics(shape):
     model = fastem.GaussianMixture(**explicit_start(X, 4, shape), reg_covar=0)
     first, second = X[:3000], X[3000:3100]
-    start = clone(model).set_params(max_iter=0).fit(first)
-    shares = [
-        start.predict_proba(first) / 3000,
-        model.partial_fit(first, step_size=1).predict_proba(second) / 100,
-    ]
-    memory = max(500, 10 * (5 if shape == "full" else 1) / model.weights_.min())
-    quick, steady = 100 / (memory * (3100 / memory) ** 0.3), 1 - (3000 / 3100) ** 5
-    step = chosen or quick * steady
-    expected = m_step(X[:3100], np.r_[(1 - step) * shares[0], step * shares[1]], shape)
-    assert_close(parameters(model.partial_fit(second, step_size=chosen)), expected, 1e-10)
+    old = clone(model).set_params(max_iter=0).fit(first).predict_proba(first) / 3000
+    new = model.partial_fit(first, step_size=1).predict_proba(second) / 100
+    expected = m_step(X[:3100], np.r_[0.7 * old, 0.3 * new], shape)
+    assert_close(parameters(model.partial_fit(second, step_size=0.3)), expected, 1e-10)
+
+
+@pytest.mark.parametrize(("name", "most"), [("diag", 2), ("k-means", 2.5)])
+def test_default_steps_forget_the_start_and_average_the_noise_however_rows_are_cut(name, most):
+    """The true mean is 0. The mean of all the rows would miss it by one standard error."""
+    rows = np.random.default_rng(0).normal(size=(30_000, 200))
+    errors = []
+    for n_batches in (60, 600):
+        model = feed(make(name, 1).partial_fit(rows[:100] + 50), rows, n_batches)
+        found = model.means_ if name == "diag" else model.cluster_centers_
+        errors.append(np.sqrt(np.mean(found**2) * len(rows)))
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
+    assert max(errors) < most
+
+
+def test_a_familys_statistics_are_kept_and_not_guessed():
+    """After a fit, a step gives the weighted mean of the fit's statistics and the batch's."""
+    model = make("family", 1).fit(X[:1000])
+    model.partial_fit(X[1000:1100], step_size=0.25)
+    expected = 0.75 * (X[:1000] > 0).mean(axis=0) + 0.25 * (X[1000:1100] > 0).mean(axis=0)
+    assert_close(model.params_.heads[0], expected, 1e-12)
+    model.params_ = model.params_._replace(heads=np.full((1, 5), 0.5))
+    with pytest.raises(ValueError, match="no running statistics"):
+        model.partial_fit(X[:10])
 
 
 @pytest.mark.parametrize("unit", [1, 1e-9])

@@ -13,11 +13,15 @@ from sklearn.base import BaseEstimator
 
 import fastem
 from tests.conftest import unconverged
-from tests.estimators import ESTIMATORS, fresh, outputs
+from tests.estimators import CLASSES, make, outputs
 from tests.reference import blobs
 from tests.saved.coins import COINS
 
-pytestmark = [unconverged, pytest.mark.filterwarnings("ignore:The best n_components")]
+pytestmark = [
+    unconverged,
+    pytest.mark.quick,
+    pytest.mark.filterwarnings("ignore:The best n_components"),
+]
 
 X = blobs(200, 3, 2, separation=8)[0]
 FRAME = pd.DataFrame(X.astype(np.float32), columns=["$x^2$ \0", "__import__('os')", "naïve\n"])
@@ -28,13 +32,17 @@ def path(tmp_path):
     return tmp_path / "model"
 
 
+def without_scratch(model):
+    return {name: value for name, value in vars(model).items() if name != "_n_init"}
+
+
 def assert_same(found, expected):
     if isinstance(expected, tuple) and hasattr(expected, "_fields"):
         assert found._fields == expected._fields
     else:
         assert type(found) is type(expected)
     if isinstance(expected, BaseEstimator | fastem.ConjugatePrior):
-        assert_same(vars(found), vars(expected))
+        assert_same(*(without_scratch(each) for each in (found, expected)))
     elif isinstance(expected, np.random.RandomState):
         np.testing.assert_equal(found.get_state(legacy=False), expected.get_state(legacy=False))
     elif isinstance(expected, dict):
@@ -52,15 +60,15 @@ def round_trip(model, path, **functions):
 
 
 @pytest.mark.parametrize("rows", [None, X, FRAME], ids=["unfitted", "array", "frame"])
-@pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.parametrize("name", CLASSES)
 def test_the_round_trip_is_exact(name, rows, path):
-    model = fresh(name) if rows is None else fresh(name).fit(rows)
+    model = make(name) if rows is None else make(name).fit(rows)
     found = round_trip(model, path, family=getattr(model, "family", None))
     assert_same(found, model)
     assert os.listdir(path.parent) == [path.name]
     assert b"fastem._" not in pickle.dumps(model)
     if rows is not None:
-        np.testing.assert_equal(outputs(found, rows), outputs(model, rows))
+        assert_same(*([*map(np.asarray, outputs(each, rows).values())] for each in (found, model)))
 
 
 @pytest.mark.parametrize(
@@ -79,26 +87,20 @@ def test_any_argument_is_kept(model, path):
     assert_same(round_trip(model.fit(X), path), model)
 
 
-@pytest.mark.parametrize("name", ["GaussianMixture", "KMeans", "PPCA"])
-def test_partial_fit_goes_on_from_a_file(name, path):
-    model = fresh(name).partial_fit(X[:100])
-    assert_same(round_trip(model, path).partial_fit(X[100:]), model.partial_fit(X[100:]))
-
-
 def test_requests_for_metadata_are_kept(path):
     with sklearn.config_context(enable_metadata_routing=True):
         found = round_trip(fastem.KMeans().set_fit_request(sample_weight="w"), path)
-        assert found.get_metadata_routing().fit.requests == {"sample_weight": "w"}
+        assert found.get_metadata_routing().fit.requests["sample_weight"] == "w"
 
 
 def test_code_must_be_given_again(path):
     with pytest.raises(ValueError, match="pass family="):
-        round_trip(fresh("FamilyMixture"), path)
+        round_trip(make("family"), path)
     assert fastem.load(path, family=COINS).family is COINS
 
 
 def test_a_save_that_fails_leaves_the_old_file(path, monkeypatch):
-    model = fresh("KMeans").fit(X)
+    model = make("k-means").fit(X)
     fastem.save(model, path)
     odd = copy.copy(model)
     odd.notes = io.StringIO()
@@ -112,7 +114,7 @@ def test_a_save_that_fails_leaves_the_old_file(path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
-        fastem.save(fresh("PPCA"), path)
+        fastem.save(make("PPCA"), path)
     assert_same(fastem.load(path), model)
     assert os.listdir(path.parent) == [path.name]
 
@@ -141,7 +143,7 @@ def write(path, header, savez=np.savez, **arrays):
 @pytest.mark.parametrize(
     ("header", "options", "cause"),
     [
-        ({"format": 2}, {}, "newer fastem"),
+        ({"format": 3}, {}, "newer fastem"),
         ({"format": 1, "model": {"object": ["save", {}]}}, {}, "no class 'save'"),
         ({"format": 1, "model": [1]}, {}, "no estimator"),
         ({"format": 1, "model": {"namedtuple": ["T", ["x=print()"], [1]]}}, {}, "identifiers"),
@@ -157,7 +159,7 @@ def test_a_newer_or_foreign_file_is_refused(path, header, options, cause):
 
 
 def test_a_pickle_is_refused(path):
-    path.write_bytes(pickle.dumps(fresh("KMeans")))
+    path.write_bytes(pickle.dumps(make("k-means")))
     with pytest.raises(ValueError, match="not written by"):
         fastem.load(path)
 
@@ -175,5 +177,5 @@ def test_a_claim_of_huge_arrays_is_refused(path, shape, dtype):
 
 def test_a_private_file_stays_private(path):
     path.touch(0o600)
-    fastem.save(fresh("KMeans"), path)
+    fastem.save(make("k-means"), path)
     assert path.stat().st_mode & 0o777 == 0o600

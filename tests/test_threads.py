@@ -143,9 +143,9 @@ def test_works_where_no_cache_can_be_written(run_python):
         raise PermissionError
     tempfile.TemporaryFile = refuse  # how Numba probes a folder
     import fastem
-    from fastem._kernels.passes.scoring import _scoring_pass
+    from fastem._kernels.passes.inspection import _probe
     model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[0], [9]], [1, 1], "spherical")
-    print(model.predict([[8]]), _scoring_pass.stats.cache_path)
+    print(model.predict([[8]]), _probe.stats.cache_path)
     """
     assert run_python(code) == "[1] None\n"
 

@@ -1,62 +1,68 @@
-"""Rows as a pass takes them."""
+"""The rows of one E-step, as the passes take them."""
 
-import functools
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 import numpy as np
 
-from fastem._kernels.micro.moments import PRODUCTS
 from fastem._kernels.micro.strips import View
-from fastem._kernels.passes.mixture import RawMoments, mixture_pass
-from fastem._kernels.runtime.processor import aligned
+from fastem._kernels.runtime.processor import aligned, strip_rows
 from fastem._typing import Array, DType
+
+# The name of the first of the extras, which are the named columns that go with the rows.
+WEIGHTS = "sample_weight"
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows as a pass takes them. None has weight zero, but for those that pad the last strip."""
+    """Rows in strips. None has weight zero, but for those that pad the last strip."""
 
-    strips: Array | View  # (strips, D or more, lanes), or rows to be read where they lie
-    weights: Array  # (strips, lanes), in units of `weight_unit`
-    weight_unit: float  # the mean weight, so that any scale of weights suits float32
+    rows: Array | View  # packed as (strips, D or more, lanes), or to be read where they lie
+    extras: Mapping[str, Array]  # each is (strips, lanes), in the order of the rows
+    weight_unit: float  # the weights are divided by their mean, so that any scale suits float32
     total_weight: float
     centre: Array  # (D,): some point in the midst of the data
     _: KW_ONLY
     most_missing: int = 0  # in any one row
-    is_most: bool = True  # whether the block holds most of the data
+    holds_most: bool = False  # whether most of the data's weight is in this block
+    # An E-step may keep here what it derives from the rows alone, for the next pass over them.
+    cache: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> Array:
+        return self.extras[WEIGHTS]
+
+    @property
+    def n_features(self) -> int:
+        return len(self.centre)
 
     @property
     def dtype(self) -> DType:
         return self.weights.dtype
 
-    @functools.cached_property
-    def whole_moments(self) -> RawMoments:
-        """The moments of all rows as one component, about the centre rounded to their dtype."""
-        origin = self.centre[None].astype(self.dtype)
-        return mixture_pass(
-            self.strips, self.weights, np.zeros_like(self.weights), origin, PRODUCTS
-        )
-
 
 @dataclass(frozen=True)
-class Packed(Block):
-    """A copy of the rows in strips, in any order."""
+class PackedBlock(Block):
+    """A copy of the rows, in any order."""
 
-    strips: Array
-    places: Array  # (N,): where each of the user's rows went, or −1
+    rows: Array
+    places: Array  # (N,): where each of the dataset's rows went, or −1 if it has no weight
 
-    def lay_out(self, values: Array) -> Array:
-        """One value for each of the user's rows, arranged like the weights."""
-        n_places = self.weights.size
-        flat = aligned((n_places + 1,), self.weights.dtype)
-        flat[n_places - self.weights.shape[1] :] = 0
-        flat[self.places] = values  # rows left out land in the spare last place
-        return flat[:n_places].reshape(self.weights.shape)
-
-    def in_user_order(self, values: Array) -> Array:
+    def in_given_order(self, values: Array) -> Array:
         """The inverse of `lay_out`. Rows that were left out get an arbitrary row's value."""
         return values.ravel()[self.places]
 
     def rows_at(self, places: Array) -> Array:
-        strip, lane = np.divmod(places, self.strips.shape[2])
-        return self.strips[strip, : len(self.centre), lane].astype(np.float64)
+        strip, lane = np.divmod(places, self.rows.shape[2])
+        return self.rows[strip, : self.n_features, lane].astype(np.float64)
+
+
+def lay_out(values: Array | float, places: Array | slice, n_rows: int, dtype: DType) -> Array:
+    """Values for `n_rows` rows, as (strips, lanes). Those whose place is −1 are left out."""
+    lanes = strip_rows(dtype)
+    n_places = -(-n_rows // lanes) * lanes
+    flat = aligned((n_places + 1,), dtype)
+    flat[n_rows:] = 0
+    flat[places] = values  # the place −1 is the spare last one
+    return flat[:n_places].reshape(-1, lanes)

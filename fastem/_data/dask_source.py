@@ -11,30 +11,36 @@ import dask
 import dask.array
 import numpy as np
 
-from fastem._data.sources import Chunk, Chunks, Reader, add, check_length
+from fastem._data.in_memory import InMemory
+from fastem._data.sources import Reader, Source, check_length
+from fastem._data.statistics import add
 from fastem._kernels.runtime.threads import serial_kernels
 from fastem._typing import Array, DType, T
 
 _FAN_IN = 16
 
 
-class DaskChunks(Chunks):
-    def __init__(self, X: Any, weights: Any) -> None:
-        self._lengths: list[Any]
+class DaskSource(Source):
+    def __init__(self, X: Any) -> None:
+        self._lengths: list[Any]  # NaN where they are not yet known
         if isinstance(X, dask.array.Array):
             if X.npartitions > X.numblocks[0]:
                 X = X.rechunk(dict.fromkeys(range(1, X.ndim), -1))
             self.head, self._lengths = np.empty((0, *X.shape[1:]), X.dtype), list(X.chunks[0])
         else:
             self.head, self._lengths = X._meta, [math.nan] * X.npartitions
-        self._blocks, self._given_weights = np.ravel(X.to_delayed()).tolist(), weights
-        self._parts: list[tuple[Any, Any, int]] = []
+        self._chunks = np.ravel(X.to_delayed()).tolist()
 
-    def sum(self, function: Callable[[Chunk], T], reader: Reader) -> T | None:
-        job = _sent_once(_Job(function, reader))
+    def reduce(self, function: Callable[[InMemory], T], reader: Reader) -> T | None:
+        job, starts = _sent_once(_Job(function, reader)), self._edges()
         terms = [
-            job(X, weights, number, start)
-            for number, (X, weights, start) in enumerate(self._located())
+            job(
+                X,
+                {name: parts[number] for name, parts in self._extras.items()},
+                number,
+                starts[number],
+            )
+            for number, X in enumerate(self._chunks)
         ]
         while len(terms) > 1:
             terms = [
@@ -48,50 +54,44 @@ class DaskChunks(Chunks):
         empty = example()[:0]
         job = _sent_once(_Job(functools.partial(_on_rows, function, empty.dtype), reader, empty))
         parts = [
-            dask.array.from_delayed(
-                job(X, None, number, -1), (length, *empty.shape[1:]), meta=empty
-            )
-            for number, (X, length) in enumerate(zip(self._blocks, self._lengths, strict=True))
+            dask.array.from_delayed(job(X, {}, number, -1), (length, *empty.shape[1:]), meta=empty)
+            for number, (X, length) in enumerate(zip(self._chunks, self._lengths, strict=True))
         ]
         return dask.array.concatenate(parts)
 
-    def _located(self) -> list[tuple[Any, Any, int]]:
-        """Each block, its weights, and the number of its first row."""
-        if not self._parts:
-            if any(map(math.isnan, self._lengths)):
-                self._lengths = list(dask.compute(*map(dask.delayed(len), self._blocks)))
-            starts = itertools.accumulate(self._lengths, initial=0)
-            self._parts = list(zip(self._blocks, self._weights(), starts, strict=False))
-        return self._parts
+    def _edges(self) -> list[int]:
+        """The number of each chunk's first row, and then of all the rows."""
+        if any(map(math.isnan, self._lengths)):
+            self._lengths = list(dask.compute(*map(dask.delayed(len), self._chunks)))
+        return list(itertools.accumulate(self._lengths, initial=0))
 
-    def _weights(self) -> list[Any]:
-        weights = self._given_weights
-        if hasattr(weights, "to_dask_array"):
-            weights = weights.to_dask_array(lengths=True)
-        if not isinstance(weights, dask.array.Array):
-            if np.ndim(weights) == 0:
-                return [weights] * len(self._blocks)
-            weights = dask.array.from_array(np.asarray(weights), chunks=-1, name=False)
-        if math.isnan(weights.shape[0]):
-            weights = weights.copy().compute_chunk_sizes()
-        check_length(weights, sum(self._lengths))
-        stops = list(itertools.accumulate(self._lengths))
-        return [
-            weights[stop - length : stop] for length, stop in zip(self._lengths, stops, strict=True)
-        ]
+    def _divisible(self, name: str, values: Any) -> list[Any]:
+        edges = self._edges()
+        if hasattr(values, "to_dask_array"):
+            values = values.to_dask_array(lengths=True)
+        if not isinstance(values, dask.array.Array):
+            if np.ndim(values) == 0:
+                return [values] * len(self._chunks)
+            values = dask.array.from_array(np.asarray(values), chunks=-1, name=False)
+        if math.isnan(values.shape[0]):
+            values = values.copy().compute_chunk_sizes()
+        check_length(name, values, edges[-1])
+        return [values[start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 class _Job:
-    def __init__(self, function: Callable[[Chunk], Any], reader: Reader, empty: Any = None) -> None:
+    def __init__(
+        self, function: Callable[[InMemory], Any], reader: Reader, empty: Any = None
+    ) -> None:
         self.function, self.reader, self.empty = function, reader, empty
 
-    def __call__(self, X: Any, weights: Any, number: int, start: int) -> Any:
+    def __call__(self, X: Any, extras: dict[str, Any], number: int, first_row: int) -> Any:
         with serial_kernels():  # Dask gives each task one thread
-            chunk = self.reader(X, weights, number, start)
+            chunk = self.reader(X, extras, number, first_row)
             return self.empty if chunk is None else self.function(chunk)
 
 
-def _on_rows(function: Callable[[Array], Array], dtype: DType, chunk: Chunk) -> Array:
+def _on_rows(function: Callable[[Array], Array], dtype: DType, chunk: InMemory) -> Array:
     return function(chunk.X).astype(dtype, copy=False)
 
 

@@ -1,85 +1,127 @@
-"""What estimators know of their rows, whether those are in memory or not."""
+"""What models, starts and the engine know of their rows, whether those are in memory or not."""
 
+import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
+from fastem._data.block import Block
+from fastem._data.statistics import ColumnStatistics, RowTotals, add
 from fastem._typing import FLOAT32, FLOAT64, Array, DType, T
 
-if TYPE_CHECKING:
-    from fastem._data.in_memory import Rows
-
-# Spreads whose squares, and the reciprocals of those, are far from overflow.
-_SPREAD_RANGE = {FLOAT32: (1e-10, 1e10), FLOAT64: (1e-140, 1e140)}
+Labeller = Callable[[Array], Array]  # gives an integer for each row of a table
 
 
-class Summary(NamedTuple):
-    """Weighted statistics of each feature. The variance of a constant one is exactly 0."""
-
-    mean: Array
-    variance: Array
-    reach: Array  # rough: from one deviation to the whole range, and 0 only for a constant
-
-
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Dataset(ABC):
-    """A validated table, its weights, and the precision in which it is worked on."""
+    """Checked rows with their extras, such as weights. It never changes: methods give new ones.
 
-    head: Any  # anything with its columns
-    n_rows: int
-    n_features: int
-    n_weighted: int  # rows of positive weight
-    total_weight: float
-    lightest: float  # the least positive weight, in units of `weight_unit`
-    dtype: DType
-    summary: Summary
-    has_missing = False
+    A dataset is made of *chunks*, each of which is an `InMemory` dataset.
+    """
+
+    dtype: DType  # the precision in which the rows are worked on
+    has_missing: bool = False
+    keeps_dtype: bool = False  # whether blocks view the rows in their own dtype, unconverted
+
+    @property
+    @abstractmethod
+    def n_features(self) -> int: ...
+
+    @functools.cached_property
+    @abstractmethod
+    def totals(self) -> RowTotals: ...
+
+    @functools.cached_property
+    @abstractmethod
+    def statistics(self) -> ColumnStatistics:
+        """A chunk or a sample has those of the whole that it came from."""
 
     @abstractmethod
-    def widened(self) -> Self:
-        """The same rows, to be worked on in float64."""
-
-    @abstractmethod
-    def sum(self, function: Callable[["Rows"], T]) -> T:
-        """The sum of `function` over parts that are in memory, and have the whole's summary."""
+    def reduce_chunks(self, function: Callable[[Any], T]) -> T:
+        """The sum of `function` over the chunks that have any weight, in a fixed order."""
 
     @abstractmethod
     def map(self, function: Callable[[Array], Array]) -> Any:
-        """The results for every row, which are lazy if the rows are."""
+        """One array of the results for every row. It is lazy if the rows are."""
 
     @abstractmethod
-    def sample(self, n_clusters: int, rng: np.random.RandomState) -> "Rows":
-        """Rows in memory from which to start."""
+    def sample(self, n_clusters: int, rng: np.random.RandomState) -> Any:
+        """An `InMemory` dataset from which to start: all the rows, if they are in memory."""
 
     @abstractmethod
-    def sort_by(self, labels: Callable[[Array], Array]) -> None:
-        """Put rows with the same label together, if that would let passes skip enough."""
+    def with_extra(self, name: str, values: Array) -> Self:
+        """With a value for each row, which then follows it into chunks, samples and blocks."""
+
+    @abstractmethod
+    def ordered_by(self, labeller: Labeller | None) -> Self:
+        """The same rows, made ready for many passes.
+
+        Rows that share a label lie together if they can, so that a pass can skip the components
+        that have no responsibility for a whole strip.
+        """
+
+    @abstractmethod
+    def seen_as(self, make_block: Callable[[Any], Any]) -> Any:
+        """For a model with blocks of its own kind: something to `reduce` over, with one a chunk.
+
+        A block must itself have `total_weight` and `reduce`. If the rows are in memory, there is
+        only one, which lasts from pass to pass.
+        """
+
+    def reduce(self, function: Callable[[Block], T]) -> T:
+        """The sum of `function` over the blocks, or None if the rows hold no values at all."""
+        return self.reduce_chunks(functools.partial(_over_blocks, function))
+
+    @property
+    def n_rows(self) -> int:
+        return self.totals.n_rows
+
+    @property
+    def n_weighted(self) -> int:
+        return self.totals.n_weighted
+
+    @property
+    def total_weight(self) -> float:
+        return self.totals.weight
 
     @property
     def weight_unit(self) -> float:
-        return self.total_weight / self.n_weighted
+        """The mean of the positive weights: the weight of "one row"."""
+        return self.totals.weight / self.totals.n_weighted
 
     def describe_count(self) -> str:
         left_out = "" if self.n_weighted == self.n_rows else " (not counting rows of weight zero)"
         return f"{self.n_weighted}{left_out}"
 
+    def widened(self) -> Self:
+        """The same rows, to be worked on in float64."""
+        return self if self.dtype == FLOAT64 else self._changed(dtype=FLOAT64)
+
     def in_safe_precision(self) -> Self:
-        """These rows, in float64 if their squares or weights would not fit in float32."""
-        is_extreme = _outside_range(self.summary.reach, self.dtype).any() or self.lightest < 1e-15
-        return self.widened() if is_extreme else self
+        """The same rows, in float64 if their squares or weights would not fit in float32."""
+        if self.dtype == FLOAT64:
+            return self
+        is_light = self.totals.lightest < 1e-15 * self.weight_unit
+        return self.widened() if self.statistics.are_beyond(FLOAT32).any() or is_light else self
+
+    def unconverted(self) -> Self:
+        """The same rows, for passes that read one at a time in any dtype. Nothing is packed."""
+        return self._changed(keeps_dtype=True)
+
+    def with_statistics(self, statistics: ColumnStatistics) -> Self:
+        """The same rows, as a part of others that have these statistics."""
+        return self._changed(statistics=statistics)
+
+    def _changed(self, **values: Any) -> Self:
+        """Like `dataclasses.replace`, but it keeps what was computed, and can set that too."""
+        other = copy.copy(self)
+        vars(other).update(values)
+        return other
 
 
-def check_reach(reach: Array) -> Array:
-    if (outside := _outside_range(reach, FLOAT64)).any():
-        column = outside.argmax()
-        raise ValueError(
-            f"Column {column} of X spans {reach[column]:.1e}, which is too large or too small "
-            "to be squared in float64. Rescale it."
-        )
-    return reach
-
-
-def _outside_range(reach: Array, dtype: DType) -> Array:
-    low, high = _SPREAD_RANGE[dtype]
-    return (reach > high) | ((reach > 0) & (reach < low))
+def _over_blocks(function: Callable[[Block], T], chunk: Any) -> T:
+    return add(*map(function, chunk.blocks()))

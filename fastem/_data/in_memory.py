@@ -1,84 +1,76 @@
-"""The rows of a fit: as the user holds them, and in at most one packed copy."""
+"""Rows in memory: as the user holds them, and perhaps in a packed copy too."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from fastem._data.arrays import batches, float_type, per_count
-from fastem._data.block import Block, Packed
-from fastem._data.dataset import Dataset, Summary, check_reach
+from fastem._data.block import WEIGHTS, Block, PackedBlock, lay_out
+from fastem._data.dataset import Dataset, Labeller
+from fastem._data.missing import missing_counts, pattern_keys
+from fastem._data.statistics import ColumnStatistics, RowTotals
+from fastem._data.views import float_type, readable_type, views
 from fastem._kernels.micro.strips import View
-from fastem._kernels.passes import inspection, packing
+from fastem._kernels.passes import packing
 from fastem._kernels.runtime.processor import aligned, strip_height, strip_rows
 from fastem._typing import FLOAT64, Array, DType, T
 
 # With fewer rows, sorting them costs more than pruning saves.
 _LEAST_ROWS_TO_SORT = 4096
 
-# Sorting by value is slow, and a start's luck matters most on few rows.
-_MOST_ROWS_TO_MERGE, _SORT_KEYS = 500, 8
 
+@dataclass(frozen=True, eq=False)
+class InMemory(Dataset):
+    X: Array
+    extras: Mapping[str, Array]  # without `WEIGHTS`, every row has weight 1
+    first_row: int = 0  # the number of X[0], if this is a chunk of more rows
+    is_merged: bool = False  # whether X is known to be sorted, and to have no repeats
+    # If these are given, the rows stand for (X − shift) · scale.
+    rescaling: tuple[Array, Array] | None = None
+    packed_blocks: tuple[PackedBlock, ...] | None = None
 
-class Rows(Dataset):
-    """A table in memory."""
+    @classmethod
+    def of(
+        cls,
+        X: Array,
+        weights: Array | None = None,
+        dtype: DType | None = None,
+        has_missing: bool = False,
+    ) -> Self:
+        extras = {} if weights is None else {WEIGHTS: weights}
+        dtype = float_type(X) if dtype is None else dtype
+        return cls(X, extras, dtype=dtype, has_missing=has_missing)
 
-    indices: slice | Array = slice(None)  # which of the user's rows these are
-    _is_distinct = False
+    @property
+    def n_features(self) -> int:
+        return self.X.shape[1]
 
-    def __init__(self, X: Array, weights: Array | None = None, dtype: DType | None = None) -> None:
-        self.X = self.head = X
-        self.n_rows, self.n_features = X.shape
-        self.dtype = float_type(X) if dtype is None else dtype
-        self.n_weighted = len(X) if weights is None else int(np.count_nonzero(weights))
-        self.total_weight = float(len(X) if weights is None else weights.sum())
-        self.relative_weights: Array | None = None  # if all are equal
-        if weights is not None and weights.min() < weights.max():
-            # A positive weight must not underflow to zero.
-            self.relative_weights = np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
-        # Packing and `take` give (x − shift) · scale, unless these are empty.
-        self._shift = self._scale = np.empty(0)
-        self._block: Packed | None = None
+    @functools.cached_property
+    def totals(self) -> RowTotals:
+        return RowTotals.of(len(self.X), self.extras.get(WEIGHTS))
+
+    @functools.cached_property
+    def statistics(self) -> ColumnStatistics:
+        return ColumnStatistics.of(
+            self.X, self.relative_weights, self.weight_unit, self.has_missing
+        )
 
     @property
     def weights(self) -> Array:
-        relative = np.ones(len(self.X)) if self.relative_weights is None else self.relative_weights
-        return relative * self.weight_unit
+        return self.extras[WEIGHTS] if WEIGHTS in self.extras else np.ones(len(self.X))
 
     @functools.cached_property
-    def lightest(self) -> float:  # type: ignore[override]
-        weights = self.relative_weights
-        return 1.0 if weights is None else float(weights.min(where=weights > 0, initial=1))
+    def relative_weights(self) -> Array | None:
+        """The weights in units of `weight_unit`, or None if they are all equal."""
+        weights = self.extras.get(WEIGHTS)
+        if weights is None or weights.min() == weights.max():
+            return None
+        # A positive weight must not underflow to zero.
+        return np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
 
-    @functools.cached_property
-    def summary(self) -> Summary:  # type: ignore[override]
-        return self.summarise()[0]
-
-    def summarise(self) -> tuple[Summary, Array]:
-        """The summary of these rows alone, and the weight with which each feature was seen."""
-        origin = self._origin()
-        linear, square, reach, counts = np.zeros((4, self.n_features))
-        for rows, batch in batches(self.X, float_type(self.X)):
-            sums = inspection.summarise(batch, self._weights_of(rows), origin)
-            linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]
-            reach = np.maximum(reach, sums[2])
-        check_reach(reach)
-        offset, second = per_count(linear, counts), per_count(square, counts)
-        mean = np.where(counts > 0, origin + offset, 0)
-        summary = Summary(mean, np.maximum(second - offset**2, 0), reach)
-        return summary, counts * self.weight_unit
-
-    def _weights_of(self, rows: slice) -> Array:
-        return np.empty(0) if self.relative_weights is None else self.relative_weights[rows]
-
-    def _origin(self) -> Array:
-        weights = self.relative_weights
-        return self.X[0 if weights is None else weights.argmax()].astype(np.float64)
-
-    def sum(self, function: Callable[["Rows"], T]) -> T:
+    def reduce_chunks(self, function: Callable[[Self], T]) -> T:
         return function(self)
 
     def map(self, function: Callable[[Array], Array]) -> Array:
@@ -87,114 +79,134 @@ class Rows(Dataset):
     def sample(self, n_clusters: int, rng: np.random.RandomState) -> Self:
         return self
 
-    def sort_by(self, labels: Callable[[Array], Array]) -> None:
-        if self.n_weighted >= _LEAST_ROWS_TO_SORT:
-            self.sort(labels(self.X))
+    def seen_as(self, make_block: Callable[[Self], T]) -> T:
+        return make_block(self)
 
-    def widened(self) -> Self:
-        other = self._unpacked_twin()
-        other.dtype = FLOAT64
-        return other
+    # Other rows, made from these
+
+    def with_extra(self, name: str, values: Array) -> Self:
+        return self._changed(extras={**self.extras, name: values})
 
     def rescaled(self, units: Array) -> Self:
-        """The user's rows centred, with each feature measured in its entry of `units`."""
-        mean, variance, reach = self.summary
-        other = self._unpacked_twin()
-        other._shift, other._scale = mean, 1 / units
-        other.summary = Summary(mean * 0, variance / units**2, reach / units)
+        """The rows centred, with each feature measured in its entry of `units`."""
+        statistics = self.statistics
+        rescaling = statistics.mean, 1 / units
+        return self._changed(rescaling=rescaling, statistics=statistics.in_units(units))
+
+    def subset(self, indices: Array, weights: Array | None, is_merged: bool = False) -> Self:
+        """Some rows with new weights, which stand for all: they keep the whole's statistics."""
+        extras = {name: values[indices] for name, values in self.extras.items() if name != WEIGHTS}
+        extras |= {} if weights is None else {WEIGHTS: weights}
+        found = replace(
+            self, X=self.X[indices], extras=extras, is_merged=is_merged, packed_blocks=None
+        )
+        return found.with_statistics(self.statistics)
+
+    def filled_as(self, X: Array) -> Self:
+        """With X, a copy of the rows in which every missing value has been filled."""
+        return self._changed(X=X, has_missing=False, is_merged=False, statistics=self.statistics)
+
+    def unconverted(self) -> Self:
+        # Passes leave out the rows of weight zero, which takes a copy. Make that only once.
+        kept = None if self.n_weighted == self.n_rows else self.weights > 0
+        rows = self if kept is None else self.subset(kept, self.weights[kept])
+        return rows._changed(keeps_dtype=True)
+
+    def _changed(self, **values: Any) -> Self:
+        other = super()._changed(**{"packed_blocks": None} | values)
+        vars(other).pop("_incomplete_block", None)
         return other
 
-    def _unpacked_twin(self) -> Self:
-        self._block = None  # the twin will pack, and only one copy may exist
-        return copy.copy(self)
+    # Reading rows
 
     def take(self, indices: Array) -> Array:
-        return self._convert(self.X[indices].astype(np.float64))
+        return self._rescale(self.X[indices].astype(np.float64))
 
-    def converted_batches(self) -> Iterator[tuple[slice, View]]:
-        return batches(self.X, self.dtype, self._convert if len(self._shift) else None)
+    def views(self) -> Iterator[tuple[slice, View]]:
+        return views(self.X, self.dtype, self._rescale if self.rescaling else None)
 
-    def _convert(self, rows: Array) -> Array:
-        return (rows - self._shift) * self._scale if len(self._shift) else rows
+    def _rescale(self, rows: Array) -> Array:
+        return (rows - self.rescaling[0]) * self.rescaling[1] if self.rescaling else rows
 
-    def subset(self, indices: Array, weights: Array | None) -> Self:
-        """Some rows with new weights, standing in for all: they keep the whole's summary."""
-        other = type(self)(self.X[indices], weights, self.dtype)
-        other.summary = self.summary
-        other._shift, other._scale = self._shift, self._scale
-        return other
+    def blocks(self) -> Iterable[Block]:
+        """The packed blocks, if there are any. One pass would not repay packing."""
+        if self.packed_blocks is not None:
+            return self.packed_blocks
+        if self.has_missing:
+            return [replace(block, holds_most=False) for block in self.packed().packed_blocks or ()]
+        return self.blocks_in_place(self.statistics.mean)
 
-    def distinct(self, least: int) -> Self:
-        """A small table with its rows in order and repeats merged, if that leaves `least` rows.
-
-        A random start from these does not depend on how the same rows were written down.
-        """
-        if len(self.X) > _MOST_ROWS_TO_MERGE or self._is_distinct:
-            return self
-        weights = self.weights
-        order = np.lexsort(self.X.T[:_SORT_KEYS][::-1])
-        order = order[weights[order] > 0]
-        X = self.X[order]
-        firsts = np.flatnonzero(np.r_[True, (X[1:] != X[:-1]).any(axis=1)])
-        if len(firsts) < least:
-            return self
-        merged = self.subset(order[firsts], np.add.reduceat(weights[order], firsts))
-        merged._is_distinct = True
-        return merged
-
-    def blocks(self) -> Iterator[Packed]:
-        yield self._block or self.pack()
-
-    def rough_centre(self) -> Array:
-        """The median of a few rows, which is exact for a constant feature, and takes no pass."""
-        some: Any = slice(None, None, 1 + self.n_weighted // 32)
-        if self.relative_weights is not None:
-            some = np.flatnonzero(self.relative_weights)[some]
-        ranked = np.sort(self.X[some].astype(np.float64), axis=0)
-        return ranked[len(ranked) // 2]
-
-    def unpacked_blocks(self, centre: Array) -> Iterator[Block]:
-        """For a single pass, which would not repay a packed copy."""
-        lanes, unit = strip_rows(self.dtype), self.weight_unit
-        for rows, batch in batches(self.X, float_type(self.X)):
-            relative = None if self.relative_weights is None else self.relative_weights[rows]
-            if relative is not None and not relative.all():
-                if (kept := relative > 0).any():
-                    part = Rows(self.X[rows][kept], relative[kept] * unit, self.dtype)
-                    yield from part.unpacked_blocks(centre)
+    def blocks_in_place(self, centre: Array) -> Iterator[Block]:
+        """Blocks that read complete rows where they lie."""
+        stored = readable_type(self.X) if self.keeps_dtype else float_type(self.X)
+        dtype, unit = FLOAT64 if self.keeps_dtype else self.dtype, self.weight_unit
+        for rows, view in views(self.X, stored):
+            columns: dict[str, Any] = {name: each[rows] for name, each in self.extras.items()}
+            weights = self.relative_weights
+            if weights is not None and not weights[rows].all():
+                if (kept := weights[rows] > 0).any():
+                    columns = {name: each[kept] for name, each in columns.items()}
+                    part = replace(self, X=self.X[rows][kept], extras=columns)
+                    yield from part.blocks_in_place(centre)
                 continue
-            weights = aligned((-(-batch.n_rows // lanes), lanes), self.dtype)
-            weights[-1] = 0
-            weights.ravel()[: batch.n_rows] = 1 if relative is None else relative
-            yield Block(batch, weights, unit, unit * weights.sum(dtype=np.float64), centre)
+            columns[WEIGHTS] = 1 if weights is None else weights[rows]
+            n_rows = view.n_rows
+            extras = {
+                name: lay_out(each, slice(n_rows), n_rows, dtype) for name, each in columns.items()
+            }
+            yield Block(view, extras, unit, unit * extras[WEIGHTS].sum(dtype=np.float64), centre)
 
-    def passing_blocks(self) -> Iterator[Block]:
-        """For one pass, as a part of more rows."""
-        blocks = self.blocks() if self.has_missing else self.unpacked_blocks(self.summary.mean)
-        return (replace(block, is_most=False) for block in blocks)
+    # Packing. The copy belongs to the dataset that is returned, and is freed with that.
 
-    def sort(self, labels: Array) -> None:
-        self.pack(labels)
+    def ordered_by(self, labeller: Labeller | None) -> Self:
+        if self.packed_blocks is not None:
+            return self
+        is_worthwhile = self.n_weighted >= _LEAST_ROWS_TO_SORT
+        return self.packed(labeller(self.X) if labeller and is_worthwhile else None)
 
-    def pack(self, labels: Array | None = None) -> Packed:
-        """Pack the rows over any earlier copy, sorted by `labels` so that strips can be pruned."""
-        places = self._places(labels)
-        lanes = strip_rows(self.dtype)
+    def packed(self, labels: Array | None = None) -> Self:
+        """With a copy of the rows in strips, sorted by `labels` if there are any.
+
+        Incomplete rows make a second block, in float64, and are sorted by what they lack. Rows
+        with no values at all are in neither block, since they say nothing of the parameters.
+        """
+        if not self.has_missing:
+            return self._changed(packed_blocks=(self.pack(labels),))
+        complete = self._only(self._pattern_keys == 0)
+        blocks = []
+        if complete is not None:
+            holds_most = 2 * complete.total_weight >= self.total_weight
+            blocks.append(replace(complete.pack(labels), holds_most=holds_most))
+        if self._incomplete_block is not None:
+            blocks.append(self._incomplete_block)
+        return self._changed(packed_blocks=tuple(blocks))
+
+    def one_block(self) -> PackedBlock:
+        """Complete rows as one block, which is packed now unless they already are."""
+        return self.packed_blocks[0] if self.packed_blocks else self.pack()
+
+    def pack(self, labels: Array | None = None, into: PackedBlock | None = None) -> PackedBlock:
+        """One block of all the rows. It may overwrite an earlier one that the caller owns."""
+        places, lanes = self._places(labels), strip_rows(self.dtype)
         n_strips, spare = -(-self.n_weighted // lanes), -self.n_weighted % lanes
-        shape = (n_strips, strip_height(self.n_features), lanes)
-        if self._block:
-            strips, weights = self._block.strips, self._block.weights
+        if into is None:
+            strips = aligned((n_strips, strip_height(self.n_features), lanes), self.dtype)
+            weights = aligned((n_strips, lanes), self.dtype)
         else:
-            strips, weights = aligned(shape, self.dtype), aligned((n_strips, lanes), self.dtype)
-        for rows, batch in batches(self.X, float_type(self.X)):
-            own = self._weights_of(rows)
-            packing.pack(batch, own, places[rows], self._shift, self._scale, strips, weights)
+            strips, weights = into.rows, into.weights
+        shift, scale = self.rescaling or (np.empty(0), np.empty(0))
+        for rows, view in views(self.X, float_type(self.X)):
+            own = np.empty(0) if self.relative_weights is None else self.relative_weights[rows]
+            packing.pack(view, own, places[rows], shift, scale, strips, weights)
         strips[-1, :, lanes - spare :] = strips[-1, :, :1]
         weights[-1, lanes - spare :] = 0
+        extras = {WEIGHTS: weights} | {
+            name: lay_out(values, places, self.n_weighted, self.dtype)
+            for name, values in self.extras.items()
+            if name != WEIGHTS
+        }
         totals = self.weight_unit, self.total_weight
-        block = Packed(strips, weights, *totals, self.summary.mean, places)
-        self._block = block
-        return block
+        return PackedBlock(strips, extras, *totals, self.statistics.mean, places, holds_most=True)
 
     def _places(self, labels: Array | None) -> Array:
         weights = self.relative_weights
@@ -205,3 +217,26 @@ class Rows(Dataset):
         places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
         packing.sort_places(labels, places)
         return places
+
+    @functools.cached_property
+    def _pattern_keys(self) -> Array:
+        return pattern_keys(self.X)
+
+    @functools.cached_property
+    def _incomplete_block(self) -> PackedBlock | None:
+        counts = missing_counts(self._pattern_keys)
+        is_used = (counts > 0) & (counts < self.n_features)
+        if (rows := self._only(is_used)) is None:
+            return None
+        patterns = np.zeros(len(counts), np.int32)
+        patterns[is_used] = np.unique(self._pattern_keys[is_used], return_inverse=True)[1]
+        most_missing = int(counts[is_used].max())
+        return replace(rows.widened().pack(patterns), most_missing=most_missing, holds_most=False)
+
+    def _only(self, is_kept: Array) -> Self | None:
+        """With weight zero for the other rows, so that no copy is made; or None, if that is all."""
+        weights = self.weights * is_kept
+        if not weights.any():
+            return None
+        found = replace(self, extras={**self.extras, WEIGHTS: weights})
+        return found.with_statistics(self.statistics)

@@ -1,6 +1,5 @@
 """Checks on what users pass. Kernels check nothing, so everything comes through here first."""
 
-import re
 from numbers import Integral
 from typing import Any
 
@@ -8,68 +7,46 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from fastem._data.arrays import batches, float_type
+from fastem._data.frames import as_frame, frame_values
+from fastem._data.views import float_type, views
 from fastem._kernels.passes.inspection import FINITE, INFINITE, MISSING, worst_cell
 from fastem._typing import Array
 
-TOO_FAR = "A row of X is so far from the model that float64 overflows."
 
-_NOT_NUMBERS = re.compile("date|time|duration|period|interval|str|enum", re.IGNORECASE)
-
-
-def check_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
-    """X as a two-dimensional array of numbers, in its own dtype and layout.
-
-    They are finite, but for gaps if the estimator takes them.
-    """
-    table = as_table(X, estimator, min_rows)
-    check_cells(table, takes_missing(estimator))
+def check_table(X: Any) -> Array:
+    """X as a two-dimensional array of finite numbers, in its own dtype and layout."""
+    table = as_table(X)
+    check_cells(table, takes_missing=False)
     return table
 
 
-def as_table(X: Any, estimator: Any = None, min_rows: int = 1) -> Array:
+def as_table(X: Any, estimator_name: str | None = None, min_rows: int = 1) -> Array:
     """`check_table`, without reading the cells. Masked and null ones become NaN."""
-    if hasattr(X, "columns") and hasattr(X, "dtypes"):
-        dtypes = list(X.dtypes)
-        if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes):
-            X = np.asarray(X.to_numpy())
-        for name, dtype in zip(getattr(X, "columns", ()), dtypes, strict=False):
-            if _NOT_NUMBERS.match(str(dtype)):
-                raise ValueError(f"Column {name!r} holds {dtype}, not numbers. Convert or drop it.")
+    if (frame := as_frame(X)) is not None:
+        X = frame_values(frame)
     is_table = type(X) is np.ndarray and X.ndim == 2 and X.size and len(X) >= min_rows
     if is_table and X.dtype.kind in "biuf":
         return X  # the general check would take as long as scoring it
     if np.ma.is_masked(X) and X.dtype.kind in "biuf":
         X = X.astype(float_type(X)).filled(np.nan)
-    if hasattr(X, "select_dtypes") and (X.dtypes == "object").any():
-        X = X.where(X.notna(), None)  # NumPy reads None as NaN, but not pandas' NA
-    options = {"ensure_all_finite": False, "estimator": estimator, "input_name": "X"}
-    try:
-        table = check_array(X, ensure_min_samples=min_rows, **options)
-        if table.dtype == object:  # categories, or a list that NumPy could not type
-            table = check_array(table, dtype=np.float64, **options)
-    except (TypeError, ValueError):
-        for name in getattr(X, "columns", ()):
-            _check_column(name, X[name])
-        raise
+    options = {"ensure_all_finite": False, "estimator": estimator_name, "input_name": "X"}
+    table = check_array(X, ensure_min_samples=min_rows, **options)
+    if table.dtype == object:  # a list that NumPy could not type
+        table = check_array(table, dtype=np.float64, **options)
     if table.dtype.kind not in "biuf":
         raise ValueError(f"Input X holds {table.dtype}, not numbers.")
     return table
 
 
-def takes_missing(estimator: Any) -> bool:
-    return getattr(estimator, "_takes_missing", False)
-
-
 def check_cells(table: Array, takes_missing: bool) -> bool:
-    """Refuse infinities, and perhaps gaps. Say whether there are gaps."""
+    """Refuse infinities, and NaN too unless it is taken as missing. Say whether there is any."""
     is_small = table.size < 50_000 and table.itemsize <= 8
     if table.dtype.kind != "f" or (is_small and np.isfinite(table).all()):
         return False
     worst = FINITE
     with np.errstate(over="ignore"):
-        for _, batch in batches(table, float_type(table)):
-            worst = max(worst, worst_cell(batch))
+        for _, view in views(table, float_type(table)):
+            worst = max(worst, worst_cell(view))
     if worst == INFINITE:
         raise ValueError("Input X contains infinity or a value too large for float64.")
     if worst == MISSING and not takes_missing:
@@ -78,13 +55,6 @@ def check_cells(table: Array, takes_missing: bool) -> bool:
             "take those as missing values, and their impute method fills them in."
         )
     return worst == MISSING
-
-
-def _check_column(name: Any, column: Any) -> None:
-    try:
-        np.asarray(column.to_numpy(), object).astype(float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"Column {name!r} does not hold numbers: {error}") from None
 
 
 def check_features(features: Any, n_features: int, names: Array | None) -> Array:

@@ -1,91 +1,30 @@
-"""The one EM loop, and what it asks of a model and its data."""
+"""The one EM iteration, when to stop repeating it, and what a falling bound means."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from fastem._engine.protocol import Blocks, Fittable, Params, Result, Step
+from fastem._errors import NaNError, warn
 from fastem._kernels.runtime.threads import fitting
-
-Params = TypeVar("Params")
-StopReason = Literal["converged", "max_iter", "callback", "interrupted"]
+from fastem._typing import DType
 
 
-class Data(Protocol):
-    """Weighted rows, which a model sees one block at a time."""
-
-    @property
-    def total_weight(self) -> float: ...
+class FallingBoundWarning(RuntimeWarning):
+    """An iteration lowered the bound, which a right E-step and M-step never do."""
 
 
-def add_up(data: Any, function: Callable[[Any], Any]) -> Any:
-    """The one reduction. Data either has `blocks()`, or knows how to `add_up` over them itself."""
-    if hasattr(data, "add_up"):
-        return data.add_up(function)
-    return functools.reduce(operator.add, map(function, data.blocks()))
-
-
-class Model(Protocol[Params]):
-    """Four functions of parameters, which they must not change in place.
-
-    The bound is `statistics.objective − penalty(params)`. The parameters may be anything, and
-    include those of q if the E-step is variational.
-    """
-
-    def initialize(self, data: Any, rng: np.random.RandomState) -> Params:
-        """Starting parameters."""
-
-    def e_step(self, params: Params, block: Any) -> Any:
-        """Statistics that support `+`, and whose `objective` is the block's share of the bound."""
-
-    def m_step(self, params: Params, statistics: Any) -> Params:
-        """Parameters that are no worse, though not necessarily the best."""
-
-    def penalty(self, params: Params) -> float:
-        """0 for maximum likelihood, −log prior for MAP, KL(q(θ) ‖ prior) for variational Bayes."""
-        return 0.0
-
-
-@dataclass(frozen=True)
-class Step(Generic[Params]):
-    """One finished iteration. The bound is that of `before`, per unit of weight."""
-
-    before: Params
-    statistics: Any
-    after: Params
-    bound: float
-    gain: float  # over the iteration before; infinite for the first at each temperature
-    iteration: int  # from 1
-    temperature: float
-
-
-@dataclass(frozen=True)
-class Result(Generic[Params]):
-    """A finished fit: `params`, each iteration's `bounds`, the last `bound`, and `converged`."""
-
-    params: Params
-    bounds: list[float]  # per unit of weight, at the start of each iteration
-    stop_reason: StopReason
-
-    @property
-    def bound(self) -> float:
-        return self.bounds[-1] if self.bounds else -math.inf
-
-    @property
-    def converged(self) -> bool:
-        return self.stop_reason == "converged"
-
-
-class NaNError(FloatingPointError, ValueError):
-    """The bound, or the final parameters, turned NaN."""
+def usual_fall_tol(dtype: DType) -> float:
+    """The most that rounding could lower the bound of rows in this dtype, as `Loop.fall_tol`."""
+    return 1e-5 if dtype == np.float32 else 1e-9
 
 
 @dataclass(frozen=True)
@@ -93,86 +32,98 @@ class Loop:
     """When to stop iterating, and what to do meanwhile."""
 
     max_iter: int
-    has_converged: Callable[[Step[Any]], bool]
+    tol: float = 0.0  # stop when the bound, per unit of weight, changes by less than this
+    _: KW_ONLY
+    has_converged: Callable[[Step[Any]], bool] | None = None  # a rule in place of `tol`
     progress_interval: int = 0  # iterations between updates of the progress bar; 0 for no bar
     callback: Callable[[Step[Any]], Any] | None = None  # returns True to stop
     temperatures: Sequence[float] = ()  # an iteration at each, before `max_iter` at 1
+    # A fall of more than this, relative to 1 + the bound's size, gets a warning. That is for steps
+    # that users wrote. Our own may fall a little by design, since they add a floor to variances.
+    fall_tol: float = math.inf
     undoes_falls: bool = False  # for inexact steps: end at the last one that raised the bound
 
-    def climb(
-        self,
-        model: Model[Params],
-        data: Data,
-        params: Params,
-        bound: float = -math.inf,
+    def run(
+        self, model: Fittable[Params], blocks: Blocks, params: Params, bound: float = -math.inf
     ) -> Result[Params]:
         """Iterate from `params`. Give the `bound` of the iteration before to resume a fit."""
         bounds: list[float] = []
         schedule = itertools.chain(self.temperatures, itertools.repeat(1.0, int(self.max_iter)))
-        last_temperature, last_statistics, last_params = 1.0, None, params
+        last: Step[Params] | None = None
+        has_warned = False
         with fitting(), self._progress_bar() as bar:
             for iteration, temperature in enumerate(schedule, 1):
-                if temperature != last_temperature:  # the bounds cannot be compared
-                    bound, last_temperature = -math.inf, temperature
-                heat = {} if temperature == 1 else {"temperature": temperature}
-                try:
-                    statistics = add_up(data, functools.partial(model.e_step, params, **heat))
-                except ValueError as error:  # many functions refuse NaN, but cannot say whose it is
-                    if has_nan(params):
-                        raise _blame(params, last_statistics, math.nan, iteration) from error
-                    raise
-                objective = float(statistics.objective)
-                bounds.append((objective - float(model.penalty(params))) / data.total_weight)
-                if math.isnan(bounds[-1]):
-                    raise _blame(params, last_statistics, objective, iteration)
-                if self.undoes_falls and bounds[-1] < bound:
-                    return Result(last_params, bounds[:-1], "converged")
-                after, gain = model.m_step(params, statistics), bounds[-1] - bound
-                step = Step(params, statistics, after, bounds[-1], gain, iteration, temperature)
-                last_params, last_statistics = params, statistics
-                params, bound = after, step.bound
+                if temperature != (last.temperature if last else 1):
+                    bound = -math.inf  # bounds at two temperatures cannot be compared
+                statistics, found = _evaluate(model, blocks, params, temperature, last)
+                if self.undoes_falls and found < bound:
+                    return Result(last.before if last else params, bounds, "converged")
+                if found - bound < -self.fall_tol * (1 + abs(bound)) and not has_warned:
+                    has_warned = True
+                    _warn_of_fall(bound - found, iteration - 1)
+                after = model.m_step(params, statistics)
+                last = Step(params, statistics, after, found, found - bound, iteration, temperature)
+                params, bound = after, found
+                bounds.append(bound)
                 if bar is not None:
                     bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
                     bar.update()
-                if self.callback and self.callback(step):
+                if self.callback and self.callback(last):
                     return Result(params, bounds, "callback")
-                if iteration > len(self.temperatures) and self.has_converged(step):
+                if iteration > len(self.temperatures) and self.is_done(last):
                     return Result(params, bounds, "converged")
         return Result(params, bounds, "max_iter")
 
-    def fit(
-        self, model: Model[Params], data: Data, n_init: int, rng: np.random.RandomState
-    ) -> Result[Params]:
-        """The best of `n_init` restarts."""
-        with fitting():
-            results: list[Result[Params]] = []
-            for _ in range(n_init):
-                results.append(self.climb(model, data, model.initialize(data, rng)))
-                if results[-1].stop_reason == "callback":
-                    break
-            return max(results, key=lambda result: result.bound)
+    def is_done(self, step: Step[Any]) -> bool:
+        return self.has_converged(step) if self.has_converged else abs(step.gain) < self.tol
 
     def _progress_bar(self) -> contextlib.AbstractContextManager[Any]:
         if not self.progress_interval:  # even a disabled bar starts a thread
             return contextlib.nullcontext()
-        return tqdm(
-            total=len(self.temperatures) + self.max_iter, desc="EM", miniters=self.progress_interval
-        )
+        total = len(self.temperatures) + self.max_iter
+        return tqdm(total=total, desc="EM", miniters=self.progress_interval)
 
 
-def gain_below(tol: float) -> Callable[[Step[Any]], bool]:
-    """Stop when an iteration changes the bound by less than `tol`."""
-    return lambda step: abs(step.gain) < tol
+def _evaluate(
+    model: Fittable[Params],
+    blocks: Blocks,
+    params: Params,
+    temperature: float,
+    last: Step[Params] | None,
+) -> tuple[Any, float]:
+    """The E-step over all blocks, and the bound per unit of weight."""
+    heat = {} if temperature == 1 else {"temperature": temperature}
+    try:
+        statistics = blocks.reduce(functools.partial(model.e_step, params, **heat))
+    except ValueError as error:  # many functions refuse NaN, but cannot say where it came from
+        if has_nan(params):
+            raise _blame(params, last, math.nan) from error
+        raise
+    objective = float(statistics.objective)
+    bound = (objective - float(model.penalty(params))) / blocks.total_weight
+    if math.isnan(bound):
+        raise _blame(params, last, objective)
+    return statistics, bound
 
 
-def _blame(params: Any, last_statistics: Any, objective: float, iteration: int) -> NaNError:
-    if has_nan(params) and has_nan(last_statistics):
-        return NaNError(f"The bound is NaN, because e_step gave NaN in iteration {iteration - 1}.")
-    if has_nan(params):
-        source = f"m_step in iteration {iteration - 1}" if iteration > 1 else "the start"
-        return NaNError(f"The bound is NaN, because {source} gave parameters with NaN in them.")
-    source = "e_step" if math.isnan(objective) else "penalty"
-    return NaNError(f"The bound is NaN, because {source} gave NaN in iteration {iteration}.")
+def _warn_of_fall(fall: float, iteration: int) -> None:
+    warn(
+        f"The bound fell by {fall:.3g} after the m_step of iteration {iteration}. Either that step "
+        "made it worse, or e_step's objective is not the one that m_step improves.",
+        FallingBoundWarning,
+    )
+
+
+def _blame(params: Any, last: Step[Any] | None, objective: float) -> NaNError:
+    """The error for a bound of NaN, which names the step where NaN first appeared."""
+    n_done = last.iteration if last else 0
+    if not has_nan(params):
+        source = "e_step" if math.isnan(objective) else "penalty"
+        return NaNError(f"The bound is NaN, because {source} gave NaN in iteration {n_done + 1}.")
+    if last and has_nan(last.statistics):
+        return NaNError(f"The bound is NaN, because e_step gave NaN in iteration {n_done}.")
+    source = f"m_step in iteration {n_done}" if last else "the start"
+    return NaNError(f"The bound is NaN, because {source} gave parameters with NaN in them.")
 
 
 def has_nan(params: Any) -> bool:

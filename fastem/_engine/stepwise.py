@@ -1,138 +1,143 @@
-"""Stepwise EM: the M-step is given a running average of the batches' statistics."""
+"""Stepwise EM, behind every `partial_fit`: the M-step gets a running mean of batches' statistics.
 
-from dataclasses import dataclass
-from typing import Any
+Cappé and Moulines (2009), "On-line expectation-maximization algorithm for latent data models". A
+step size that goes by rows, however they are cut into batches, is fastem's own.
+"""
 
-import numpy as np
+import functools
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from fastem._data.arrays import per_count
-from fastem._data.dataset import Summary
-from fastem._data.in_memory import Rows
-from fastem._data.sources import add
-from fastem._models.gaussian.family import Mixture
-from fastem._models.gaussian.layout import Layout, square_root
-from fastem._models.gaussian.moments import Moments
-from fastem._starts.split import Start, vague_rows
+from fastem._data.dataset import Dataset
+from fastem._data.statistics import ColumnStatistics
+from fastem._engine.protocol import Fittable, Params
+from fastem._policy import POLICY
 from fastem._typing import Array
 
-_LEAST_MEMORY = 500  # rows
-_ROWS_TO_SURVIVE = 10  # in the smallest component's memory, for each dimension that it must span
+Arrays = dict[str, Any]  # statistics as plain data, which can be saved
 
 
-@dataclass(frozen=True)
-class Pace:
-    """How much a batch counts. The default goes by rows, however they are cut into batches."""
+class Stepwise(Fittable[Params]):
+    """A model whose statistics also have a `weight`, `scaled(factor)` and `arrays()`."""
 
-    n_rows: float  # the batch's weight, in rows of the mean weight so far
-    n_seen: float  # with the batch
-    chosen: float | None
-
-    def step(self, memory: float, is_averaged: bool = False) -> float:
-        """The batch's share in statistics whose memory starts at this many rows, and grows.
-
-        It grows fast enough for noise to die away, unless averaging will see to that.
-        """
-        memory = max(memory, _LEAST_MEMORY)
-        memory *= max(1, self.n_seen / memory) ** (0.3 if is_averaged else 0.6)
-        return self.chosen or min(1, self.n_rows / memory)
+    # Whether the parameters come from a second, slower average, as in Polyak and Juditsky (1992).
+    is_averaged = False
+    # False if statistics are in coordinates that each M-step changes, and so cannot be kept.
+    keeps_statistics = True
 
     @property
-    def averaging_step(self) -> float:
-        """Its share in their average over about the last fifth of the rows, as Polyak's method."""
-        return 1 if self.chosen else 1 - max(0, 1 - self.n_rows / self.n_seen) ** 5
+    def implies_statistics(self) -> bool:
+        """Whether the M-step can be inverted."""
+        return True
+
+    @abstractmethod
+    def implied_statistics(self, params: Params) -> Any:
+        """Statistics whose M-step gives these parameters."""
+
+    @abstractmethod
+    def least_memory(self, params: Params, statistics: Any) -> float:
+        """How many rows the running statistics must remember for this model to stay sound."""
+
+    def restore(self, params: Params, arrays: Arrays) -> Any:
+        """The inverse of the statistics' `arrays()`. It checks them, as they come from a file."""
+        raise NotImplementedError
 
 
-def surviving_memory(shares: Array, n_dimensions: int = 1) -> float:
+def surviving_memory(weights: Array, n_dimensions: int = 1) -> float:
     """Rows enough that the smallest component, unless it is all but dead, does not collapse."""
-    return _ROWS_TO_SURVIVE * n_dimensions / max(shares.min() / shares.sum(), 0.003 / len(shares))
+    smallest = max(weights.min() / weights.sum(), POLICY.dead_share / len(weights))
+    return POLICY.surviving_rows * n_dimensions / smallest
 
 
 @dataclass(frozen=True)
-class Broadened:
-    """A start for a first batch, which may have too few rows to show each component's spread."""
+class State:
+    """All that is remembered of the rows so far, besides the parameters."""
 
-    start: Start
+    n_rows: int = 0
+    weight: float = 0.0
+    columns: ColumnStatistics | None = None
+    # The "recent" running statistics and their "average", if they led to the current parameters.
+    running: dict[str, Arrays] = field(default_factory=dict)
 
-    @property
-    def n_components(self) -> int:
-        return self.start.n_components
+    @classmethod
+    def after(cls, data: Dataset) -> Self:
+        """After a whole fit."""
+        return cls(data.n_weighted, data.total_weight, data.statistics)
 
-    def moments(self, rows: Rows, shape: Layout, rng: np.random.RandomState) -> Moments:
-        found = self.start.moments(rows, shape, rng)
-        wanted = _ROWS_TO_SURVIVE * _n_spanned(shape, rows.n_features) / 2
-        return found + vague_rows((wanted - found.counts / rows.weight_unit).clip(0), found, rows)
+    def including(self, batch: Dataset) -> Self:
+        columns = batch.statistics if self.columns is None else self.columns + batch.statistics
+        n_rows, weight = self.n_rows + batch.n_weighted, self.weight + batch.total_weight
+        return replace(self, n_rows=n_rows, weight=weight, columns=columns)
 
-
-def _n_spanned(shape: Layout, n_features: int) -> int:
-    return n_features if shape.name == "full" else 1
-
-
-def batch_statistics(model: Any, params: Any, rows: Rows) -> Any:
-    """The E-step for rows that are seen once. None if they are all gaps."""
-    return add(*(model.e_step(params, block) for block in rows.passing_blocks()))
+    def with_running(self, recent: Any, average: Any) -> Self:
+        return replace(self, running={"recent": recent.arrays(), "average": average.arrays()})
 
 
-def advance(
-    model: Any, params: Any, running: list[Moments], rows: Rows, pace: Pace, total_weight: float
-) -> tuple[Any, list[Moments], float] | None:
-    """One step for a Gaussian mixture: new parameters, running statistics, and the batch's bound.
+class Update(NamedTuple):
+    params: Any
+    state: State
+    bound: float  # of the batch before the step, per unit of weight
 
-    The E-step follows statistics with a short memory, which leave a poor start quickly. The
-    parameters come from their average, which is steady. Both are `running`, after the first step.
+
+def take_step(
+    model: Stepwise[Params],
+    params: Params,
+    state: State,
+    batch: Dataset,
+    total_weight: float,
+    step_size: float | None,
+) -> Update | None:
+    """One E-step on the batch and one M-step; or None, if the batch has no values in it.
+
+    `state` already counts the batch. The M-step sees the statistics as if they came from rows of
+    `total_weight`, which matters only against a prior.
+
+    The E-step follows statistics with a short memory, which leave a poor start quickly. An averaged
+    model reports the parameters of their average, which is steadier.
     """
-    if running:
-        params = model.m_step(params, running[0].scaled(total_weight / running[0].counts.sum()))
+
+    def blend(old: Any, new: Any, share: float) -> Any:
+        kept = old.scaled((1 - share) * total_weight / old.weight)
+        return kept + new.scaled(share * total_weight / new.weight)
+
+    if state.running:
+        recent, average = (
+            model.restore(params, state.running[key]) for key in ("recent", "average")
+        )
+        params = model.m_step(params, recent.scaled(total_weight / recent.weight))
     else:
-        mixture = params if isinstance(params, Mixture) else params.plug_in()
-        running = 2 * [implied_moments(mixture, model.regulariser.floor)]
-    new = batch_statistics(model, params, rows)
+        recent = average = model.implied_statistics(params) if model.implies_statistics else None
+    new = model.arrange(batch, params, is_once=True).reduce(functools.partial(model.e_step, params))
     if new is None:
         return None
-    bound = new.objective / rows.total_weight - model.penalty(params) / total_weight
-    shape, (quick, steady) = new.shape, running
-    n_parameters = shape.n_parameters(*new.means.shape) + new.means.size
-    spanned = _n_spanned(shape, rows.n_features)
-    memory = max(n_parameters / 2, surviving_memory(steady.counts, spanned))
-    quick = _blend(quick, new, pace.step(memory, is_averaged=True), total_weight)
-    steady = _blend(steady, quick, pace.averaging_step, total_weight)
-    return model.m_step(params, steady), [quick, steady], bound
+    bound = new.objective / batch.total_weight - model.penalty(params) / total_weight
+
+    share_of_all = batch.total_weight / state.weight
+    least_memory = model.least_memory(params, average or new)
+    step = step_size or _default_step(share_of_all, state.n_rows, least_memory, model.is_averaged)
+    if recent is None:
+        if step < 1 and share_of_all < 1:
+            raise ValueError(
+                "This model has no running statistics, since its attributes were assigned or its "
+                "fit kept none. Refit it with warm_start=True, or give one large batch with "
+                "step_size=1."
+            )
+        recent = average = new
+    recent = blend(recent, new, step)
+    if model.is_averaged and not step_size:
+        average = blend(average, recent, 1 - max(0, 1 - share_of_all) ** POLICY.averaging_power)
+    else:
+        average = recent
+    state = state.with_running(recent, average) if model.keeps_statistics else state
+    return Update(model.m_step(params, average), state, bound)
 
 
-def _blend(old: Moments, new: Moments, step: float, total_weight: float) -> Moments:
-    """The running average, as if it came from `total_weight` of rows."""
-    old = old.scaled((1 - step) * total_weight / old.counts.sum())
-    return old + new.scaled(step * total_weight / new.counts.sum())
-
-
-def implied_moments(params: Mixture, floor: Array | float = 0) -> Moments:
-    """Those whose M-step, which adds `floor`, would give these parameters; if there are any."""
-    covariances = params.covariances.copy()
-    params.shape.diagonal(covariances)[...] -= floor * (1 - 1e-9)
-    try:
-        params.shape.factor(covariances)
-    except np.linalg.LinAlgError:
-        covariances = params.covariances
-    scatter = covariances * params.shape.support(params.weights)
-    return Moments(params.shape, params.weights, params.means, scatter)
-
-
-def stand_in(moments: Moments, summary: Summary, total_weight: float) -> Rows:
-    """A few rows with this summary and the moments' correlations, for priors to follow."""
-    steps = np.sqrt(summary.variance)[None]
-    if not moments.shape.is_diagonal:
-        whole = moments.about(np.broadcast_to(summary.mean, moments.means.shape)).scatter
-        root = square_root(whole.reshape(-1, *whole.shape[-2:]).sum(axis=0))
-        steps = per_count(root, np.sqrt((root**2).mean(axis=0))) * steps
-    X = summary.mean + np.concatenate([steps, -steps])
-    rows = Rows(X, np.full(len(X), total_weight / len(X)))
-    rows.summary = summary
-    return rows
-
-
-def move_centres(
-    centres: Array, shares: Array, means: Array, counts: Array, step: float
-) -> tuple[Array, Array]:
-    """The same for k-means, whose statistics are each cluster's share and mean."""
-    gained = step * counts / counts.sum()
-    shares = (1 - step) * shares + gained
-    return centres + per_count(gained, shares)[:, None] * (means - centres), shares
+def _default_step(
+    share_of_all: float, n_rows: int, least_memory: float, is_averaged: bool
+) -> float:
+    """The batch's share in statistics whose memory starts at `least_memory` rows, and grows."""
+    memory = max(least_memory, POLICY.least_memory)
+    power = POLICY.averaged_memory_power if is_averaged else POLICY.memory_power
+    memory *= max(1, n_rows / memory) ** power
+    return min(1, share_of_all * n_rows / memory)

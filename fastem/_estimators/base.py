@@ -1,111 +1,360 @@
-"""What every estimator does with its input."""
+"""What every estimator does: arguments and rows go in, the engine runs, and attributes come out."""
 
-from typing import Any
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.utils._param_validation import StrOptions
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import check_random_state, check_scalar
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
-from fastem._data.chunked import StreamedRows, as_chunks
+from fastem._data.chunked import scan
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._data.missing import first_seen, rows_of
-from fastem._data.sources import column_names
-from fastem._data.validation import (
-    as_table,
-    check_cells,
-    check_sample_weight,
-    takes_missing,
-)
-from fastem._typing import Array
+from fastem._data.in_memory import InMemory
+from fastem._data.opening import open_source
+from fastem._data.sources import Reader, Source
+from fastem._data.statistics import ColumnStatistics, weighted_sum
+from fastem._data.validation import check_sample_weight
+from fastem._data.views import float_type
+from fastem._engine import driver
+from fastem._engine.driver import Fit, Plan
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Start, given
+from fastem._engine.stepwise import State, Stepwise, Update, take_step
+from fastem._estimators import inputs
+from fastem._estimators.migrations import FORMAT, migrated
+from fastem._estimators.sklearn_private import check_arguments
+from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
+from fastem._typing import Array, DType, Seed
 
-REFINE_CONSTRAINT = [StrOptions({"auto"}), "boolean"]
+Attributes = dict[str, Any]
+Callback = Callable[[Any], Any] | None
 
 
-def fitting_rows(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Dataset:
-    """Check the estimator's arguments and the data, and change nothing: a fit may yet fail."""
-    estimator._validate_params()
-    if (chunks := as_chunks(X, sample_weight)) is None:
-        return rows_in_memory(estimator, X, sample_weight, min_rows)
-    if np.ndim(chunks.head) != 2 or np.shape(chunks.head)[1] == 0:
-        raise ValueError(
-            f"Expected 2D blocks of rows, but a row has shape {np.shape(chunks.head)[1:]}."
+class Estimator(BaseEstimator):
+    """The one `fit` and `partial_fit`. A subclass writes the methods under "For subclasses"."""
+
+    random_state: Seed
+
+    # The attributes that `_params` reads. The first is the one that shows that a model is fitted.
+    _parameter_attributes: ClassVar[tuple[str, ...]]
+    _other_attributes: ClassVar[tuple[str, ...]]  # that `_export` and `_record` give
+    _takes_missing: ClassVar[bool] = False
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        callback: Callback = None,
+    ) -> Self:
+        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored.
+
+        After each iteration, `callback` gets a fitted copy of the estimator, and may return True to
+        stop. Ctrl-C leaves the estimator as it was, and raises `fastem.em.Interrupted`, whose
+        `estimator` is such a copy.
+        """
+        data, columns = self._training_data(X, sample_weight, callback)
+        rng = check_random_state(self.random_state)
+        plan = Plan(
+            self._model,
+            [given(self._resume(data))] if self._is_warm() else self._starts(data, rng),
+            self._loop(data),
+            self._bound_so_far(data),
+            lambda fit: copy.copy(self)._adopt(columns | self._describe(fit)),
+            callback,
         )
-    validate_data(BaseEstimator(), chunks.head, skip_check_array=True)
-    rows = StreamedRows(chunks, takes_missing(estimator))
-    if rows.n_rows < min_rows:
-        raise ValueError(f"X has {rows.n_rows} sample, and a minimum of {min_rows} is required.")
-    _refuse_unseen(rows.is_unseen, chunks.head, rows)
-    return rows
+        fit = self._carry_out(plan, data, rng)
+        self._adopt(columns | self._describe(fit))
+        self._warn_of_params(fit.result.params)
+        self._warn_of_fit(fit)
+        return self
 
+    @available_if(lambda self: self._has_partial_fit())
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+        total_weight: float | None = None,
+    ) -> Self:
+        """One step of stepwise EM on a batch of rows.
 
-def rows_in_memory(estimator: Any, X: Any, sample_weight: ArrayLike | None, min_rows: int) -> Rows:
-    table = as_table(X, estimator, min_rows)
-    has_missing = check_cells(table, takes_missing(estimator))
-    rows = rows_of(table, check_sample_weight(sample_weight, len(table)), has_missing)
-    rows.head = X if hasattr(X, "columns") else table
-    if rows.head is not table:
-        remember_columns(BaseEstimator(), rows)  # some column names are refused
-    if has_missing:
-        _refuse_unseen(np.isnan(first_seen(table, rows.relative_weights)), X, rows)
-    return rows
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`. The first batch gives the start, so it must be like the whole.
+        step_size : float, optional
+            The batch's share in the running statistics. By default it shrinks as rows are seen.
+        total_weight : float, optional
+            The weight of the whole data, against which a prior is weighed. By default that of
+            all rows so far, which is too much if rows come more than once.
+        """
+        _check_step(step_size, total_weight)
+        is_first = not hasattr(self, self._parameter_attributes[0])
+        batch, columns, state = self._next_batch(X, sample_weight, is_first)
+        total, rng = float(total_weight or state.weight), check_random_state(self.random_state)
 
+        def attempt(batch: Dataset) -> tuple[Any, Update | None, Dataset]:
+            rows = batch if self._steps_in_float32 else batch.widened()
+            if is_first:
+                start, model = self._first_batch_start(rows, rng), self._model(rows)
+                params = start(model, rows, rng).params
+            else:
+                params = self._resume(rows)
+                model = self._stepwise_model(rows, params, state, total)
+            size = step_size and float(step_size)
+            return model, take_step(model, params, state, rows, total, size), batch
 
-def _refuse_unseen(is_unseen: Array, X: Any, rows: Dataset) -> None:
-    if is_unseen.any():
-        name = (column_names(X) or range(rows.n_features))[is_unseen.argmax()]
-        where = "" if rows.n_weighted == rows.n_rows else " in any row that has weight"
-        raise ValueError(f"Column {name!r} of X has no observed value{where}. Drop it.")
+        model, update, rows = driver.in_enough_precision(attempt, batch, rng)
+        if update is not None:  # or else every value in the batch was missing
+            found = self._export(model, update.params, rows.dtype)
+            found |= write_state(update.state, found, self._parameter_attributes)
+            self._adopt(columns | found | self._record_step(update, rows, total, is_first))
+            self._warn_of_params(update.params)
+        return self
 
+    # For subclasses
 
-def remember_columns(estimator: Any, rows: Dataset) -> None:
-    """Set `n_features_in_` and `feature_names_in_`."""
-    validate_data(estimator, rows.head, skip_check_array=True)
+    def _check(self, data: Dataset) -> None:
+        """Refuse arguments that do not suit this data, before any kernel runs."""
 
+    def _model(self, data: Dataset) -> Stepwise[Any]:
+        raise NotImplementedError
 
-def check_same_columns(estimator: Any, rows: Dataset) -> None:
-    """For a fit that goes on from the current attributes."""
-    if hasattr(rows.head, "columns") and hasattr(estimator, "feature_names_in_"):
-        check_names(estimator, rows.head)
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        raise NotImplementedError
 
+    def _loop(self, data: Dataset) -> Loop:
+        raise NotImplementedError
 
-def check_names(estimator: Any, X: Any) -> None:
-    """scikit-learn's check of X's columns, which would not say which one is out of order."""
-    try:
-        validate_data(estimator, X, reset=False, skip_check_array=True)
-    except ValueError as error:
-        pairs = zip(
-            column_names(X) or (), getattr(estimator, "feature_names_in_", ()), strict=False
+    def _export(self, model: Any, params: Any, dtype: DType) -> Attributes:
+        """The attributes that hold these parameters."""
+        raise NotImplementedError
+
+    def _params(self) -> Any:
+        """The reverse of `_export`. It checks the attributes, which users may have assigned."""
+        raise NotImplementedError
+
+    def _resume(self, data: Dataset) -> Any:
+        """`_params`, for a fit that goes on from them on this data."""
+        raise NotImplementedError
+
+    def _record(self, fit: Fit[Any]) -> Attributes:
+        """The attributes that say how a fit went."""
+        raise NotImplementedError
+
+    def _record_step(
+        self, update: Update, batch: Dataset, total: float, is_first: bool
+    ) -> Attributes:
+        """The same for `partial_fit`. It is called last, when nothing can fail any more."""
+        raise NotImplementedError
+
+    # For the few subclasses that differ
+
+    _always_float64: ClassVar[bool] = False
+    _steps_in_float32: ClassVar[bool] = False  # a small step is lost in the rounding of a variance
+
+    def _min_rows(self) -> int:
+        return 1
+
+    def _is_warm(self) -> bool:
+        return False
+
+    def _bound_so_far(self, data: Dataset) -> float:
+        return -math.inf
+
+    def _carry_out(self, plan: Plan[Any], data: Dataset, rng: np.random.RandomState) -> Fit[Any]:
+        return driver.fit(plan, data, rng)
+
+    def _warn_of_params(self, params: Any) -> None: ...
+
+    def _warn_of_fit(self, fit: Fit[Any]) -> None: ...
+
+    def _has_partial_fit(self) -> bool:
+        return True
+
+    def _first_batch_start(self, batch: Dataset, rng: np.random.RandomState) -> Start:
+        return self._starts(batch, rng)[0]
+
+    def _stepwise_model(
+        self, batch: Dataset, params: Any, state: State, total: float
+    ) -> Stepwise[Any]:
+        return self._model(batch)
+
+    def _feature_moments(self) -> tuple[Array, Array] | None:
+        """Each feature's mean and variance under a model that was made by hand."""
+        return None
+
+    def _width(self) -> int:
+        """The number of features that the current parameters are for."""
+        return np.shape(getattr(self, self._parameter_attributes[0]))[-1]
+
+    # Rows in
+
+    def _training_data(
+        self, X: Any, sample_weight: ArrayLike | None, callback: Callback
+    ) -> tuple[Dataset, Attributes]:
+        """Check the arguments and the data, and change nothing: the fit may yet fail."""
+        check_arguments(self)
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of one fitted model, not {callback!r}.")
+        data: Dataset
+        limits = self._takes_missing, self._min_rows()
+        if (source := open_source(X, sample_weight)) is None:
+            data, head = inputs.rows_to_fit(X, sample_weight, type(self).__name__, *limits)
+        else:
+            data, head = inputs.chunks_to_fit(source, *limits)
+        columns = inputs.column_attributes(head)
+        if (
+            self._is_warm()
+            and "feature_names_in_" in columns
+            and hasattr(self, "feature_names_in_")
+        ):
+            inputs.check_names(self, head)
+        self._check(data)
+        return data.widened() if self._always_float64 else data, columns
+
+    def _next_batch(
+        self, X: Any, sample_weight: ArrayLike | None, is_first: bool
+    ) -> tuple[InMemory, Attributes, State]:
+        """A checked batch, which has the statistics of all rows so far; and the state with it."""
+        check_arguments(self)
+        if is_first:
+            batch, head = inputs.rows_to_fit(
+                X, sample_weight, type(self).__name__, self._takes_missing, 1
+            )
+            columns = inputs.column_attributes(head)
+        else:
+            table, has_missing = self._checked_table(X)
+            weights = check_sample_weight(sample_weight, len(table))
+            dtype = float_type(table, np.asarray(getattr(self, self._parameter_attributes[0])))
+            batch = InMemory.of(table, weights, dtype, has_missing)
+            columns = {
+                name: value for name, value in vars(self).items() if name in _COLUMN_ATTRIBUTES
+            }
+        self._check(batch)
+        state = read_state(vars(self), batch.n_features)
+        if state.columns is None and not is_first and (moments := self._feature_moments()):
+            state = replace(
+                state, columns=ColumnStatistics.from_moments(batch.total_weight, *moments)
+            )
+        state = state.including(batch)
+        assert state.columns is not None
+        return batch.with_statistics(state.columns), columns, state
+
+    def _checked_table(self, X: Any) -> tuple[Array, bool]:
+        """X for a fitted model, and whether it has missing values."""
+        self._check_is_fitted()
+        return inputs.table_to_score(self, X, self._width(), self._takes_missing)
+
+    def _check_is_fitted(self) -> None:
+        if not hasattr(self, self._parameter_attributes[0]):  # the general check is slow
+            check_is_fitted(self, self._parameter_attributes[0])
+
+    # Scoring rows from any source
+
+    def _by_chunk(self, method: Callable[[Any, Any], Array], X: Any) -> Any:
+        """The results of `method(estimator, rows)` for every row. For Dask, they are lazy."""
+        source = None if isinstance(X, np.ndarray) else open_source(X)  # a memmap is read in place
+        if source is None:
+            return method(self, X)
+        twin, reader = self._for_chunks(source)
+        function = functools.partial(method, twin)
+        # One row, which nearly any density can score, tells Dask the result's shape and type.
+        example = np.full((1, *reader.row_shape), 0.5, float_type(np.asarray(source.head)))
+        return source.map(function, reader, functools.partial(function, example))
+
+    def _weighted_total(
+        self, method: Callable[[Any, Any], Array], X: Any, sample_weight: ArrayLike | None
+    ) -> tuple[float, float]:
+        """The weighted sum of those results, and the sum of the weights."""
+        source = open_source(X, sample_weight)
+        if source is None:
+            values = method(self, X)
+            weights = check_sample_weight(sample_weight, len(values))
+            return weighted_sum(values, weights), len(values) if weights is None else float(
+                weights.sum()
+            )
+        twin, reader = self._for_chunks(source)
+        found = scan(
+            source, reader, lambda chunk: weighted_sum(method(twin, chunk.X), chunk.weights)
         )
-        for place, (found, wanted) in enumerate(pairs):
-            if found != wanted:
-                raise ValueError(f"{error}Column {place} is {found!r}, not {wanted!r}.") from None
-        raise
+        return found.value, found.totals.weight
 
+    def _for_chunks(self, source: Source) -> tuple[Self, Reader]:
+        """A copy that expects no names, is light to send and will not change; and its reader."""
+        self._check_is_fitted()
+        inputs.check_names(self, source.head)
+        twin = without(self, "feature_names_in_", "labels_", "init_params", "running_statistics_")
+        return copy.deepcopy(twin), source.reader(takes_missing=self._takes_missing)
 
-def scoring_table(estimator: Any, X: Any, locations: str) -> Array:
-    """Check X against the columns seen in the fit, and the width of the attribute `locations`."""
-    check_is_fitted(estimator, locations)
-    return table_for_model(estimator, X, len(getattr(estimator, locations)[0]))
+    # Attributes out
 
-
-def table_for_model(estimator: Any, X: Any, n_features: int) -> Array:
-    return table_and_gaps(estimator, X, n_features)[0]
-
-
-def table_and_gaps(estimator: Any, X: Any, n_features: int) -> tuple[Array, bool]:
-    """X for a fitted model, and whether it has gaps."""
-    if has_names := hasattr(X, "columns"):
-        check_names(estimator, X)
-    table = as_table(X, estimator)
-    has_missing = check_cells(table, takes_missing(estimator))
-    if not has_names and hasattr(estimator, "feature_names_in_"):
-        validate_data(estimator, table, reset=False, skip_check_array=True)
-    if table.shape[1] != n_features:
-        raise ValueError(
-            f"X has {table.shape[1]} features, but {type(estimator).__name__} is expecting "
-            f"{n_features} features as input."
+    @classmethod
+    def _attribute_names(cls) -> tuple[str, ...]:
+        """All that a fit may set. These are what `save` writes."""
+        return (
+            *cls._parameter_attributes,
+            *cls._other_attributes,
+            *_COLUMN_ATTRIBUTES,
+            *STATE_ATTRIBUTES,
         )
-    return table, has_missing
+
+    def _describe(self, fit: Fit[Any]) -> Attributes:
+        """Every attribute of a fit, but for those of the columns."""
+        found, state = self._export(fit.model, fit.result.params, fit.dtype), State.after(fit.data)
+        # `partial_fit` needs the fit's own statistics only if the parameters do not imply them.
+        if self._has_partial_fit() and fit.statistics and not fit.model.implies_statistics:
+            state = state.with_running(fit.statistics, fit.statistics)
+        return found | write_state(state, found, self._parameter_attributes) | self._record(fit)
+
+    def _adopt(self, attributes: Attributes) -> Self:
+        """Have these attributes in place of those of any earlier fit."""
+        for name in self._attribute_names():
+            self.__dict__.pop(name, None)
+        self.__dict__.update(attributes)
+        return self
+
+    def __getstate__(self) -> Attributes:
+        return super().__getstate__() | {"_format": FORMAT}
+
+    def __setstate__(self, state: Attributes) -> None:
+        state = dict(state)
+        saved_format = state.pop("_format", 1)
+        super().__setstate__(migrated(state, saved_format))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self._takes_missing
+        return tags
+
+
+_COLUMN_ATTRIBUTES = "n_features_in_", "feature_names_in_"
+
+
+def without(estimator: BaseEstimator, *names: str) -> Any:
+    """A shallow copy that lacks these attributes."""
+    twin = copy.copy(estimator)
+    for name in names:
+        vars(twin).pop(name, None)
+    return twin
+
+
+def _check_step(step_size: float | None, total_weight: float | None) -> None:
+    if step_size is not None:
+        check_scalar(step_size, "step_size", Real, max_val=1)
+        if not step_size > 0:
+            raise ValueError(f"step_size == {step_size}, must be > 0.")
+    if total_weight is not None and not 1e-100 < total_weight < 1e100:
+        raise ValueError(f"total_weight must be a positive number, not {total_weight}.")

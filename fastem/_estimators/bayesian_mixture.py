@@ -1,6 +1,6 @@
 """`BayesianGaussianMixture`."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,27 @@ from sklearn import mixture
 
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
-from fastem._estimators.blockwise import by_blocks
-from fastem._estimators.gaussian import CONSTRAINTS, KernelMixture, Plan
-from fastem._estimators.sklearn_private import refuse_with_own_steps
-from fastem._models.gaussian.bayesian import Posterior, VariationalModel
+from fastem._engine.protocol import Start
+from fastem._estimators.base import Attributes
+from fastem._estimators.density import RECORD_ATTRIBUTES
+from fastem._estimators.gaussian import GaussianEstimator
+from fastem._estimators.gaussian_mixture import conditional, marginal
+from fastem._estimators.sklearn_private import (
+    as_for_mixtures,
+    constrained,
+    constraints_of,
+    with_mixture_steps,
+)
+from fastem._models.gaussian.bayesian import Posterior, variational_bayes
 from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.conjugate import NormalInverseWishart
-from fastem._models.gaussian.floor import Regulariser
+from fastem._models.gaussian.predictive import predictive_mixture
 from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_prior
+from fastem._models.mixture import Mixture, MixtureParams
 from fastem._models.weights import Dirichlet, StickBreaking
-from fastem._starts.filling import OnAnyRows
-from fastem._starts.split import Split, Start
+from fastem._starts.gaussian import GaussianStart
 from fastem._typing import Array, DType, Seed
 
+# In the order of the fields of `ConjugatePrior`.
 _PRIOR_NAMES = (
     "mean_prior",
     "mean_precision_prior",
@@ -31,7 +39,12 @@ _PRIOR_NAMES = (
 )
 
 
-class BayesianGaussianMixture(KernelMixture, mixture.BayesianGaussianMixture):
+@with_mixture_steps
+@constrained(
+    **constraints_of(mixture.BayesianGaussianMixture)
+    | as_for_mixtures("reg_covar", "init_params", "refine")
+)
+class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture):
     """A mixture of Gaussians, fitted by variational Bayes. Surplus components switch off.
 
     A subclass of `sklearn.mixture.BayesianGaussianMixture` with all of its arguments, attributes
@@ -76,10 +89,13 @@ covariance_prior_
         As for `GaussianMixture`.
     """
 
-    _parameter_constraints = {
-        **mixture.BayesianGaussianMixture._parameter_constraints,
-        **CONSTRAINTS,
-    }
+    _parameter_attributes = "means_", "weights_", "precisions_cholesky_"
+    _other_attributes = (
+        *("covariances_", "precisions_", *RECORD_ATTRIBUTES),
+        *("weight_concentration_", "mean_precision_", "degrees_of_freedom_"),
+        *(f"{name}_" for name in _PRIOR_NAMES),
+    )
+    _has_criteria = False  # the bound itself compares models
 
     def __init__(
         self,
@@ -124,93 +140,84 @@ covariance_prior_
         )
         self.refine = refine
 
-    @by_blocks
     def score_samples(self, X: Any, *, predictive: bool = False) -> Array:
         """The log density of each row under the mixture that `sample` draws from.
 
         With `predictive`, it is averaged over the posterior instead: a mixture of Student-t's.
         """
-        if not predictive:
-            return super().score_samples(X)
-        refuse_with_own_steps(self, predictive=True)
-        table, _ = self._scoring_input(X)
-        posterior = self._posterior()
-        terms = posterior.belief.predictive(posterior.factors)
-        return self._density().student_log_density(table, *terms)
+        return self._by_chunk(_predictive, X) if predictive else super().score_samples(X)
 
-    def _plan(self, rows: Dataset) -> Plan:
-        prior, start = self._checked_prior(rows), self._start(rows)
+    marginal = marginal
+    conditional = conditional
 
-        def build_model(rows: Dataset, regulariser: Regulariser) -> VariationalModel:
-            return VariationalModel(*prior.complete(rows, regulariser), start)
+    @property
+    def _is_process(self) -> bool:
+        return self.weight_concentration_prior_type == "dirichlet_process"
 
-        is_random = isinstance(self.init_params, str)
-        return Plan(build_model, is_random, bound_unit=rows.total_weight)
+    def _check(self, data: Dataset) -> None:
+        super()._check(data)
+        self._prior(data)
 
-    def _start(self, rows: Dataset) -> Start | Posterior:
-        if not self._is_warm():
-            self._check_row_count(rows)
-            split = Split(
-                int(self.n_components), self._split_method(rows), search=bool(self.refine)
-            )
-            return OnAnyRows(split)
-        self._check_warm_size(rows)
-        return self._posterior()
+    def _mixture(self, data: Dataset, covariance: Callable[[], Array]) -> Mixture[Gaussians]:
+        return variational_bayes(data, self._prior(data), covariance, self.reg_covar)
 
-    def _checked_prior(self, rows: Dataset) -> PartialPrior:
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        split = self._split(data)
+        return self._restarts(GaussianStart(split), split)
+
+    def _bound_unit(self, total_weight: float) -> float:
+        return total_weight
+
+    def _prior(self, data: Dataset) -> PartialPrior:
         if self.mean_prior is not None:
-            check_parameter(self.mean_prior, "mean_prior", (rows.n_features,))
+            check_parameter(self.mean_prior, "mean_prior", (data.n_features,))
         if self.covariance_prior is not None:
-            single = self._shape.one_component(rows.n_features)
+            single = self._layout.one_component(data.n_features)
             check_parameter(self.covariance_prior, "covariance_prior", single)
         stated = ConjugatePrior(
             self.mean_prior,
             self.mean_precision_prior or 1,
-            self.degrees_of_freedom_prior or rows.n_features,
+            self.degrees_of_freedom_prior or data.n_features,
             self.covariance_prior,
             self.weight_concentration_prior or 1 / self.n_components,
         )
-        prior = check_prior(stated, self._shape, self._size(rows), 1, _PRIOR_NAMES)
-        if self.weight_concentration_prior_type == "dirichlet_distribution":
-            return prior
-        concentration = prior.weights.concentration
-        sticks = StickBreaking(np.stack([np.ones_like(concentration), concentration], axis=1))
-        return replace(prior, weights=sticks)
+        prior = check_prior(stated, self._layout, self._size(data), 1, _PRIOR_NAMES)
+        return prior.breaking_sticks() if self._is_process else prior
 
-    def _keep_fit(self, model: VariationalModel, params: Posterior, dtype: DType) -> None:
-        self._keep(params.plug_in(), dtype)
-        belief, prior, is_tied = params.belief, model.prior, self.covariance_type == "tied"
-        concentration = belief.weights.concentration
-        is_process = isinstance(belief.weights, StickBreaking)
-        self.weight_concentration_ = tuple(concentration.T.copy()) if is_process else concentration
-        self.mean_precision_ = belief.mean_precision
-        self.degrees_of_freedom_ = belief.dof[0] if is_tied else belief.dof
-        self.weight_concentration_prior_ = float(prior.weights.concentration.flat[-1])
-        self.mean_precision_prior_ = float(prior.mean_precision[0])
-        self.degrees_of_freedom_prior_ = float(prior.dof[0])
-        self.mean_prior_ = prior.means[0].astype(self.means_.dtype)
-        self.covariance_prior_ = (prior.scale if is_tied else prior.scale[0]).astype(
-            self.means_.dtype
-        )
+    def _export(self, model: Any, params: Any, dtype: DType) -> Attributes:
+        found, is_tied = super()._export(model, params, dtype), self.covariance_type == "tied"
+        posterior, prior = params.components.distribution, model.family.prior
+        concentration, dtype = params.proportions.concentration, found["means_"].dtype
+        if self._is_process:
+            concentration = tuple(concentration.T.copy())
+        return found | {
+            "weight_concentration_": concentration,
+            "mean_precision_": posterior.mean_precision,
+            "degrees_of_freedom_": posterior.dof[0] if is_tied else posterior.dof,
+            "weight_concentration_prior_": float(model.weights.prior.concentration.flat[-1]),
+            "mean_precision_prior_": float(prior.mean_precision[0]),
+            "degrees_of_freedom_prior_": float(prior.dof[0]),
+            "mean_prior_": prior.means[0].astype(dtype),
+            "covariance_prior_": (prior.scale if is_tied else prior.scale[0]).astype(dtype),
+        }
 
-    def _posterior(self) -> Posterior:
-        """From the public attributes, checked because users may have assigned them."""
-        shape, (weights, means, factors) = self._shape, self._factored_attributes()
-        is_process = self.weight_concentration_prior_type == "dirichlet_process"
-        pair = (2,) if is_process else ()
+    def _params(self) -> MixtureParams[Posterior]:
+        expected = self._as_gaussians()
+        size, n_covariances = expected.weights.shape, self._layout.pool(expected.weights).shape
+        pair = (2,) if self._is_process else ()
         concentration = check_parameter(
-            self.weight_concentration_, "weight_concentration_", (*pair, len(means))
+            self.weight_concentration_, "weight_concentration_", (*pair, *size)
         )
-        mean_precision = check_parameter(self.mean_precision_, "mean_precision_", weights.shape)
+        mean_precision = check_parameter(self.mean_precision_, "mean_precision_", size)
         dof = check_parameter(
-            np.ravel(self.degrees_of_freedom_), "degrees_of_freedom_", shape.pool(weights).shape
+            np.ravel(self.degrees_of_freedom_), "degrees_of_freedom_", n_covariances
         )
-        proportions = (StickBreaking if is_process else Dirichlet)(concentration.T)
-        scale = self._attributes("covariances_")[2] * shape.support(dof)
-        return Posterior(
-            NormalInverseWishart(shape, proportions, mean_precision, means, dof, scale), factors
+        proportions = (StickBreaking if self._is_process else Dirichlet)(concentration.T)
+        return MixtureParams(
+            proportions, Posterior.around(expected.components, mean_precision, dof)
         )
 
-    def _classifier(self) -> Gaussians:
-        posterior = self._posterior()
-        return posterior.belief.expected_gaussians(posterior.factors)
+
+def _predictive(model: BayesianGaussianMixture, X: Any) -> Array:
+    table = model._checked_table(X)[0]
+    return predictive_mixture(model._params()).infer(table, "evidence")

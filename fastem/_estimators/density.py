@@ -1,57 +1,160 @@
-"""Methods that follow from `score_samples`, and the bookkeeping of any fitted density."""
+"""What every estimator of a density has: scores, labels, samples, criteria and imputation."""
 
-import warnings
+import functools
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
 
 from fastem._data.dataset import Dataset
+from fastem._data.frames import with_values
+from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_labels
-from fastem._engine.loop import Result
-from fastem._estimators.blockwise import weighted_total
+from fastem._data.views import float_type
+from fastem._engine.driver import Fit
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Start
+from fastem._engine.stepwise import Update
+from fastem._errors import warn
+from fastem._estimators.base import Attributes, Estimator
+from fastem._estimators.inputs import check_same_size
 from fastem._formulas import aic, bic
-from fastem._typing import Array, Seed
+from fastem._starts.split import Split
+from fastem._typing import FLOAT64, Array, DType, Seed
+
+RECORD_ATTRIBUTES = "converged_", "n_iter_", "lower_bound_", "lower_bounds_"
+
+_if_labelled = available_if(lambda self: self._has_components)
+_if_likelihood = available_if(lambda self: self._has_criteria)
 
 
-def _log_density(estimator: Any, X: Any) -> Array:
-    return estimator.score_samples(X)
+class DensityEstimator(Estimator):
+    """Its `_params` can `infer` and `draw`, as `MixtureParams` can."""
 
-
-class DensityMethods:
-    # From the estimator.
+    # Arguments that every subclass has; and those that it has if it starts from a `_split`.
+    tol: float
     max_iter: int
-    random_state: Seed
-    score_samples: Any
+    warm_start: bool
+    verbose: int
+    n_components: Any
+    init_params: str | ArrayLike
+    n_init: int
+    refine: str | bool
+
+    _other_attributes: ClassVar[tuple[str, ...]] = RECORD_ATTRIBUTES
+    _has_components: ClassVar[bool] = True
+    _has_criteria: ClassVar[bool] = True
+
+    def score_samples(self, X: Any) -> Array:
+        """The log density of each row."""
+        return self._infer(X, "evidence")
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """The weighted mean log density."""
-        log_likelihood, total_weight = weighted_total(self, _log_density, X, sample_weight)
+        log_likelihood, total_weight = self._log_likelihood(X, sample_weight)
         return log_likelihood / total_weight
 
-    def _record(self, result: Result[Any], bound_unit: float = 1.0) -> None:
-        self.converged_, self.n_iter_ = result.converged, len(result.bounds)
-        self.lower_bound_ = result.bound * bound_unit
-        self.lower_bounds_ = [bound * bound_unit for bound in result.bounds]
-        if result.stop_reason == "max_iter" and self.max_iter > 0:
-            warnings.warn(
-                "Best performing initialization did not converge. Try different init parameters, "
-                "or increase max_iter, tol, or check for degenerate data.",
-                ConvergenceWarning,
-                stacklevel=4,
-            )
+    @_if_labelled
+    def predict(self, X: Any) -> Array:
+        """The most probable component for each row."""
+        return self._infer(X, "labels")
 
-    def _record_step(self, bound: float, is_first: bool) -> None:
-        """For `partial_fit`."""
-        history = [] if is_first else getattr(self, "lower_bounds_", [])
-        history.append(bound)
-        self.converged_, self.n_iter_ = False, len(history)
-        self.lower_bound_, self.lower_bounds_ = bound, history
+    @_if_labelled
+    def predict_proba(self, X: Any) -> Array:
+        """Each component's posterior probability for each row."""
+        return self._infer(X, "responsibilities")
 
-    def _sampler(self, n_samples: int, random_state: Seed) -> np.random.Generator:
+    @_if_labelled
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
+        """`fit`, then `predict` on the same rows."""
+        return self.fit(X, y, sample_weight).predict(X)
+
+    def sample(self, n_samples: int = 1, random_state: Seed = None) -> Any:
+        """Rows in random order, and their components. The seed defaults to the estimator's."""
+        self._check_is_fitted()
+        rng = self._generator(n_samples, random_state)
+        return self._draw(int(n_samples), rng)
+
+    @_if_likelihood
+    def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
+        """The Bayesian information criterion; lower is better. Weights count as rows."""
+        log_likelihood, total_weight = self._log_likelihood(X, sample_weight)
+        return bic(log_likelihood, self._n_parameters(), total_weight)
+
+    @_if_likelihood
+    def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
+        """Akaike's information criterion; lower is better. Weights count as rows."""
+        return aic(self._log_likelihood(X, sample_weight)[0], self._n_parameters())
+
+    @available_if(lambda self: self._takes_missing)
+    def impute(
+        self, X: Any, *, return_std: bool = False, draw: bool = False, random_state: Seed = None
+    ) -> Any:
+        """A copy of X with each missing value at its mean given the rest of its row.
+
+        Parameters
+        ----------
+        X : array or data frame
+            A frame comes back as the same kind of frame, in which only the columns that had missing
+            values change dtype.
+        return_std : bool, default=False
+            Also return the conditional standard deviations, like X and 0 where it has a value.
+        draw : bool, default=False
+            Fill each row with a joint draw from its conditional distribution instead.
+        random_state : int or RandomState, optional
+            The seed of the draws. By default the estimator's.
+        """
+        table, density = self._checked_table(X)[0], self._density()
+        filled = np.array(table, order="C")
+        deviations = np.zeros(table.shape, float_type(table)) if return_std else None
+        if draw and return_std:
+            density.impute(filled.copy(), deviations, None)
+        rng = self._generator(1, random_state) if draw else None
+        density.impute(filled, None if draw else deviations, rng)
+        # This is lazy, since only a frame needs to know.
+        changed = (j for j, column in enumerate(table.T) if np.isnan(column).any())
+        found = with_values(X, filled, changed)
+        if deviations is None:
+            return found
+        return found, with_values(X, deviations, range(table.shape[1]))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type = "density_estimator"
+        return tags
+
+    # Scoring
+
+    def _density(self) -> Any:
+        """The parameters that give the density, if not the same as give the labels."""
+        return self._params()
+
+    def _precision(self, table: Array) -> DType:
+        """In which to score these rows."""
+        return FLOAT64
+
+    def _infer(self, X: Any, wanted: str) -> Array:
+        return self._by_chunk(functools.partial(_infer_rows, wanted=wanted), X)
+
+    def _infer_table(self, table: Array, wanted: str) -> Array:
+        params = self._density() if wanted == "evidence" else self._params()
+        return params.infer(table, wanted, self._precision(table))
+
+    def _log_likelihood(self, X: Any, sample_weight: ArrayLike | None) -> tuple[float, float]:
+        return self._weighted_total(lambda twin, rows: twin.score_samples(rows), X, sample_weight)
+
+    def _n_parameters(self) -> int:
+        return self._params().n_parameters
+
+    def _draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        return self._density().draw(n_rows, rng)
+
+    def _generator(self, n_samples: int, random_state: Seed) -> np.random.Generator:
         if not isinstance(n_samples, Integral) or n_samples < 1:
             raise ValueError(
                 f"Invalid value for 'n_samples': {n_samples}. "
@@ -60,43 +163,65 @@ class DensityMethods:
         seed = check_random_state(self.random_state if random_state is None else random_state)
         return np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
 
+    # Fitting
 
-class MixtureMethods(DensityMethods):
-    # From the estimator.
-    n_components: int
-    init_params: str | ArrayLike
-    fit: Any
-    predict: Any
+    def _is_warm(self) -> bool:
+        return self.warm_start and all(hasattr(self, name) for name in self._parameter_attributes)
 
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
-        """`fit`, then `predict` on the same rows."""
-        return self.fit(X, y, sample_weight).predict(X)
+    def _resume(self, data: Dataset) -> Any:
+        params, n_features = self._params(), data.n_features
+        current = len(params.weights), params.n_features or n_features
+        check_same_size("n_components, n_features", current, (int(self.n_components), n_features))
+        return params
 
-    def _check_row_count(self, rows: Dataset) -> None:
-        if rows.n_weighted < self.n_components:
+    def _loop(self, data: Dataset) -> Loop:
+        return Loop(self.max_iter, self.tol, progress_interval=bool(self.verbose))
+
+    def _check_row_count(self, data: Dataset) -> None:
+        if data.n_weighted < self.n_components:
             raise ValueError(
                 f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
-                f"n_samples = {rows.describe_count()}"
+                f"n_samples = {data.describe_count()}"
             )
 
-    def _split_method(self, rows: Dataset) -> str | Array:
-        if isinstance(self.init_params, str):
-            return self.init_params
-        weights = getattr(rows, "relative_weights", None)  # a stream's are not to hand
-        return check_labels(self.init_params, self.n_components, rows.n_rows, weights)
+    def _split(self, data: Dataset, means: Array | None = None) -> Split:
+        """The split of the rows that `n_components`, `init_params` and `refine` ask for."""
+        self._check_row_count(data)
+        size, method = int(self.n_components), self.init_params
+        if not isinstance(method, str):
+            weights = data.relative_weights if isinstance(data, InMemory) else None
+            method = check_labels(method, size, data.n_rows, weights)
+        return Split(size, method, means, bool(self.refine))
+
+    def _restarts(self, start: Start, split: Split) -> Sequence[Start]:
+        """`n_init` times, unless every run would be the same."""
+        return [start] * (int(self.n_init) if not split.has_labels and split.means is None else 1)
+
+    def _bound_unit(self, total_weight: float) -> float:
+        """The weight for which `tol` and `lower_bound_` are stated."""
+        return 1.0
+
+    def _record(self, fit: Fit[Any]) -> Attributes:
+        result, unit = fit.result, self._bound_unit(fit.data.total_weight)
+        bounds = [bound * unit for bound in result.bounds]
+        values = result.converged, len(bounds), result.bound * unit, bounds
+        return dict(zip(RECORD_ATTRIBUTES, values, strict=True))
+
+    def _record_step(
+        self, update: Update, batch: Dataset, total: float, is_first: bool
+    ) -> Attributes:
+        bounds = [] if is_first else getattr(self, "lower_bounds_", [])
+        bounds.append(update.bound * self._bound_unit(total))
+        return dict(zip(RECORD_ATTRIBUTES, (False, len(bounds), bounds[-1], bounds), strict=True))
+
+    def _warn_of_fit(self, fit: Fit[Any]) -> None:
+        if fit.result.stop_reason == "max_iter" and self.max_iter > 0:
+            warn(
+                "Best performing initialization did not converge. Try different init parameters, "
+                "or increase max_iter, tol, or check for degenerate data.",
+                ConvergenceWarning,
+            )
 
 
-class InformationCriteria:
-    # From the estimator.
-    score_samples: Any
-    _n_parameters: Any
-
-    def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
-        """The Bayesian information criterion; lower is better. Weights count as rows."""
-        log_likelihood, total_weight = weighted_total(self, _log_density, X, sample_weight)
-        return bic(log_likelihood, self._n_parameters(), total_weight)
-
-    def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
-        """Akaike's information criterion; lower is better. Weights count as rows."""
-        log_likelihood, _ = weighted_total(self, _log_density, X, sample_weight)
-        return aic(log_likelihood, self._n_parameters())
+def _infer_rows(estimator: DensityEstimator, X: Any, wanted: str) -> Array:
+    return estimator._infer_table(estimator._checked_table(X)[0], wanted)

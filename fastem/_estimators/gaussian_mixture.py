@@ -1,32 +1,83 @@
-"""`GaussianMixture`."""
+"""`GaussianMixture`, which is also what any Gaussian density's marginals and conditionals are."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import mixture
-from sklearn.utils._param_validation import StrOptions
 
+from fastem import _formulas
 from fastem._data.dataset import Dataset
-from fastem._data.validation import check_mixing_weights, check_parameter
-from fastem._estimators.blockwise import weighted_total
-from fastem._estimators.density import InformationCriteria
-from fastem._estimators.gaussian import CONSTRAINTS, KernelMixture, Plan
-from fastem._models.gaussian.bayesian import MapModel, starting_mode
-from fastem._models.gaussian.components import LEAST_COUNT
-from fastem._models.gaussian.family import Mixture, MixtureModel
-from fastem._models.gaussian.floor import Regulariser
-from fastem._models.gaussian.layout import SHAPES, Layout
-from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_prior
-from fastem._starts.filling import OnAnyRows
-from fastem._starts.short_runs import Audition
-from fastem._starts.split import Split, Start
-from fastem._typing import FLOAT64, Array, DType, Seed
+from fastem._data.frames import in_order
+from fastem._data.validation import check_features, check_mixing_weights, check_parameter
+from fastem._engine.protocol import Start
+from fastem._estimators.density import RECORD_ATTRIBUTES
+from fastem._estimators.gaussian import GaussianEstimator
+from fastem._estimators.sklearn_private import (
+    as_for_mixtures,
+    check_arguments,
+    constrained,
+    constraints_of,
+    one_of,
+    with_mixture_steps,
+)
+from fastem._models.gaussian import components
+from fastem._models.gaussian.bayesian import posterior_mode
+from fastem._models.gaussian.components import GaussianParams, Gaussians, count_parameters
+from fastem._models.gaussian.family import maximum_likelihood
+from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_map_prior
+from fastem._models.mixture import Mixture, MixtureParams
+from fastem._starts.gaussian import GaussianStart
+from fastem._starts.short_runs import ShortRuns
+from fastem._starts.split import Split
+from fastem._typing import FLOAT64, Array, Seed
 
 
-class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixture):
+class _GaussianDensity(Protocol):
+    """An estimator whose density is a mixture of Gaussians. The next two are methods of each."""
+
+    def _check_is_fitted(self) -> None: ...
+
+    def _width(self) -> int: ...
+
+    def _as_gaussians(self, features: Array | None = None) -> GaussianParams: ...
+
+
+def marginal(self: _GaussianDensity, features: Any) -> "GaussianMixture":
+    """The mixture of these columns alone, given by number or name, and in this order."""
+    self._check_is_fitted()
+    names = getattr(self, "feature_names_in_", None)
+    chosen = check_features(features, self._width(), names)
+    return GaussianMixture._of(self._as_gaussians(chosen), None if names is None else names[chosen])
+
+
+def conditional(self: _GaussianDensity, features: Any, values: ArrayLike) -> "GaussianMixture":
+    """The mixture of the other columns, given that these have these values.
+
+    A pandas Series of values is matched to the features by name.
+    """
+    self._check_is_fitted()
+    names, row = getattr(self, "feature_names_in_", None), np.full(self._width(), np.nan)
+    given = check_features(features, len(row), names)
+    if len(given) == len(row):
+        raise ValueError("features names every column, which leaves none to describe.")
+    values = values if names is None else in_order(values, names[given])
+    row[given] = check_parameter(np.atleast_1d(values), "values", given.shape)
+    found = components.conditional(self._as_gaussians(), row)
+    return GaussianMixture._of(found, None if names is None else names[np.isnan(row)])
+
+
+@with_mixture_steps
+@constrained(
+    **constraints_of(mixture.GaussianMixture)
+    | as_for_mixtures("reg_covar", "init_params", "refine"),
+    prior=[None, *one_of("auto"), ConjugatePrior],
+    fixed=[str, Collection, None],
+)
+class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     """A mixture of Gaussians, fitted by maximum likelihood or, with a prior, by MAP-EM.
 
     A subclass of `sklearn.mixture.GaussianMixture` with all of its arguments, attributes and
@@ -91,14 +142,8 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         What `partial_fit` goes on from. Only it sets the last.
     """
 
-    _parameter_constraints = {
-        **mixture.GaussianMixture._parameter_constraints,
-        **CONSTRAINTS,
-        "prior": [None, StrOptions({"auto"}), ConjugatePrior],
-        "fixed": [str, Collection, None],
-    }
-
-    fixed: str | Collection[str] = ()  # so that what 0.1.0 saved still opens
+    _parameter_attributes = "means_", "weights_", "precisions_cholesky_"
+    _other_attributes = "covariances_", "precisions_", *RECORD_ATTRIBUTES
 
     def __init__(
         self,
@@ -153,54 +198,71 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
         if np.ndim(means) != 2 or np.size(means) == 0:
             raise ValueError(f"means must be (n_components, n_features), not {np.shape(means)}.")
         n_components, n_features = np.shape(means)
-        cls(n_components, covariance_type=covariance_type)._validate_params()
-        shape = SHAPES[covariance_type]
+        check_arguments(cls(n_components, covariance_type=covariance_type))
+        layout = LAYOUTS[covariance_type]
         weights = check_mixing_weights(weights, n_components)
         means = check_parameter(means, "means", (n_components, n_features))
-        covariances = _check_spreads(covariances, "covariance", shape, n_components, n_features)
-        return cls._of(Mixture.of(shape, weights, means, covariances))
+        covariances = _check_spreads(covariances, "covariance", layout, n_components, n_features)
+        return cls._of(MixtureParams(weights, Gaussians.of(layout, means, covariances)))
 
     def icl(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The integrated completed likelihood: `bic`, less twice the labels' log probability.
 
         Lower is better. It favours components that are well apart.
         """
-        return self.bic(X, sample_weight) + 2 * weighted_total(self, _surprise, X, sample_weight)[0]
+        surprise = self._weighted_total(_surprise, X, sample_weight)[0]
+        return _formulas.icl(self.bic(X, sample_weight), surprise)
+
+    marginal = marginal
+    conditional = conditional
 
     @classmethod
-    def _of(cls, params: Mixture) -> Self:
-        model = cls(len(params.weights), covariance_type=params.shape.name)
-        model._keep(params, FLOAT64)
-        model.n_features_in_ = params.means.shape[1]
-        return model
+    def _of(cls, params: GaussianParams, names: Array | None = None) -> Self:
+        model = cls(len(params.weights), covariance_type=params.components.layout.name)
+        attributes = model._export(None, params, FLOAT64) | {"n_features_in_": params.n_features}
+        return model._adopt(attributes | ({} if names is None else {"feature_names_in_": names}))
 
-    def _plan(self, rows: Dataset) -> Plan:
-        prior, given = self._checked_prior(rows), self._given_start(rows)
-        method = "kmeans" if self._is_warm() else self._split_method(rows)
+    def _min_rows(self) -> int:
+        return 2 if self.prior is None else 1
+
+    def _check(self, data: Dataset) -> None:
+        super()._check(data)
+        self._fixed()
+        self._prior(data)
+
+    def _mixture(self, data: Dataset, covariance: Callable[[], Array]) -> Mixture[Gaussians]:
+        if (prior := self._prior(data)) is None:
+            return maximum_likelihood(data, self._layout, self.reg_covar, self._fixed())
+        return posterior_mode(data, prior, covariance, self.reg_covar, self._fixed())
+
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        prior, (weights, means, factors) = self._prior(data), self._given_values(data)
         # A prior for each component fixes which is which, so the start must agree with it.
-        has_own_means = prior is not None and prior.means is not None and prior.means.ndim == 2
-        from_prior = has_own_means and isinstance(method, str)
-        if not (from_prior or self._is_warm()):
-            self._check_row_count(rows)
-        is_random = isinstance(method, str) and "means" not in given and not from_prior
-        start: Start = Split(int(self.n_components), method, given.get("means"))
-        if is_random and self.n_components > 1 and self.refine and self.max_iter > 0:
-            start = Audition(int(self.n_components), str(method))
-        start, fixed = OnAnyRows(start), self._fixed()
+        if prior is not None and prior.has_own_means and isinstance(self.init_params, str):
+            return [GaussianStart(None, weights, means, factors)]
+        split = self._split(data, means)
+        method: Split | ShortRuns = replace(split, refine=False)
+        if split.is_random and split.n_components > 1 and self.refine and self.max_iter > 0:
+            method = ShortRuns(split.n_components, str(split.method))
+        return self._restarts(GaussianStart(method, weights, means, factors), split)
 
-        def build_model(rows: Dataset, regulariser: Regulariser) -> MixtureModel:
-            least_count = LEAST_COUNT * rows.weight_unit
-            if prior is None:
-                return MixtureModel(
-                    self._shape, regulariser, least_count, start, **given, fixed=fixed
-                )
-            belief, regulariser = prior.complete(rows, regulariser)
-            values = starting_mode(belief) | given if from_prior else given
-            return MapModel(
-                self._shape, regulariser, least_count, start, **values, prior=belief, fixed=fixed
-            )
+    def _given_values(self, data: Dataset) -> tuple[Array | None, Array | None, Array | None]:
+        """The starting weights, means and precisions' factors that the arguments give."""
+        size, weights, means, factors = self._size(data), None, None, None
+        if self.weights_init is not None:
+            weights = check_mixing_weights(self.weights_init, size[0])
+        if self.means_init is not None:
+            means = check_parameter(self.means_init, "means", size)
+        if self.precisions_init is not None:
+            precisions = _check_spreads(self.precisions_init, "precision", self._layout, *size)
+            factors = self._layout.factor_precisions(precisions)
+        return weights, means, factors
 
-        return Plan(build_model, is_random)
+    def _prior(self, data: Dataset) -> PartialPrior | None:
+        if self.prior is None:
+            return None
+        stated = ConjugatePrior() if isinstance(self.prior, str) else self.prior
+        return check_map_prior(stated, self._layout, self._size(data))
 
     def _fixed(self) -> frozenset[str]:
         given = () if self.fixed is None else self.fixed
@@ -211,63 +273,23 @@ class GaussianMixture(KernelMixture, InformationCriteria, mixture.GaussianMixtur
             )
         return names
 
-    def _checked_prior(self, rows: Dataset) -> PartialPrior | None:
-        if self.prior is None:
-            return None
-        stated = ConjugatePrior() if isinstance(self.prior, str) else self.prior
-        usual: dict[str, Any] = {
-            "mean_precision": 0.01,
-            "degrees_of_freedom": rows.n_features + 2,
-            "weight_concentration": 1,
-        }
-        stated = replace(
-            stated, **{name: usual[name] for name in usual if getattr(stated, name) is None}
-        )
-        scale_share = float(self.n_components) ** (-2 / rows.n_features)
-        prior = check_prior(stated, self._shape, self._size(rows), scale_share)
-        if prior.weights.concentration.min() < 1:
-            raise ValueError("prior.weight_concentration must be at least 1, or there is no mode.")
-        return prior
-
-    def _given_start(self, rows: Dataset) -> dict[str, Array]:
-        """The checked starting values, which are the current attributes for a warm start."""
-        if self._is_warm():
-            self._check_warm_size(rows)
-            return dict(
-                zip(("weights", "means", "factors"), self._factored_attributes(), strict=True)
-            )
-        given, size = {}, self._size(rows)
-        if self.weights_init is not None:
-            given["weights"] = check_mixing_weights(self.weights_init, size[0])
-        if self.means_init is not None:
-            given["means"] = check_parameter(self.means_init, "means", size)
-        if self.precisions_init is not None:
-            precisions = _check_spreads(self.precisions_init, "precision", self._shape, *size)
-            given["factors"] = self._shape.factor_precisions(precisions)
-        return given
-
-    def _keep_fit(self, model: MixtureModel, params: Mixture, dtype: DType) -> None:
-        self._keep(params, dtype)
+    def _params(self) -> GaussianParams:
+        return self._density()
 
     def _n_parameters(self) -> int:
         n_components, n_features = np.shape(self.means_)
-        sizes = {
-            "weights": n_components - 1,
-            "means": n_components * n_features,
-            "covariances": self._shape.n_parameters(n_components, n_features),
-        }
-        return sum(sizes[name] for name in sizes.keys() - self._fixed())
+        return count_parameters(self._layout, n_components, n_features, self._fixed())
 
 
 def _surprise(model: GaussianMixture, X: Any) -> Array:
-    return model._classifier().surprise(*model._scoring_input(X))
+    table = model._checked_table(X)[0]
+    return model._params().surprise(table, model._precision(table))
 
 
 def _check_spreads(
-    value: ArrayLike, name: str, shape: Layout, n_components: int, n_features: int
+    value: ArrayLike, name: str, layout: Layout, n_components: int, n_features: int
 ) -> Array:
-    array = check_parameter(
-        value, f"{shape.name} {name}", shape.dimensions(n_components, n_features)
-    )
-    shape.check(array, name)
+    dimensions = layout.dimensions(n_components, n_features)
+    array = check_parameter(value, f"{layout.name} {name}", dimensions)
+    layout.check(array, name)
     return array

@@ -1,42 +1,42 @@
 """`KMeans`."""
 
-import copy
 import functools
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import issparse
-from sklearn import cluster
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
+from sklearn.cluster import KMeans as Parent
+from sklearn.exceptions import ConvergenceWarning
 
-from fastem._data.in_memory import Rows
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_sample_weight
-from fastem._engine.loop import Loop, Step
-from fastem._estimators.base import (
-    REFINE_CONSTRAINT,
-    fitting_rows,
+from fastem._engine.driver import Fit
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Start
+from fastem._engine.stepwise import Update
+from fastem._errors import warn
+from fastem._estimators.base import Attributes, Callback
+from fastem._estimators.centres import CentreEstimator, measure_rows
+from fastem._estimators.sklearn_private import (
+    as_for_mixtures,
+    constrained,
+    constraints_of,
+    fit_kmeans,
+    print_kmeans_step,
+    warn_of_algorithm,
+    with_kmeans_steps,
 )
-from fastem._estimators.blockwise import weighted_total
-from fastem._estimators.centres import (
-    finish_step,
-    measure,
-    prepare,
-    start_step,
-    warn_if_unoccupied,
-)
-from fastem._estimators.sklearn_private import own_steps, refuse_with_own_steps
-from fastem._estimators.stepwise import Instalment, forget_rows, remember_rows
-from fastem._models.kmeans import all_labels, labels_or_centres_still, lloyd, neighbours
-from fastem._models.partition import Partition
-from fastem._typing import Array, Seed
+from fastem._models.kmeans import Clustering, KMeansModel, lloyd_loop
+from fastem._typing import Array, DType, Seed
 
 
-class KMeans(cluster.KMeans):
+@with_kmeans_steps
+@constrained(**constraints_of(Parent), **as_for_mixtures("refine"))
+class KMeans(CentreEstimator, Parent):
     """k-means clustering.
 
     A subclass of `sklearn.cluster.KMeans` with all of its arguments, attributes and methods. From
@@ -77,8 +77,7 @@ class KMeans(cluster.KMeans):
         Only after fitting a data frame.
     """
 
-    _parameter_constraints = {**cluster.KMeans._parameter_constraints, "refine": REFINE_CONSTRAINT}
-    _n_threads = 1  # the parent's sparse methods read it; its own fit sets it
+    _other_attributes = "labels_", "inertia_", "n_iter_"
 
     def __init__(
         self,
@@ -107,105 +106,86 @@ class KMeans(cluster.KMeans):
         )
         self.refine = refine
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
-        X = _dense_if_cheap(X)
-        if issparse(X) or own_steps(self):
-            weights = check_sample_weight(sample_weight, np.shape(X)[0])
-            twin = copy.copy(self)  # so that a fit that fails changes nothing
-            self.__dict__ = vars(super(KMeans, twin).fit(X, y, weights))
-            forget_rows(self)
-            return self
-        rows = fitting_rows(self, X, sample_weight, min_rows=1)
-        start, n_init = prepare(self, rows)
-        rows, rng = rows.in_safe_precision(), check_random_state(self.random_state)
-        if self.algorithm == "elkan" and start.n_clusters == 1:
-            message = "algorithm='elkan' doesn't make sense for a single cluster."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        has_converged = labels_or_centres_still(rows, self.tol)
-        report = functools.partial(_report, has_converged) if self.verbose else None
-        loop = Loop(self.max_iter, has_converged, callback=report)
-        runs = (lloyd(rows, start.centres(rows, rng), loop) for _ in range(n_init))
-        best = min(runs, key=lambda run: run.inertia)
-        labels = best.labels
-        if not isinstance(rows, Rows):
-            labels = all_labels(rows, best.centres)
-        elif rows.relative_weights is not None and rows.n_weighted < rows.n_rows:
-            weightless = rows.relative_weights == 0
-            found = neighbours(rows.subset(weightless, None), best.centres, "labels")
-            labels[weightless] = found.labels
-
-        remember_rows(self, rows)
-        self.cluster_centers_, self.labels_ = best.centres.astype(rows.dtype), labels
-        self.inertia_, self.n_iter_ = best.inertia, best.n_iter
-        self._n_features_out, self._n_init = start.n_clusters, n_init
-        warn_if_unoccupied(best.n_occupied, start.n_clusters)
-        return self
-
-    def partial_fit(
+    def fit(
         self,
         X: Any,
         y: Any = None,
         sample_weight: ArrayLike | None = None,
         *,
-        step_size: float | None = None,
+        callback: Callback = None,
     ) -> Self:
-        """Move the centres towards a batch's means. `labels_` and `inertia_` are then the batch's.
-
-        `step_size` is as for `GaussianMixture.partial_fit`.
-        """
-        refuse_with_own_steps(self, partial_fit=True)
-        batch = Instalment.of(
-            self, _dense_if_cheap(X), sample_weight, step_size, "cluster_centers_"
-        )
-        centres, rows = start_step(self, batch)
-        clusters = Partition(rows, len(centres), may_sort=False).assign(centres)
-        finish_step(self, batch, rows, centres, clusters)
-        return self
-
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
-        """`fit`, then `transform` on the same rows."""
-        return self.fit(X, y, sample_weight).transform(X)
+        """Cluster the rows. The arguments are as for `GaussianMixture.fit`."""
+        X = _dense_if_cheap(X)
+        if issparse(X):
+            return fit_kmeans(self, X, y, sample_weight, callback=callback)
+        return super().fit(X, y, sample_weight, callback=callback)
 
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
         X = _dense_if_cheap(X)
-        if issparse(X):
-            return super().predict(self._like_centres(X))
-        return measure(self, X, wanted="labels")
+        return Parent.predict(self, self._like_centres(X)) if issparse(X) else super().predict(X)
 
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
         X = _dense_if_cheap(X)
-        if issparse(X) or own_steps(self):
-            return super().transform(X)
-        return measure(self, X, wanted="distances")
+        if issparse(X):
+            return Parent.transform(self, X)
+        return self._by_chunk(functools.partial(measure_rows, wanted="distances"), X)
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of these rows."""
         X = _dense_if_cheap(X)
         if issparse(X):
             weights = check_sample_weight(sample_weight, X.shape[0])
-            return super().score(self._like_centres(X), y, weights)
-        errors = functools.partial(measure, wanted="errors")
-        return -weighted_total(self, errors, X, sample_weight)[0]
+            return Parent.score(self, self._like_centres(X), y, weights)
+        errors = functools.partial(measure_rows, wanted="errors")
+        return -self._weighted_total(errors, X, sample_weight)[0]
 
     def _like_centres(self, X: Any) -> Any:
-        check_is_fitted(self)
+        self._check_is_fitted()
         return X.astype(np.asarray(self.cluster_centers_).dtype, copy=False)
+
+    def _next_batch(self, X: Any, sample_weight: ArrayLike | None, is_first: bool) -> Any:
+        return super()._next_batch(_dense_if_cheap(X), sample_weight, is_first)
+
+    def _model(self, data: Dataset) -> KMeansModel:
+        return KMeansModel(int(self.n_clusters))
+
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        return self._centre_starts(data)
+
+    def _loop(self, data: Dataset) -> Loop:
+        warn_of_algorithm(self.algorithm, self.n_clusters)
+        loop = lloyd_loop(data, self.max_iter, self.tol)
+        report = functools.partial(print_kmeans_step, loop.is_done)
+        return replace(loop, callback=report if self.verbose else None)
+
+    def _export(self, model: Any, params: Array, dtype: DType) -> Attributes:
+        return {"cluster_centers_": params.astype(dtype)}
+
+    def _params(self) -> Array:
+        return self._centres()
+
+    def _record(self, fit: Fit[Array]) -> Attributes:
+        """This sets the centres again, since the last assignment may have refilled a cluster."""
+        found = fit.conclusion or Clustering.of(fit.data, fit.result.params)
+        centres = self._export(None, found.centres, fit.dtype)
+        return centres | self._clustered(found, len(fit.result.bounds))
+
+    def _record_step(
+        self, update: Update, batch: Dataset, total: float, is_first: bool
+    ) -> Attributes:
+        return self._clustered(Clustering.of(batch, update.params), self._count_steps(is_first))
+
+    def _warn_of_fit(self, fit: Fit[Array]) -> None:
+        if n_empty := fit.conclusion.n_empty:
+            warn(
+                f"Number of distinct clusters ({int(self.n_clusters) - n_empty}) found smaller "
+                f"than n_clusters ({self.n_clusters}). Possibly due to duplicate points in X.",
+                ConvergenceWarning,
+            )
 
 
 def _dense_if_cheap(X: Any) -> Any:
     """Dense rows are faster, unless nearly all of their cells are zero."""
     return X.toarray() if issparse(X) and math.prod(X.shape) <= 4 * X.nnz else X
-
-
-def _report(has_converged: Callable[[Step[Array]], bool], step: Step[Array]) -> None:
-    """In the words that programs look for in scikit-learn's output."""
-    if step.iteration == 1:
-        print("Initialization complete")
-    print(f"Iteration {step.iteration - 1}, inertia {-step.statistics.objective}.")
-    if has_converged(step):
-        shift = ((step.after - step.before) ** 2).sum()
-        reason = f"center shift {shift} within tolerance" if shift else "strict convergence"
-        print(f"Converged at iteration {step.iteration - 1}: {reason}.")

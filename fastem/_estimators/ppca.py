@@ -1,43 +1,36 @@
 """`PPCA` and `MixtureOfPPCA`: linear models whose sources are standard normal."""
 
-import contextlib
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastem._data.arrays import float_type
-from fastem._data.dataset import Dataset, Summary
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_mixing_weights
-from fastem._engine.loop import Result
-from fastem._estimators.base import table_and_gaps, table_for_model
-from fastem._estimators.blockwise import by_blocks
+from fastem._engine.driver import Fit, Plan
+from fastem._engine.protocol import Start
+from fastem._estimators.base import Attributes
 from fastem._estimators.linear import (
     CONSTRAINTS,
-    COUNT,
+    LINEAR_ATTRIBUTES,
     SPLIT_CONSTRAINTS,
-    LabelledLinear,
     LinearEstimator,
-    LinearStart,
 )
-from fastem._kernels.runtime.threads import fitting
-from fastem._models.linear.closed_form import factor_analysis, has_spread, ppca, spread_of
-from fastem._models.linear.params import Linear
+from fastem._estimators.sklearn_private import constrained, integers
+from fastem._models.linear.closed_form import fit_complete, has_spread
+from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import SharedSources
-from fastem._models.linear.tables import affine
-from fastem._starts.linear import GaussianStart, SubspacesStart
-from fastem._starts.split import Split
-from fastem._typing import FLOAT64, Array, Seed
-
-# Within these, a whole covariance scores rows sooner than the subspace does, and as accurately.
-_MOST_DENSE_FEATURES, _MOST_DENSE_SIGNAL = 8, 1e3
+from fastem._starts.linear import PrincipalStart, SubspacesStart
+from fastem._typing import Array, Seed
 
 
+@constrained(**CONSTRAINTS, n_components=[*integers(1), None])
 class PPCA(LinearEstimator):
     """Probabilistic PCA and factor analysis: x = mean + A s + noise, with s ~ N(0, I).
 
     Complete rows are read once. Isotropic noise then has a closed form, and diagonal noise is
-    found from the covariance alone. Rows with gaps, marked by NaN, take EM.
+    found from the covariance alone. Missing values, marked by NaN, take EM.
 
     Parameters
     ----------
@@ -68,8 +61,8 @@ class PPCA(LinearEstimator):
         As for `GaussianMixture`.
     """
 
-    _parameter_constraints = {**CONSTRAINTS, "n_components": [*COUNT, None]}
-    n_init = 1
+    _parameter_attributes = LINEAR_ATTRIBUTES
+    _has_components = False
 
     def __init__(
         self,
@@ -95,27 +88,11 @@ class PPCA(LinearEstimator):
         cls, mixing: ArrayLike, noise_variance: ArrayLike, mean: ArrayLike | None = None
     ) -> Self:
         """A model that can score and sample without a fit. Shapes are those of the attributes."""
-        return cls()._adopt(mixing, noise_variance, mean)
+        return cls()._with_parameters(mixing, noise_variance, mean)
 
-    @by_blocks
     def transform(self, X: Any) -> Array:
         """The sources' posterior mean for each row, E[s | x]."""
-        params = self._params()
-        table, has_missing = table_and_gaps(self, X, params.means.shape[1])
-        if has_missing:
-            return params.infer(table, "sources", float_type(table))
-        return affine(table, params.means[0], params.gain(), 0)
-
-    @by_blocks
-    def score_samples(self, X: Any) -> Array:
-        """The log density of each row."""
-        params = self._params()
-        n_features = params.means.shape[1]
-        table = table_for_model(self, X, n_features)
-        if n_features > _MOST_DENSE_FEATURES or params.signal().max() > _MOST_DENSE_SIGNAL:
-            return params.infer(table, "evidence", float_type(table))
-        whole = params.marginal(np.arange(n_features)).gaussians()
-        return whole.log_density(table, FLOAT64).astype(float_type(table), copy=False)
+        return self._by_chunk(_project, X)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Array:
         """Rows drawn from the model. The seed defaults to the estimator's."""
@@ -127,28 +104,37 @@ class PPCA(LinearEstimator):
     def _resize(self, n_sources: int, n_components: int) -> None:
         self.n_components = n_sources
 
-    def _start(self, rows: Dataset, n_sources: int) -> GaussianStart:
-        return GaussianStart(n_sources)
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        return [PrincipalStart(self._count_sources(data))]
 
-    def _run(self, rows: Dataset, start: Any, current: Linear | None, watch: Any) -> Result[Linear]:
-        if not has_spread(rows) or (self.noise == "diagonal" and current is not None):
-            return super()._run(rows, start, current, watch)
-        # BLAS's threads only slow the decomposition of a small matrix.
-        with fitting() if rows.n_features <= 256 else contextlib.nullcontext():
-            spread = spread_of(rows)
-            rows.summary = Summary(spread.mean, spread.variance, np.sqrt(spread.variance))
-            if self.noise == "isotropic":
-                return ppca(spread, start.n_sources)
-            return factor_analysis(spread, start.n_sources, self.max_iter, self.tol)
+    def _carry_out(
+        self, plan: Plan[LinearParams], data: Dataset, rng: np.random.RandomState
+    ) -> Fit[LinearParams]:
+        """Complete rows need no EM. A callback then sees only the finished model."""
+        is_diagonal = self.noise == "diagonal"
+        if not has_spread(data) or (is_diagonal and self._is_warm()):
+            return super()._carry_out(plan, data, rng)
+        limits = self.max_iter, self.tol
+        result, columns = fit_complete(data, self._count_sources(data), is_diagonal, *limits)
+        fit = Fit(None, data.with_statistics(columns), result)
+        if plan.callback:
+            plan.callback(plan.present(fit))
+        return fit
 
     def _sources(self, n_sources: int) -> SharedSources:
         return SharedSources.standard(np.ones(1), n_sources)
 
-    def _keep_sources(self, sources: SharedSources) -> None:
-        pass
+    def _export_sources(self, sources: SharedSources) -> Attributes:
+        return {}
 
 
-class MixtureOfPPCA(LabelledLinear):
+def _project(model: PPCA, X: Any) -> Array:
+    table, has_missing = model._checked_table(X)
+    return model._infer_table(table, "sources") if has_missing else model._params().project(table)
+
+
+@constrained(**SPLIT_CONSTRAINTS, n_sources=integers(1))
+class MixtureOfPPCA(LinearEstimator):
     """A mixture whose components each have a subspace: x = meanₖ + Aₖ s + noiseₖ, s ~ N(0, I).
 
     It is a Gaussian mixture with covariances AₖAₖᵀ + noiseₖ, at a cost linear in the features.
@@ -177,7 +163,9 @@ class MixtureOfPPCA(LabelledLinear):
         As for `GaussianMixture`.
     """
 
-    _parameter_constraints = {**SPLIT_CONSTRAINTS, "n_sources": COUNT}
+    weights_: Array
+
+    _parameter_attributes = *LINEAR_ATTRIBUTES, "weights_"
     _leading_axes = 1
 
     def __init__(
@@ -216,7 +204,7 @@ class MixtureOfPPCA(LabelledLinear):
         mean: ArrayLike | None = None,
     ) -> Self:
         """A model that can score and sample without a fit. Shapes are those of the attributes."""
-        return cls()._adopt(mixing, noise_variance, mean, weights=weights)
+        return cls()._with_parameters(mixing, noise_variance, mean, weights=weights)
 
     def inverse_transform(self, X: Any, labels: ArrayLike | None = None) -> Array:
         """The mean of x given the sources and, if there are `labels`, each row's component.
@@ -231,20 +219,16 @@ class MixtureOfPPCA(LabelledLinear):
             raise ValueError(
                 f"labels must be one integer a row, from 0 to {len(params.means) - 1}."
             )
-        rebuilt = params.means[labels.astype(np.intp)]
-        for k, mixing in enumerate(params.mixing):
-            rebuilt[labels == k] += sources[labels == k] @ mixing.T
-        return rebuilt.astype(float_type(sources), copy=False)
+        return params.rebuild(sources, labels.astype(np.intp))
 
-    def _start(self, rows: Dataset, n_sources: int) -> LinearStart:
-        self._check_row_count(rows)
-        split = Split(int(self.n_components), self._split_method(rows), search=bool(self.refine))
-        return SubspacesStart(n_sources, split)
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        split = self._split(data)
+        return self._restarts(SubspacesStart(self._count_sources(data), split), split)
 
     def _sources(self, n_sources: int) -> SharedSources:
         return SharedSources.standard(
             check_mixing_weights(self.weights_, len(self.mixing_)), n_sources
         )
 
-    def _keep_sources(self, sources: SharedSources) -> None:
-        self.weights_: Array = sources.weights[:, 0]
+    def _export_sources(self, sources: SharedSources) -> Attributes:
+        return {"weights_": sources.weights[:, 0]}

@@ -1,62 +1,67 @@
 """`MixtureSelector`."""
 
 import contextlib
+import copy
 import functools
-import math
-import warnings
 from collections.abc import Iterable
 from itertools import islice
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
-from fastem import _formulas
-from fastem._data.arrays import weighted_sum
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._data.missing import first_seen
-from fastem._estimators.base import fitting_rows, remember_columns
+from fastem._data.in_memory import InMemory
+from fastem._engine.driver import Interrupted
+from fastem._errors import warn
+from fastem._estimators.base import Attributes, Callback, Estimator
 from fastem._estimators.gaussian_mixture import GaussianMixture
-from fastem._estimators.stepwise import remember_rows
+from fastem._estimators.sklearn_private import (
+    as_for_mixtures,
+    between,
+    constrained,
+    integers,
+    one_of,
+)
 from fastem._kernels.runtime.threads import fitting
-from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.layout import SHAPES
-from fastem._starts.size_search import Candidate, Search
-from fastem._typing import FLOAT64, Array, Seed
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._selection import Candidate, SizeSearch, Standings, hold_out
+from fastem._typing import Array, Seed
 
 _MOST_CANDIDATES = 10_000
 _AS_MIXTURE = "tol", "reg_covar", "random_state"
 
 
-def _totals(gaussians: Gaussians, rows: Rows) -> Array:
-    methods = gaussians.log_density, gaussians.surprise
-    return np.array([weighted_sum(method(rows.X, FLOAT64), rows.weights) for method in methods])
-
-
 def _listed(given: Any) -> list[Any]:
-    return (
-        [given] if isinstance(given, Integral | str) else list(islice(given, _MOST_CANDIDATES + 1))
-    )
+    if isinstance(given, Integral | str):
+        return [given]
+    return list(islice(given, _MOST_CANDIDATES + 1))
 
 
 def _of_best(name: str) -> Any:
     @functools.wraps(getattr(GaussianMixture, name))
     def method(self: "MixtureSelector", *arguments: Any, **options: Any) -> Any:
-        check_is_fitted(self, "best_estimator_")
+        self._check_is_fitted()
         return getattr(self.best_estimator_, name)(*arguments, **options)
 
     return method
 
 
-class MixtureSelector(DensityMixin, BaseEstimator):
-    """Choose a Gaussian mixture's number of components and covariance shape.
+@constrained(
+    **as_for_mixtures(*_AS_MIXTURE),
+    n_components=[Integral, Iterable],
+    covariance_type=[Iterable],
+    criterion=one_of("bic", "icl", "aic", "heldout"),
+    validation_fraction=between(0, 1),
+    max_iter=integers(1),
+    verbose=["verbose", *one_of("auto")],
+)
+class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
+    """Choose a Gaussian mixture's number of components and covariance type.
 
     After `fit` it has the methods of the best `GaussianMixture`.
 
@@ -96,21 +101,16 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         As for `GaussianMixture`.
     """
 
-    _parameter_constraints = {
-        **{name: GaussianMixture._parameter_constraints[name] for name in _AS_MIXTURE},
-        "n_components": [Integral, Iterable],
-        "covariance_type": [Iterable],
-        "criterion": [StrOptions({"bic", "icl", "aic", "heldout"})],
-        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
-        "max_iter": [Interval(Integral, 1, None, closed="left")],
-        "verbose": ["verbose", StrOptions({"auto"})],
-    }
-    _takes_missing = True
+    best_estimator_: GaussianMixture
+
+    _parameter_attributes = ("best_estimator_",)
+    _other_attributes = "best_params_", "best_index_", "results_", "n_iter_"
+    _takes_missing = _always_float64 = True
 
     def __init__(
         self,
         n_components: int | Iterable[int] = tuple(range(1, 10)),
-        covariance_type: str | Iterable[str] = tuple(SHAPES),
+        covariance_type: str | Iterable[str] = tuple(LAYOUTS),
         criterion: str = "bic",
         *,
         validation_fraction: float = 0.25,
@@ -130,61 +130,52 @@ class MixtureSelector(DensityMixin, BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit every candidate. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows = fitting_rows(self, X, sample_weight, min_rows=2).widened()
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        callback: Callback = None,
+    ) -> Self:
+        """Fit every candidate. A row of weight w counts as w copies of the row; `y` is ignored.
+
+        After each candidate, once there is one to choose, `callback` gets a fitted copy of the
+        selector, and may return True to stop. Ctrl-C raises `fastem.em.Interrupted`, whose
+        `estimator` is such a copy.
+        """
+        data, columns = self._training_data(X, sample_weight, callback)
         rng = check_random_state(self.random_state)
-        if self.criterion != "heldout" and rows.total_weight < 1.5:
-            raise ValueError(
-                f"sample_weight adds up to {rows.total_weight:.3g}, and {self.criterion} counts "
-                "weights as rows. Scale it to add up to the number of rows that it stands for."
-            )
-        training, held_out = self._hold_out(rows, rng)
-        sizes, shapes = self._grid(training)
-        candidates, table = [], []
-        with fitting(), self._progress_bar(len(sizes) * len(shapes)) as bar:
-            for name in shapes:
-                for size, candidate in zip(
-                    sizes, self._search(training, name, rng).run(sizes), strict=True
-                ):
-                    candidates.append(candidate)
-                    table.append(self._describe(name, size, candidate, training, held_out))
+        training, held_out = data, None
+        if self.criterion == "heldout":
+            assert isinstance(data, InMemory)
+            training, held_out = hold_out(data, self.validation_fraction, rng)
+        (sizes, types), standings = self._grid(training), Standings(self.criterion, held_out)
+        searches = [self._search(training, name, rng) for name in types]
+
+        def present(index: int, best: Candidate) -> MixtureSelector:
+            return copy.copy(self)._adopt(self._chosen(standings, index, best, columns))
+
+        try:
+            with fitting(), self._progress_bar(len(sizes) * len(types)) as bar:
+                for _ in standings.fill(searches, sizes):
                     if bar is not None:
                         bar.update()
-        results = {column: np.array([row[column] for row in table]) for column in table[0]}
-        losses = -results["heldout"] if held_out is not None else results[self.criterion]
-        for index in np.argsort(losses, kind="stable"):
-            best = None if results["collapsed"][index] else candidates[index]
-            if best is not None and held_out is not None:
-                search = self._search(rows, results["covariance_type"][index], rng)
-                best = search.polish(best.result, self.tol)
-            if best is not None and not best.is_collapsed:
-                break
-        else:
-            raise ValueError(
-                "Every candidate collapsed onto repeated values or too few rows. Try fewer "
-                'components, or GaussianMixture(prior="auto").'
-            )
-
-        model = GaussianMixture._of(best.result.params)
-        model.set_params(**{name: getattr(self, name) for name in (*_AS_MIXTURE, "max_iter")})
-        remember_columns(self, rows)
-        remember_rows(model, rows)
-        self.best_estimator_, self.best_index_, self.results_ = model, int(index), results
-        self.best_params_ = {
-            name: getattr(model, name) for name in ("n_components", "covariance_type")
-        }
-        self.n_iter_ = len(best.result.bounds)
-        model._record(best.result)
-        if (
-            len(sizes) > 1
-            and model.n_components in (sizes[0], sizes[-1])
-            and model.n_components > 1
-        ):
-            warnings.warn(
-                f"The best n_components, {model.n_components}, is at the edge of those tried. A "
-                "wider range may hold a better one.",
-                stacklevel=2,
+                    if callback and (leader := standings.leader()) and callback(present(*leader)):
+                        break
+                index, best = self._winner(standings, data, rng)
+        except KeyboardInterrupt as interrupt:
+            if (leader := standings.leader()) is None:
+                raise KeyboardInterrupt from interrupt  # there is nothing to keep yet
+            make_estimator = functools.partial(present, *leader)
+            raise Interrupted(leader[1].fit.result, [], make_estimator) from interrupt
+        self._adopt(self._chosen(standings, index, best, columns))
+        self.best_estimator_._warn_of_fit(best.fit)
+        size = self.best_estimator_.n_components
+        if len(sizes) > 1 and size in (sizes[0], sizes[-1]) and size > 1:
+            warn(
+                f"The best n_components, {size}, is at the edge of those tried. A wider range may "
+                "hold a better one."
             )
         return self
 
@@ -195,91 +186,71 @@ class MixtureSelector(DensityMixin, BaseEstimator):
     predict, predict_proba = _of_best("predict"), _of_best("predict_proba")
     score, score_samples, sample = _of_best("score"), _of_best("score_samples"), _of_best("sample")
     bic, icl, aic = _of_best("bic"), _of_best("icl"), _of_best("aic")
-    impute = _of_best("impute")
-    marginal = _of_best("marginal")
+    impute, marginal = _of_best("impute"), _of_best("marginal")
     conditional = _of_best("conditional")
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
+    def _has_partial_fit(self) -> bool:
+        return False  # a choice of size needs whole fits
 
-    def _grid(self, rows: Dataset) -> tuple[list[int], list[str]]:
-        sizes, shapes = _listed(self.n_components), _listed(self.covariance_type)
+    def _min_rows(self) -> int:
+        return 2
+
+    def _check(self, data: Dataset) -> None:
+        if self.criterion == "heldout" and not isinstance(data, InMemory):
+            raise ValueError('criterion="heldout" needs X in memory. On this many rows, use "bic".')
+        if self.criterion != "heldout" and data.total_weight < 1.5:
+            raise ValueError(
+                f"sample_weight adds up to {data.total_weight:.3g}, and {self.criterion} counts "
+                "weights as rows. Scale it to add up to the number of rows that it stands for."
+            )
+
+    def _grid(self, data: Dataset) -> tuple[list[int], list[str]]:
+        sizes, types = _listed(self.n_components), _listed(self.covariance_type)
         if not 0 < len(sizes) <= _MOST_CANDIDATES or not all(
             isinstance(size, Integral) and int(size) > 0 for size in sizes
         ):
             raise ValueError(
                 f"n_components must be from 1 to {_MOST_CANDIDATES:,} positive integers."
             )
-        if not shapes or not set(shapes) <= set(SHAPES):
-            raise ValueError(f"covariance_type must be some of {list(SHAPES)}, not {shapes}.")
-        possible = sorted({int(size) for size in sizes if size <= rows.n_weighted})
+        if not types or not set(types) <= set(LAYOUTS):
+            raise ValueError(f"covariance_type must be some of {list(LAYOUTS)}, not {types}.")
+        possible = sorted({int(size) for size in sizes if size <= data.n_weighted})
         if not possible:
-            raise ValueError(f"n_samples={rows.describe_count()} is fewer than any n_components.")
-        for name in shapes:
-            SHAPES[name].check_size(possible[-1], rows.n_features)
-        return possible, [str(name) for name in dict.fromkeys(shapes)]
+            raise ValueError(f"n_samples={data.describe_count()} is fewer than any n_components.")
+        for name in types:
+            LAYOUTS[name].check_size(possible[-1], data.n_features)
+        return possible, [str(name) for name in dict.fromkeys(types)]
 
-    def _hold_out(self, rows: Dataset, rng: np.random.RandomState) -> tuple[Dataset, Rows | None]:
-        if self.criterion != "heldout":
-            return rows, None
-        if not isinstance(rows, Rows):
-            raise ValueError('criterion="heldout" needs X in memory. On this many rows, use "bic".')
-        weights, share = rows.weights, self.validation_fraction
-        order, held = rng.permutation(np.flatnonzero(weights)), np.zeros(len(weights))
-        counts = np.round(weights)
-        if np.allclose(weights, counts, rtol=1e-9, atol=0) and 1 < counts.max() < 2**53:
-            held += np.random.default_rng(rng.randint(2**31)).binomial(
-                counts.astype(np.int64), share
-            )
-            weights = counts
-        if not held.any():
-            chosen = order[: math.ceil(share * rows.n_weighted)]
-            held[chosen] = weights[chosen]
-        parts = weights - held, held
-        if np.isnan(first_seen(rows.X, parts[0])).any():
-            raise ValueError(
-                "Too few rows or observed values are left to fit. Lower validation_fraction."
-            )
-        training, held_out = (
-            type(rows)(rows.X[part > 0], part[part > 0], FLOAT64) for part in parts
+    def _search(self, data: Dataset, name: str, rng: np.random.RandomState) -> SizeSearch:
+        return SizeSearch(data, LAYOUTS[name], self.reg_covar, self.tol, int(self.max_iter), rng)
+
+    def _winner(
+        self, standings: Standings, data: Dataset, rng: np.random.RandomState
+    ) -> tuple[int, Candidate]:
+        """If rows were held out, the leader is fitted to all rows, and must not then collapse."""
+        for index, leader in standings.ranked():
+            if standings.held_out is None:
+                return index, leader
+            search = self._search(data, standings.table[index]["covariance_type"], rng)
+            if (best := search.polish(leader.fit.result)) and not best.is_collapsed:
+                return index, best
+        raise ValueError(
+            "Every candidate collapsed onto repeated values or too few rows. Try fewer "
+            'components, or GaussianMixture(prior="auto").'
         )
-        return training, held_out
 
-    def _search(self, rows: Dataset, name: str, rng: np.random.RandomState) -> Search:
-        return Search(rows, SHAPES[name], self.reg_covar, self.tol, int(self.max_iter), rng)
-
-    def _describe(
-        self,
-        name: str,
-        size: int,
-        candidate: Candidate | None,
-        rows: Dataset,
-        held_out: Rows | None,
-    ) -> dict[str, Any]:
-        n_weights_and_means = size - 1 + size * rows.n_features
-        n_parameters = n_weights_and_means + SHAPES[name].n_parameters(size, rows.n_features)
-        fit = surprise = heldout = math.nan
-        if candidate is not None:
-            gaussians = candidate.result.params.gaussians()
-            fit, surprise = rows.sum(functools.partial(_totals, gaussians))
-            if held_out is not None:
-                densities = gaussians.log_density(held_out.X, FLOAT64)
-                heldout = weighted_sum(densities, held_out.weights) / held_out.total_weight
-        bic = _formulas.bic(fit, n_parameters, rows.total_weight)
-        return {
-            "covariance_type": name,
-            "n_components": size,
-            "n_parameters": n_parameters,
-            "log_likelihood": fit,
-            "bic": bic,
-            "icl": bic + 2 * surprise,
-            "aic": _formulas.aic(fit, n_parameters),
-            **({} if held_out is None else {"heldout": heldout}),
-            "n_iter": len(candidate.result.bounds) if candidate else 0,
-            "converged": bool(candidate and candidate.result.converged),
-            "collapsed": not candidate or candidate.is_collapsed,
+    def _chosen(
+        self, standings: Standings, index: int, best: Candidate, columns: Attributes
+    ) -> Attributes:
+        row, shared = standings.table[index], (*_AS_MIXTURE, "max_iter")
+        chosen = {name: row[name] for name in ("n_components", "covariance_type")}
+        model = GaussianMixture(**chosen, **{name: getattr(self, name) for name in shared})
+        return columns | {
+            "best_estimator_": model._adopt(columns | model._describe(best.fit)),
+            "best_params_": chosen,
+            "best_index_": index,
+            "results_": {name: np.array([each[name] for each in standings.table]) for name in row},
+            "n_iter_": len(best.fit.result.bounds),
         }
 
     def _progress_bar(self, total: int) -> contextlib.AbstractContextManager[Any]:

@@ -1,88 +1,247 @@
-"""scikit-learn's private steps, which programs call and subclasses override."""
+"""Everything that depends on scikit-learn's private names or imitates its output.
+
+A new release of scikit-learn may change any of this, and should then need changes only here.
+"""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.cluster import KMeans
 from sklearn.mixture._base import BaseMixture
+from sklearn.utils import _safe_indexing
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.metadata_routing import MetadataRequest
 
-from fastem._data.validation import check_table
-from fastem._models.gaussian.layout import SHAPES
+from fastem._data.validation import check_sample_weight, check_table
+from fastem._engine.protocol import Step
+from fastem._errors import warn
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._typing import Array
+
+Class = TypeVar("Class", bound=type)
+
+take_rows = _safe_indexing
+
+# What arguments may be. Each constraint is a list, of which any one entry must hold.
 
 
-def own_steps(estimator: Any) -> list[str]:
-    """The private methods of scikit-learn's model that a user's subclass replaces.
+def one_of(*options: str) -> list[Any]:
+    return [StrOptions(set(options))]
 
-    A fused pass would skip them, so such a class is left to scikit-learn's loop.
-    """
-    if type(estimator).__module__ == "fastem":
+
+def integers(least: int, most: int | None = None) -> list[Any]:
+    return [Interval(Integral, least, most, closed="left" if most is None else "both")]
+
+
+def between(low: float, high: float | None) -> list[Any]:
+    return [Interval(Real, low, high, closed="neither")]
+
+
+def constraints_of(kind: Any, *names: str) -> dict[str, list[Any]]:
+    """A class's constraints on these arguments, or on all."""
+    known = kind._parameter_constraints
+    return {name: known[name] for name in names or known}
+
+
+def constrained(**constraints: list[Any]) -> Callable[[Class], Class]:
+    """Give an estimator's class the constraints that `check_arguments` applies."""
+
+    def decorate(kind: Any) -> Any:
+        kind._parameter_constraints = constraints
+        return kind
+
+    return decorate
+
+
+def check_arguments(estimator: BaseEstimator) -> None:
+    estimator._validate_params()
+
+
+MIXTURE = constraints_of(BaseMixture)
+MIXTURE |= {
+    "reg_covar": [*MIXTURE["reg_covar"], *one_of("auto")],
+    "init_params": [*MIXTURE["init_params"], "array-like"],
+    "refine": [*one_of("auto"), "boolean"],
+}
+
+
+def as_for_mixtures(*names: str) -> dict[str, list[Any]]:
+    return {name: MIXTURE[name] for name in names}
+
+
+# Subclasses that override scikit-learn's private steps
+
+
+def overridden_steps(kind: type) -> list[str]:
+    """The private methods of scikit-learn's model that a user's subclass replaces."""
+    packages = [(base.__module__.partition(".")[0], base) for base in kind.__mro__]
+    known = "sklearn", "fastem", "abc", "builtins"
+    users = {name for package, base in packages if package not in known for name in vars(base)}
+    if not users:
         return []
-    theirs, users = set(), set()
-    for base in type(estimator).__mro__:
-        package = base.__module__.partition(".")[0]
-        if package == "sklearn":
-            theirs |= {name for name, value in vars(base).items() if callable(value)}
-        elif package != "fastem":
-            users |= set(vars(base))
-    replaced = (theirs & users) - {*dir(BaseEstimator), "_n_parameters", "__call__"}
-    return sorted(name for name in replaced if name.startswith("_"))
+    theirs = {
+        name
+        for package, base in packages
+        for name, value in vars(base).items()
+        if package == "sklearn" and callable(value) and name.startswith("_")
+    }
+    return sorted((theirs & users) - {*dir(BaseEstimator), "_n_parameters", "__call__"})
 
 
-def refuse_with_own_steps(estimator: Any, **features: Any) -> None:
-    steps = own_steps(estimator)
+def yields_to_overrides(**fallbacks: Callable[..., Any]) -> Callable[[Class], Class]:
+    """A fused pass would skip a subclass's own steps, so such a class gets these methods."""
+
+    def guarded(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(ours)
+        def method(self: BaseEstimator, *arguments: Any, **options: Any) -> Any:
+            return (theirs if overridden_steps(type(self)) else ours)(self, *arguments, **options)
+
+        return method
+
+    def decorate(kind: Class) -> Class:
+        for name, theirs in fallbacks.items():
+            setattr(kind, name, guarded(getattr(kind, name), theirs))
+        return kind
+
+    return decorate
+
+
+def _refuse(estimator: BaseEstimator, **features: Any) -> None:
     for name, value in features.items():
-        if steps and value is not None:
+        if value is not None:
             raise TypeError(
-                f"{type(estimator).__name__} overrides {steps[0]}, so it runs on scikit-learn's "
-                f"loop, which has no {name}. Write a model for fastem.em.fit instead."
+                f"{type(estimator).__name__} overrides {overridden_steps(type(estimator))[0]}, so "
+                f"it runs on scikit-learn's loop, which has no {name}. Write a model for "
+                "fastem.em.fit instead."
             )
 
 
-def unless_overridden(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a mixture's scoring methods: a subclass with steps of its own gets scikit-learn's."""
-
-    @functools.wraps(method)
-    def wrapper(self: Any, X: Any, **options: Any) -> Any:
-        if own_steps(self):
-            return getattr(BaseMixture, method.__name__)(self, X, **options)
-        return method(self, X, **options)
-
-    return wrapper
+def _no_partial_fit(estimator: BaseEstimator, *arguments: Any, **options: Any) -> None:
+    _refuse(estimator, partial_fit=True)
 
 
-class InheritedSteps:
-    """Goes before one of scikit-learn's mixtures, whose steps need `reg_covar` to be a number."""
+@contextlib.contextmanager
+def _numeric_floor(mixture: BaseMixture, X: Any) -> Iterator[None]:
+    """scikit-learn's steps need `reg_covar` to be a number."""
+    given = mixture.reg_covar
+    if isinstance(given, str):
+        mixture.reg_covar = float(LAYOUTS["diag"].auto_floor(np.var(X, 0, float)).min())
+    try:
+        yield
+    finally:
+        mixture.reg_covar = given
 
-    # From the estimator.
-    reg_covar: float | str
-    init_params: Any
-    _validate_params: Any
 
-    def _initialize(self, X: Any, resp: Any, **options: Any) -> None:
-        with self._numeric_floor(X):
-            super()._initialize(X, resp, **options)  # type: ignore[misc]
+def _fit_mixture(
+    mixture: BaseMixture, X: Any, y: Any = None, sample_weight: Any = None, *, callback: Any = None
+) -> BaseMixture:
+    labels = None if isinstance(mixture.init_params, str) else mixture.init_params
+    ours = {name: getattr(mixture, name, None) or None for name in ("prior", "fixed")}
+    _refuse(mixture, sample_weight=sample_weight, callback=callback, **ours, starting_labels=labels)
+    check_arguments(mixture)
+    with _numeric_floor(mixture, check_table(X)):
+        BaseMixture.fit_predict(mixture, X)
+    return mixture
 
-    def _m_step(self, X: Any, log_resp: Any, **options: Any) -> None:
-        with self._numeric_floor(X):
-            super()._m_step(X, log_resp, **options)  # type: ignore[misc]
 
-    def _fit_by_steps(self, X: Any, **features: Any) -> None:
-        labels = None if isinstance(self.init_params, str) else self.init_params
-        extras = {name: getattr(self, name, None) or None for name in ("prior", "fixed")}
-        refuse_with_own_steps(self, **features, **extras, starting_labels=labels)
-        self._validate_params()
-        with self._numeric_floor(check_table(X)):
-            BaseMixture.fit_predict(self, X)
+def _score_mixture(mixture: BaseMixture, X: Any, *, predictive: bool = False) -> Array:
+    _refuse(mixture, predictive=predictive or None)
+    return mixture._by_chunk(BaseMixture.score_samples, X)
 
-    @contextlib.contextmanager
-    def _numeric_floor(self, X: Any) -> Iterator[None]:
-        given = self.reg_covar
-        if isinstance(given, str):
-            self.reg_covar = float(SHAPES["diag"].auto_floor(np.var(X, 0, float)).min())
-        try:
-            yield
-        finally:
-            self.reg_covar = given
+
+def with_mixture_steps(kind: Any) -> Any:
+    """Keep the private methods of scikit-learn's mixtures working, since programs call them."""
+
+    def with_floor(step: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(step)
+        def method(self: BaseMixture, X: Any, *arguments: Any, **options: Any) -> None:
+            with _numeric_floor(self, X):
+                step(self, X, *arguments, **options)
+
+        return method
+
+    def tags(self: BaseMixture) -> Any:
+        """The parent's own tags claim other array libraries, and fail on an array of labels."""
+        found = BaseMixture.__sklearn_tags__(self)
+        found.input_tags.allow_nan = True
+        return found
+
+    kind.__sklearn_tags__ = tags
+    kind._initialize, kind._m_step = with_floor(kind._initialize), with_floor(kind._m_step)
+    kind._estimate_weighted_log_prob = lambda self, X, xp=None: self._infer(X, "scores")
+    return yields_to_overrides(
+        fit=_fit_mixture,
+        partial_fit=_no_partial_fit,
+        predict=lambda self, X: self._by_chunk(BaseMixture.predict, X),
+        predict_proba=lambda self, X: self._by_chunk(BaseMixture.predict_proba, X),
+        score_samples=_score_mixture,
+        _estimate_weighted_log_prob=BaseMixture._estimate_weighted_log_prob,
+    )(kind)
+
+
+# k-means
+
+# What scikit-learn's k-means keeps for itself. All of it can be found again, so none is saved.
+KMEANS_SCRATCH = "_algorithm", "_n_features_out", "_n_init", "_n_threads", "_tol"
+
+
+def kmeans_scratch(n_clusters: int, n_init: int = 1) -> dict[str, int]:
+    """What scikit-learn's methods, and its tests, expect a fitted k-means to have."""
+    return {"_n_features_out": n_clusters, "_n_init": n_init, "_n_threads": 1}
+
+
+def fit_kmeans(
+    kmeans: KMeans, X: Any, y: Any = None, sample_weight: Any = None, *, callback: Any = None
+) -> KMeans:
+    """scikit-learn's own fit, of a copy, so that one that fails changes nothing."""
+    if callback is not None:
+        raise TypeError("This fit is left to scikit-learn's loop, which has no callback.")
+    weights = check_sample_weight(sample_weight, np.shape(X)[0])
+    kmeans.__dict__ = vars(KMeans.fit(copy.copy(kmeans)._adopt({}), X, y, weights))
+    return kmeans
+
+
+def with_kmeans_steps(kind: Any) -> Any:
+    kind._n_threads = 1  # for centres that a user has assigned
+    fallbacks = {"fit": fit_kmeans, "partial_fit": _no_partial_fit, "transform": KMeans.transform}
+    return yields_to_overrides(**fallbacks)(kind)
+
+
+def warn_of_algorithm(algorithm: str, n_clusters: int) -> None:
+    if algorithm == "elkan" and n_clusters == 1:
+        warn("algorithm='elkan' doesn't make sense for a single cluster.", RuntimeWarning)
+
+
+def print_kmeans_step(has_converged: Callable[[Step[Array]], bool], step: Step[Array]) -> None:
+    """Report in the words that programs look for in scikit-learn's output."""
+    if step.iteration == 1:
+        print("Initialization complete")
+    print(f"Iteration {step.iteration - 1}, inertia {-step.statistics.objective}.")
+    if has_converged(step):
+        shift = ((step.after - step.before) ** 2).sum()
+        reason = f"center shift {shift} within tolerance" if shift else "strict convergence"
+        print(f"Converged at iteration {step.iteration - 1}: {reason}.")
+
+
+# What `set_output` and `set_fit_request` leave on an estimator, by the names that files use.
+
+SETTINGS = {"output": "_sklearn_output_config", "requests": "_metadata_request"}
+
+
+def requests_as_data(requests: MetadataRequest) -> dict[str, dict[str, Any]]:
+    """For each method, the name under which it asks for each piece of metadata."""
+    found = {name: getattr(each, "requests", None) for name, each in vars(requests).items()}
+    return {method: aliases for method, aliases in found.items() if aliases}
+
+
+def requests_from_data(methods: dict[str, dict[str, Any]]) -> MetadataRequest:
+    found = MetadataRequest(owner="a loaded model")
+    for method, aliases in methods.items():
+        vars(found)[method].requests.update(aliases)
+    return found

@@ -1,43 +1,43 @@
 """`SoftKMeans`."""
 
-import warnings
-from numbers import Integral, Real
-from typing import Any, Self
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import (
-    BaseEstimator,
-    ClassNamePrefixFeaturesOutMixin,
-    ClusterMixin,
-    TransformerMixin,
-)
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from fastem._data.dataset import Dataset
+from fastem._engine.driver import Fit
 from fastem._engine.loop import Loop
-from fastem._engine.stepwise import batch_statistics
-from fastem._estimators.base import fitting_rows
-from fastem._estimators.blockwise import by_blocks, weighted_total
-from fastem._estimators.centres import finish_step, measure, prepare, scoring_input, start_step
+from fastem._engine.protocol import Start, given
+from fastem._engine.stepwise import Update
+from fastem._errors import warn
+from fastem._estimators.base import Attributes
+from fastem._estimators.centres import CentreEstimator
 from fastem._estimators.kmeans import KMeans
-from fastem._estimators.stepwise import Instalment, remember_rows
-from fastem._models.kmeans import all_labels, centres_still, inertia, labels_or_centres_still, lloyd
-from fastem._models.soft_kmeans import (
-    SoftKMeansModel,
-    anneal,
-    free_energy,
-    matching_beta,
-    soft_gaussians,
+from fastem._estimators.sklearn_private import (
+    between,
+    constrained,
+    constraints_of,
+    integers,
+    one_of,
 )
-from fastem._typing import Array, Seed
+from fastem._models.kmeans import Clustering, centres_still, lloyd, lloyd_loop
+from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel, matching_beta
+from fastem._starts.centres import AnnealedStart
+from fastem._typing import Array, DType, Seed
 
 _AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "tol", "verbose", "random_state", "refine"
 
 
-class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
+@constrained(
+    **constraints_of(KMeans, *_AS_KMEANS),
+    beta=[*between(0, None), *one_of("auto")],
+    anneal=integers(0, 1000),
+)
+class SoftKMeans(CentreEstimator):
     """k-means in which each row belongs to each centre m in proportion to exp(−β ‖x − m‖²).
 
     EM lowers the free energy, −Σ w log Σₖ exp(−β ‖x − mₖ‖²) / β, which tends to the inertia of
@@ -76,11 +76,9 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         Only after fitting a data frame.
     """
 
-    _parameter_constraints = {
-        **{name: KMeans._parameter_constraints[name] for name in _AS_KMEANS},
-        "beta": [Interval(Real, 0, None, closed="neither"), StrOptions({"auto"})],
-        "anneal": [Interval(Integral, 0, 1000, closed="both")],
-    }
+    beta_: float
+
+    _other_attributes = "beta_", "labels_", "inertia_", "free_energies_", "n_iter_", "converged_"
 
     def __init__(
         self,
@@ -107,94 +105,75 @@ class SoftKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         self.random_state = random_state
         self.refine = refine
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
-        """Cluster the rows. A row of weight w counts as w copies of the row; `y` is ignored."""
-        rows = fitting_rows(self, X, sample_weight, min_rows=1)
-        start, n_init = prepare(self, rows)
-        rows, rng = rows.in_safe_precision(), check_random_state(self.random_state)
-        starts = [start.centres(rows, rng) for _ in range(n_init)]
-        beta = self._choose_beta(rows, starts[0])
-        rows = _precise_enough(rows, starts, beta)
-        loop = Loop(self.max_iter, centres_still(rows, self.tol), bool(self.verbose))
-        runs = (anneal(rows, centres, beta, self.anneal, loop, rng) for centres in starts)
-        best = max(runs, key=lambda run: run.bound)
-        found = all_labels(rows, best.params), inertia(rows, best.params)
-
-        remember_rows(self, rows)
-        self.cluster_centers_, self.beta_ = best.params.astype(rows.dtype), beta
-        self.labels_, self.inertia_ = found
-        self.free_energies_ = [-bound * rows.total_weight for bound in best.bounds]
-        self.n_iter_, self.converged_ = len(best.bounds), best.converged
-        self._n_features_out = start.n_clusters
-        if not best.converged:
-            message = (
-                f"The centres still moved after {self.max_iter} iterations. Raise max_iter or tol."
-            )
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        return self
-
-    def partial_fit(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: ArrayLike | None = None,
-        *,
-        step_size: float | None = None,
-    ) -> Self:
-        """Move the centres towards a batch's means. `labels_` and `inertia_` are then the batch's.
-
-        `step_size` is as for `GaussianMixture.partial_fit`.
-        """
-        batch = Instalment.of(self, X, sample_weight, step_size, "cluster_centers_")
-        centres, rows = start_step(self, batch)
-        beta = self._choose_beta(rows, centres) if batch.is_first else self.beta_
-        model, rows = SoftKMeansModel(centres, beta), _precise_enough(rows, [centres], beta)
-        moments = batch_statistics(model, centres, rows)
-        finish_step(self, batch, rows, centres, moments)
-        self.beta_, self.converged_, self.free_energies_ = beta, False, [-moments.objective]
-        return self
-
-    def predict(self, X: Any) -> Array:
-        """The nearest centre to each row."""
-        return measure(self, X, wanted="labels")
-
-    @by_blocks
     def predict_proba(self, X: Any) -> Array:
         """Each centre's responsibility for each row."""
-        table, centres, dtype = scoring_input(self, X)
-        return soft_gaussians(centres, self.beta_).responsibilities(table, dtype)
-
-    def transform(self, X: Any) -> Array:
-        """The distance from each row to each centre."""
-        return measure(self, X, wanted="distances")
+        return self._by_chunk(functools.partial(_infer, wanted="responsibilities"), X)
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the free energy of these rows."""
-        totals = weighted_total(self, _log_density, X, sample_weight)
-        return -free_energy(*totals, np.asarray(self.cluster_centers_), self.beta_)
+        totals = self._weighted_total(
+            functools.partial(_infer, wanted="evidence"), X, sample_weight
+        )
+        return -self._params().free_energy(*totals)
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
+    def _model(self, data: Dataset) -> SoftKMeansModel:
+        return SoftKMeansModel()
 
-    def _choose_beta(self, rows: Dataset, centres: Array) -> float:
+    def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
+        """All the centres are drawn now, since every run must share the first one's β."""
+        starts, rows = self._centre_starts(data), data.in_safe_precision()
+        drawn = [start.centres(rows, rng) for start in starts]
+        beta, found = self._beta(rows, drawn[0]), []
+        for params in (SoftCentres(centres, beta) for centres in drawn):
+            # Merged centres can part in the wrong numbers, so annealing must beat a direct run.
+            found.append(given(params))
+            if self.anneal:
+                found.append(AnnealedStart(params, int(self.anneal), self._loop(data)))
+        return found
+
+    def _first_batch_start(self, batch: Dataset, rng: np.random.RandomState) -> Start:
+        centres = self._centre_starts(batch)[0].centres(batch, rng)
+        return given(SoftCentres(centres, self._beta(batch, centres)))
+
+    def _beta(self, data: Dataset, centres: Array) -> float:
         if not isinstance(self.beta, str):
             return float(self.beta)
-        hard = lloyd(rows, centres, Loop(self.max_iter, labels_or_centres_still(rows, self.tol)))
-        return matching_beta(rows, hard.inertia)
+        hard = lloyd(data, centres, lloyd_loop(data, self.max_iter, self.tol))
+        return matching_beta(data, hard.inertia)
+
+    def _loop(self, data: Dataset) -> Loop:
+        are_still = centres_still(data, self.tol)
+        return Loop(
+            self.max_iter,
+            has_converged=lambda step: are_still(step.before.centres, step.after.centres),
+            progress_interval=bool(self.verbose),
+        )
+
+    def _export(self, model: Any, params: SoftCentres, dtype: DType) -> Attributes:
+        return {"cluster_centers_": params.centres.astype(dtype), "beta_": params.beta}
+
+    def _params(self) -> SoftCentres:
+        return SoftCentres(self._centres(), self.beta_)
+
+    def _record(self, fit: Fit[SoftCentres]) -> Attributes:
+        result = fit.result
+        found = self._clustered(Clustering.of(fit.data, result.params.centres), len(result.bounds))
+        energies = [-bound * fit.data.total_weight for bound in result.bounds]
+        return found | {"free_energies_": energies, "converged_": result.converged}
+
+    def _record_step(
+        self, update: Update, batch: Dataset, total: float, is_first: bool
+    ) -> Attributes:
+        clustering = Clustering.of(batch, update.params.centres)
+        found = self._clustered(clustering, self._count_steps(is_first))
+        return found | {"free_energies_": [-update.bound * batch.total_weight], "converged_": False}
+
+    def _warn_of_fit(self, fit: Fit[SoftCentres]) -> None:
+        if fit.result.stop_reason == "max_iter":
+            message = f"The centres still moved after {self.max_iter} iterations."
+            warn(f"{message} Raise max_iter or tol.", ConvergenceWarning)
 
 
-def _log_density(model: SoftKMeans, X: Any) -> Array:
-    table, centres, dtype = scoring_input(model, X)
-    return soft_gaussians(centres, model.beta_).log_density(table, dtype)
-
-
-def _precise_enough(rows: Dataset, starts: list[Array], beta: float) -> Any:
-    """The rows, in float64 if β times a squared distance could overflow float32."""
-    spans = 2 * rows.summary.reach + np.abs(np.concatenate(starts) - rows.summary.mean).max(axis=0)
-    with np.errstate(over="ignore"):
-        largest = beta * max(1, (spans**2).sum())
-    if largest > 1e300:
-        raise ValueError(f"beta={beta:.1e} overflows at the scale of X. Use KMeans instead.")
-    return rows.widened() if largest > 1e30 or beta < 1e-30 else rows
+def _infer(model: SoftKMeans, X: Any, wanted: str) -> Array:
+    table = model._checked_table(X)[0]
+    return model._params().as_mixture().infer(table, wanted, model._precision(table))

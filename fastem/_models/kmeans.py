@@ -3,28 +3,74 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fastem._data.arrays import weighted_sum
-from fastem._data.chunked import StreamedRows
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._engine.loop import Loop, Model, Step, add_up
+from fastem._data.in_memory import InMemory
+from fastem._data.statistics import weighted_sum
+from fastem._data.validation import check_parameter
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Params, Result
+from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
+from fastem._errors import NeedsFloat64
 from fastem._kernels.passes.nearest import Neighbours, nearest_pass
-from fastem._models.partition import Clusters, Partition
-from fastem._typing import Array, DType
+from fastem._models.lloyd import Clusters, Partition
+from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 
 @dataclass(frozen=True)
-class KMeansModel(Model[Array]):
-    """The parameters are the centres, (K, D) in float64."""
+class Clustering:
+    """Centres, with the inertia and labels that go with exactly them."""
 
-    centres: Array  # to start from
+    centres: Array
+    inertia: float
+    labels: Callable[[], Any]  # for chunks this is another reading, which only the best run needs
+    n_empty: int = 0  # clusters that no row could be found for
 
-    def initialize(self, data: Partition, rng: np.random.RandomState) -> Array:
-        return self.centres
+    @classmethod
+    def of(cls, data: Dataset, centres: Array) -> Self:
+        """By measuring every row against every centre."""
+        if isinstance(data, InMemory):  # one pass gives both
+            found = neighbours(data, centres, "labels", "errors")
+            return cls(centres, weighted_sum(found.errors, data.weights), lambda: found.labels)
+        inertia = data.reduce_chunks(functools.partial(_inertia, centres))
+        return cls(centres, inertia, functools.partial(_all_labels, data, centres))
+
+
+class CentreModel(Stepwise[Params]):
+    """What hard and soft k-means share: their statistics are `Clusters`."""
+
+    def centres(self, params: Any) -> Array:
+        return params
+
+    def implied_statistics(self, params: Params) -> Clusters:
+        """Centres do not say how large their clusters are, so all count as equal."""
+        centres = self.centres(params)
+        return Clusters(np.full(len(centres), 1 / len(centres)), centres)
+
+    def least_memory(self, params: Params, statistics: Clusters) -> float:
+        return surviving_memory(statistics.counts)
+
+    def restore(self, params: Params, arrays: Arrays) -> Clusters:
+        shape = self.centres(params).shape
+        counts = check_parameter(arrays["counts"], "running_statistics_", shape[:1])
+        return Clusters(counts, check_parameter(arrays["means"], "running_statistics_", shape))
+
+
+@dataclass(frozen=True)
+class KMeansModel(CentreModel[Array]):
+    """The parameters are the centres, (K, D) in float64. The bound is minus the inertia."""
+
+    n_clusters: int
+
+    def arrange(self, data: Dataset, params: Array, is_once: bool = False) -> Any:
+        if is_once and data.dtype == FLOAT32:  # a batch may lie anywhere, unlike a fit's own rows
+            distance = np.abs(params - data.statistics.mean).max()
+            if distance > 1e10 or 0 < distance < 1e-10:
+                raise NeedsFloat64
+        return data.seen_as(functools.partial(Partition, n_clusters=self.n_clusters))
 
     def e_step(self, params: Array, block: Partition) -> Clusters:
         return block.assign(params)
@@ -32,93 +78,90 @@ class KMeansModel(Model[Array]):
     def m_step(self, params: Array, statistics: Clusters) -> Array:
         """Move each centre to its cluster's mean; an empty cluster takes a row from another."""
         centres, counts = statistics.means.copy(), statistics.counts.copy()
-        for k, donor, weight, row in statistics.refills:
-            centres[k] = row
+        for k, outlier in statistics.refills:
+            donor, weight = outlier.cluster, outlier.weight
+            centres[k] = outlier.row
             counts[donor] -= weight
             if counts[donor] > 1e-6 * weight:
-                centres[donor] += weight / counts[donor] * (centres[donor] - row)
+                centres[donor] += weight / counts[donor] * (centres[donor] - outlier.row)
         return centres
 
-
-def centres_still(rows: Dataset, tol: float) -> Callable[[Step[Array]], bool]:
-    """Stop when the centres' squared movement is at most `tol` times the mean variance."""
-    is_noisy = not isinstance(rows, Rows)  # a stream's sums are taken afresh, with new rounding
-    mean, variance, reach = rows.summary
-    rounding = 4e-16 * np.linalg.norm(np.abs(mean) + reach) if is_noisy else 0
-    limit = tol * variance.mean() + rounding**2
-    return lambda step: ((step.after - step.before) ** 2).sum() <= limit
-
-
-def labels_or_centres_still(rows: Dataset, tol: float) -> Callable[[Step[Array]], bool]:
-    still = centres_still(rows, tol)
-    return lambda step: step.statistics.n_moved == 0 or still(step)
-
-
-@dataclass(frozen=True)
-class Clustering:
-    """Centres, with the labels and inertia that go with exactly them."""
-
-    centres: Array
-    labels: Any  # arbitrary for rows of weight zero; None for a stream
-    inertia: float
-    n_occupied: int
-    n_iter: int
+    def conclude(self, blocks: Any, result: Result[Array]) -> tuple[float, Clustering]:
+        """Assign the rows once more, so that the labels and inertia go with the final centres."""
+        centres, data = result.params.copy(), blocks.data
+        clusters = blocks.reduce(functools.partial(self.e_step, centres))
+        for _ in centres:  # a refill can empty another cluster, but never itself again
+            if not clusters.refills:
+                break
+            for k, outlier in clusters.refills:
+                centres[k] = outlier.row
+            clusters = blocks.reduce(functools.partial(self.e_step, centres))
+        if isinstance(blocks, Partition):
+            labels = functools.partial(
+                _labels_with_weightless, blocks.data, blocks.labels(), centres
+            )
+        else:
+            labels = functools.partial(_all_labels, data, centres)
+        found = Clustering(centres, -clusters.objective, labels, int(np.sum(clusters.counts == 0)))
+        return clusters.objective / data.total_weight, found
 
 
-def partitioned(rows: Dataset, n_clusters: int) -> Any:
-    """What `KMeansModel` takes. A stream's chunks remember nothing from pass to pass."""
-    if isinstance(rows, StreamedRows):
-        return rows.viewed(lambda part: [Partition(part, n_clusters, may_sort=False)])
-    assert isinstance(rows, Rows)
-    return Partition(rows, n_clusters)
-
-
-def lloyd(rows: Dataset, centres: Array, loop: Loop) -> Clustering:
-    model, partition = KMeansModel(centres), partitioned(rows, len(centres))
-    result = loop.climb(model, partition, centres)
-    centres = result.params
-    clusters = add_up(partition, functools.partial(model.e_step, centres))
-    for _ in centres:  # a refill can empty another cluster, but never itself again
-        if not clusters.refills:
-            break
-        for k, _, _, row in clusters.refills:
-            centres[k] = row
-        clusters = add_up(partition, functools.partial(model.e_step, centres))
-    occupied = int(np.count_nonzero(clusters.counts))
-    return Clustering(
-        centres,
-        partition.labels() if isinstance(partition, Partition) else None,
-        -clusters.objective,
-        occupied,
-        len(result.bounds),
+def lloyd_loop(data: Dataset, max_iter: int, tol: float, **options: Any) -> Loop:
+    """Stop when no row changes cluster, or the centres are as still as `centres_still` asks."""
+    are_still = centres_still(data, tol)
+    return Loop(
+        max_iter,
+        has_converged=lambda step: (
+            step.statistics.n_moved == 0 or are_still(step.before, step.after)
+        ),
+        **options,
     )
 
 
-def all_labels(rows: Dataset, centres: Array) -> Any:
-    return rows.map(functools.partial(_labels, centres, rows.dtype))  # it may be lazy, and pickled
+def centres_still(data: Dataset, tol: float) -> Callable[[Array, Array], bool]:
+    """Whether the centres' squared movement is at most `tol` times the mean variance."""
+    columns, rounding = data.statistics, 0.0
+    if not isinstance(data, InMemory):  # the sums are taken afresh each time, with new rounding
+        rounding = 4e-16 * float(np.linalg.norm(np.abs(columns.mean) + columns.reach))
+    limit = tol * columns.variance.mean() + rounding**2
+    return lambda before, after: ((after - before) ** 2).sum() <= limit
 
 
-def _labels(centres: Array, dtype: DType, X: Array) -> Array:
-    return neighbours(Rows(X, dtype=dtype), centres, "labels").labels
+def lloyd(data: Dataset, centres: Array, loop: Loop) -> Clustering:
+    """A whole run of k-means, as other models' starts make."""
+    model = KMeansModel(len(centres))
+    blocks = model.arrange(data, centres)
+    return model.conclude(blocks, loop.run(model, blocks, centres))[1]
 
 
-def inertia(rows: Dataset, centres: Array) -> float:
-    return rows.sum(
-        lambda part: weighted_sum(neighbours(part, centres, "errors").errors, part.weights)
-    )
-
-
-def neighbours(rows: Rows, centres: Array, *wanted: str) -> Neighbours:
+def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
     """The fields of `Neighbours` that are `wanted`."""
-    dtype = rows.dtype
-    n_rows = dict.fromkeys(Neighbours._fields, 0) | dict.fromkeys(wanted, len(rows.X))
-    out = Neighbours(
-        np.empty(n_rows["labels"], np.int32),
-        np.empty(n_rows["errors"], dtype),
-        np.empty(n_rows["runner_up"], dtype),
-        np.empty((n_rows["distances"], len(centres)), dtype),
-    )
-    centres = centres.astype(dtype, order="C")
-    for part, batch in rows.converted_batches():
-        nearest_pass(batch, centres, Neighbours(*(array[part] for array in out)))
+    out = Neighbours.allocate(rows.n_rows, len(centres), rows.dtype, *wanted)
+    centres = centres.astype(rows.dtype, order="C")
+    for part, view in rows.views():
+        nearest_pass(view, centres, Neighbours(*(array[part] for array in out)))
     return out
+
+
+def measure(centres: Array, wanted: str, dtype: DType, X: Array) -> Array:
+    """One field of `Neighbours`. It is found again in float64 if a square overflowed float32."""
+    found = getattr(neighbours(InMemory.of(X, dtype=dtype), centres, wanted), wanted)
+    if dtype == FLOAT32 and wanted != "labels" and found.max() == np.inf:
+        return measure(centres, wanted, FLOAT64, X)
+    return found
+
+
+def _all_labels(data: Dataset, centres: Array) -> Any:
+    return data.map(functools.partial(measure, centres, "labels", data.dtype))
+
+
+def _inertia(centres: Array, rows: InMemory) -> float:
+    return weighted_sum(neighbours(rows, centres, "errors").errors, rows.weights)
+
+
+def _labels_with_weightless(rows: InMemory, labels: Array, centres: Array) -> Array:
+    """A partition holds no rows of weight zero, so those are measured apart."""
+    if rows.n_weighted < rows.n_rows:
+        weightless = rows.weights == 0
+        labels[weightless] = neighbours(rows.subset(weightless, None), centres, "labels").labels
+    return labels

@@ -1,5 +1,9 @@
-"""Soft k-means: a spherical mixture whose weights are equal and whose variance is 1/(2β)."""
+"""Soft k-means: a spherical mixture whose weights are equal and whose variance is 1/(2β).
 
+MacKay (2003), "Information Theory, Inference, and Learning Algorithms", chapter 20.
+"""
+
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -7,75 +11,74 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
-from fastem._engine.loop import Loop, Model, Result
-from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.layout import SHAPES
-from fastem._models.gaussian.moments import Moments
-from fastem._typing import Array
+from fastem._errors import NeedsFloat64
+from fastem._models.gaussian.components import GaussianParams, Gaussians
+from fastem._models.gaussian.family import Gaussian
+from fastem._models.gaussian.floor import Floor
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.kmeans import CentreModel
+from fastem._models.lloyd import Clusters
+from fastem._models.mixture import MixtureParams, pruned_e_step
+from fastem._typing import FLOAT32, FLOAT64, Array
+
+# Only the means are wanted. Beside an infinite floor, no variance is ever worth a second pass.
+_FAMILY = Gaussian(Floor(LAYOUTS["spherical"], FLOAT64, np.inf))
 
 
 @dataclass(frozen=True)
-class SoftKMeansModel(Model[Array]):
-    """The parameters are the centres. The bound is minus the free energy."""
-
-    centres: Array  # to start from
+class SoftCentres:
+    centres: Array
     beta: float
 
-    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Array:
-        return self.centres
+    def as_mixture(self) -> GaussianParams:
+        ones = np.ones(len(self.centres))
+        gaussians = Gaussians(_FAMILY.layout, self.centres, ones * math.sqrt(2 * self.beta))
+        return MixtureParams(ones / len(ones), gaussians)
 
-    def e_step(self, params: Array, block: Block) -> Moments:
-        moments = soft_gaussians(params, self.beta).moments(block, floor=np.inf)
-        energy = free_energy(moments.objective, block.total_weight, params, self.beta)
-        return replace(moments, objective=-energy)
-
-    def m_step(self, params: Array, statistics: Moments) -> Array:
-        return statistics.means
-
-
-def soft_gaussians(centres: Array, beta: float) -> Gaussians:
-    ones = np.ones(len(centres))
-    return Gaussians(
-        SHAPES["spherical"], ones * -math.log(len(ones)), centres, ones * math.sqrt(2 * beta)
-    )
+    def free_energy(self, log_likelihood: float, total_weight: float) -> float:
+        """−Σ w log Σₖ exp(−β ‖x − mₖ‖²) / β, from the log-likelihood under `as_mixture`."""
+        n_clusters, n_features = self.centres.shape
+        normaliser = n_features / 2 * math.log(self.beta / math.pi) - math.log(n_clusters)
+        return (total_weight * normaliser - log_likelihood) / self.beta
 
 
-def free_energy(log_likelihood: float, total_weight: float, centres: Array, beta: float) -> float:
-    """−Σ w log Σₖ exp(−β ‖x − mₖ‖²) / β, from the log-likelihood under `soft_gaussians`."""
-    n_clusters, n_features = centres.shape
-    normaliser = n_features / 2 * math.log(beta / math.pi) - math.log(n_clusters)
-    return (total_weight * normaliser - log_likelihood) / beta
+class SoftKMeansModel(CentreModel[SoftCentres]):
+    """The bound is minus the free energy."""
+
+    def centres(self, params: SoftCentres) -> Array:
+        return params.centres
+
+    def arrange(self, data: Dataset, params: SoftCentres, is_once: bool = False) -> Dataset:
+        _check_precision(data, params)
+        if is_once:
+            return data
+        return data.ordered_by(
+            functools.partial(params.as_mixture().rough_labels, dtype=data.dtype)
+        )
+
+    def e_step(self, params: SoftCentres, block: Block) -> Clusters:
+        moments = pruned_e_step(_FAMILY, params.as_mixture(), block)
+        energy = params.free_energy(moments.objective, block.total_weight)
+        return Clusters(moments.counts, moments.means, -energy)
+
+    def m_step(self, params: SoftCentres, statistics: Clusters) -> SoftCentres:
+        return replace(params, centres=statistics.means)
 
 
-def matching_beta(rows: Dataset, inertia: float) -> float:
+def _check_precision(data: Dataset, params: SoftCentres) -> None:
+    """β times a squared distance must not overflow."""
+    columns, beta = data.statistics, params.beta
+    spans = 2 * columns.reach + np.abs(params.centres - columns.mean).max(axis=0)
+    with np.errstate(over="ignore"):
+        largest = beta * max(1, (spans**2).sum())
+    if largest > 1e300:
+        raise ValueError(f"beta={beta:.1e} overflows at the scale of X. Use KMeans instead.")
+    if data.dtype == FLOAT32 and (largest > 1e30 or beta < 1e-30):
+        raise NeedsFloat64
+
+
+def matching_beta(data: Dataset, inertia: float) -> float:
     """The β whose variance is that within clusters of this inertia."""
-    variance = inertia / rows.total_weight / rows.n_features
+    variance = inertia / data.total_weight / data.n_features
     # If every row is on a centre, any β that keeps the centres apart will do.
-    return 1 / (2 * (variance or 1e-12 * rows.summary.variance.mean() or 1))
-
-
-def anneal(
-    rows: Dataset,
-    centres: Array,
-    beta: float,
-    n_halvings: int,
-    loop: Loop,
-    rng: np.random.RandomState,
-) -> Result[Array]:
-    """Fit at β / 2^n_halvings, then at twice that, and so on up to β.
-
-    Merged centres can part in the wrong numbers, so a direct fit is kept if it is better.
-    """
-    direct = loop.climb(SoftKMeansModel(centres, beta), rows, centres)
-    if n_halvings == 0:
-        return direct
-    for halvings in range(n_halvings, 0, -1):
-        softer = math.ldexp(beta, -halvings)
-        if softer * (rows.summary.reach**2).sum() < 1e-3:  # too soft to tell any rows apart
-            continue
-        centres = loop.climb(SoftKMeansModel(centres, softer), rows, centres).params
-        # Centres that have merged would never part again unless nudged.
-        nudge = np.sqrt(np.minimum(1 / (2 * softer), rows.summary.variance))
-        centres = centres + 0.1 * nudge * rng.standard_normal(centres.shape)
-    annealed = loop.climb(SoftKMeansModel(centres, beta), rows, centres)
-    return max(direct, annealed, key=lambda result: result.bound)
+    return 1 / (2 * (variance or 1e-12 * data.statistics.variance.mean() or 1))

@@ -1,74 +1,56 @@
-"""Starts need complete rows in memory. Rows with gaps, and streams, get a stand-in."""
-
-import functools
-from dataclasses import dataclass
-from typing import Any
+"""Starts need complete rows, so they work on a copy whose missing values have been filled."""
 
 import numpy as np
 
-from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._data.missing import IncompleteRows
-from fastem._engine.loop import Loop, gain_below
-from fastem._models.gaussian.family import plain_model
-from fastem._models.gaussian.layout import SHAPES, Layout
-from fastem._models.gaussian.moments import Moments
-from fastem._starts.centres import draw_rows, sample_size
-from fastem._starts.split import Split, Start, natural_units, nearest
+from fastem._data.in_memory import InMemory
+from fastem._engine.driver import run
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Initial
+from fastem._models.gaussian.family import maximum_likelihood
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._policy import POLICY
+from fastem._starts.samples import sample_size
+from fastem._starts.seeds import draw_rows
+from fastem._starts.split import Split
 
 
-def filled(rows: Rows, n_clusters: int, rng: np.random.RandomState) -> Rows:
-    """The rows, or a copy with its gaps filled well enough to find `n_clusters` in.
+def filled(rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> InMemory:
+    """The rows, or a copy that is filled well enough to find `n_clusters` in.
 
-    Column means would put false clusters between the true ones. So the gaps are filled from a short
-    fit of a diagonal mixture with components to spare.
+    Column means would put false clusters between the true ones. So the values come from a short fit
+    of a diagonal mixture with components to spare. This is fastem's own.
     """
-    if not isinstance(rows, IncompleteRows):
+    if not rows.has_missing:
         return rows
-    n_cells = min(3 * n_clusters, rows.n_weighted // 4)
-    if n_clusters == 1 or n_cells < 2:
-        return rows.mean_filled()
-    size = sample_size(rows.n_weighted, n_cells, 128)
+    n_components = min(
+        POLICY.filling_components_per_cluster * n_clusters,
+        rows.n_weighted // POLICY.filling_rows_per_component,
+    )
+    if n_clusters == 1 or n_components < 2:
+        return mean_filled(rows)
+    size, layout = (
+        sample_size(rows.n_weighted, n_components, POLICY.sample_rows_per_cluster),
+        LAYOUTS["diag"],
+    )
     sample = rows if size == rows.n_weighted else rows.subset(draw_rows(rows, size, rng), None)
     sample = sample.widened()
-    model = plain_model(
-        sample, SHAPES["diag"], Split(n_cells, "k-means++"), 1e-3 * rows.summary.variance + 1e-30
-    )
-    start = model.initialize(sample.mean_filled(), rng)
-    gaussians = Loop(20, gain_below(1e-2)).climb(model, sample, start).params.gaussians()
-    copy = rows.X.astype(rows.dtype)
+    floor = POLICY.filling_floor * rows.statistics.variance + 1e-30  # a column may be constant
+    model = maximum_likelihood(sample, layout, floor)
+    moments = Split(n_components, "k-means++").cells(mean_filled(sample), layout, rng).moments
+    loop = Loop(POLICY.filling_steps, POLICY.filling_tol)
+    params = run(model, sample, Initial(model.m_step(None, moments)), loop).params
+    X = rows.X.astype(rows.dtype)
     if rows.relative_weights is not None:
-        copy[rows.relative_weights == 0] = rows.summary.mean  # they may be anywhere
-    gaussians.conditioner().impute(copy, None, None)
-    return rows.completed(copy)
+        X[rows.relative_weights == 0] = (
+            rows.statistics.mean
+        )  # they might be too far to condition on
+    params.impute(X, None, None)
+    return rows.filled_as(X)
 
 
-@dataclass(frozen=True)
-class OnAnyRows:
-    """A random start gets a filled sample. A given split is made of all rows, filled by means."""
-
-    start: Start
-
-    @property
-    def n_components(self) -> int:
-        return self.start.n_components
-
-    def moments(self, rows: Dataset, shape: Layout, rng: np.random.RandomState) -> Moments:
-        start: Any = self.start
-        size = self.n_components
-        is_given = isinstance(start, Split) and not start.is_random
-        seen: Any = rows if is_given else rows.sample(size, rng).distinct(size)
-        if seen is rows and isinstance(rows, Rows) and not rows.has_missing:
-            return start.moments(rows, shape, rng)
-        if is_given:
-            cells = rows.sum(functools.partial(_cells, start, shape, rng))
-            found = start.completed(cells, start.means, rows)
-        else:
-            found = start.moments(filled(seen, size, rng), shape, rng)
-        nearest(found.means, natural_units(shape, rows.summary.variance)).sort(rows)
-        return found
-
-
-def _cells(split: Split, shape: Layout, rng: np.random.RandomState, rows: Rows) -> Moments:
-    rows = filled(rows, 1, rng)
-    return split.cells(rows, shape, split.labels(rows, shape, rng)[0])
+def mean_filled(rows: InMemory) -> InMemory:
+    if not rows.has_missing:
+        return rows
+    return rows.filled_as(
+        np.where(np.isnan(rows.X), rows.statistics.mean.astype(rows.dtype), rows.X)
+    )

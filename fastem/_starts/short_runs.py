@@ -1,7 +1,9 @@
-"""A refined start for a mixture: several splits each get a short fit, and the likeliest wins.
+"""A refined start for a Gaussian mixture: candidate splits get short runs, and the likeliest wins.
 
-The best k-means split is often not the best start, since it depends on how the features are
-scaled. So the rivals scale them in different ways, all relative to their own spread.
+The idea is from Biernacki, Celeux and Govaert (2003), "Choosing starting values for the EM
+algorithm". The candidates and the penalties are fastem's own. The best k-means split is often not
+the best start, since it depends on how the features are scaled, so each candidate scales them in
+its own way.
 """
 
 import functools
@@ -10,129 +12,131 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastem._data.arrays import weighted_sum
-from fastem._data.in_memory import Rows
-from fastem._engine.loop import Loop, Step, gain_below
-from fastem._models.gaussian.components import LEAST_COUNT
-from fastem._models.gaussian.family import Mixture, MixtureModel
-from fastem._models.gaussian.floor import NeedsFloat64, Regulariser
-from fastem._models.gaussian.layout import SHAPES, Layout
-from fastem._models.gaussian.moments import Moments
-from fastem._starts.centres import representatives, sample_size
-from fastem._starts.split import Split, natural_units
+from fastem._data.in_memory import InMemory
+from fastem._data.statistics import weighted_sum
+from fastem._engine.driver import run
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Initial, Step
+from fastem._errors import NeedsFloat64
+from fastem._models.gaussian.components import GaussianParams
+from fastem._models.gaussian.family import maximum_likelihood
+from fastem._models.gaussian.floor import Floor
+from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._policy import POLICY
+from fastem._starts.collapse import afresh, collapse_penalty
+from fastem._starts.samples import representatives, sample_size
+from fastem._starts.split import Cells, Split, natural_units
 from fastem._typing import Array
 
-_MOST_RIVALS = 8
-_MOST_STEPS = 20
-_MOST_LLOYD_STEPS = 10  # EM will move the cells anyway
-_TIE = 1e-4  # nats a row. The earlier rival wins, so that rounding does not reorder components.
-_ENOUGH_AGREEING = 4
-_SPIKE_ROWS = 200  # a collapsed component with more rows than this is a real point mass
-_CHEAP_PASS = 4e7  # multiply-adds: about a millisecond
+_SOFTMAX_WORK = 20  # multiply-adds for one row and component
 
 
 @dataclass(frozen=True)
-class Audition:
+class ShortRuns:
     n_components: int
     method: str
 
-    def moments(self, rows: Rows, shape: Layout, rng: np.random.RandomState) -> Moments:
-        component_size = shape.n_parameters(1, rows.n_features) + rows.n_features
-        rows_each = max(256, 2 * component_size)
-        n_rivals = self._count_rivals(rows.n_weighted, rows_each, component_size)
-        if n_rivals < 2:
-            return Split(self.n_components, self.method, search=True).moments(rows, shape, rng)
-        standardised = rows.rescaled(natural_units(shape, rows.summary.variance))
+    def cells(self, rows: InMemory, layout: Layout, rng: np.random.RandomState) -> Cells:
+        """The moments of the winner's E-step on all the rows."""
+        component_size = layout.n_parameters(1, rows.n_features) + rows.n_features
+        rows_each = max(POLICY.candidate_rows_per_component, 2 * component_size)
+        n_candidates = self._count_candidates(rows.n_weighted, rows_each, component_size)
+        if n_candidates < 2:
+            return Split(self.n_components, self.method, refine=True).cells(rows, layout, rng)
+        standardised = rows.rescaled(natural_units(layout, rows.statistics.variance))
         chosen = representatives(standardised, self.n_components, rows_each, rng)
-        del standardised  # with its packed copy
         sample = rows if chosen is None else rows.subset(*chosen)
 
-        regulariser = Regulariser.for_rows(rows, shape, "auto")
-        rivals: list[Mixture] = []
+        model, floor = (
+            maximum_likelihood(sample, layout),
+            Floor.for_data(rows, layout, "auto").value,
+        )
+        candidates: list[GaussianParams] = []
         merits, to_beat = [], -np.inf
-        for split in self._splits(sample, shape, n_rivals, rng):
-            model = MixtureModel(shape, regulariser, LEAST_COUNT * sample.weight_unit, split)
+        for split in self._splits(sample, layout, n_candidates, rng):
+            moments, sorted_sample = split.cells(sample, layout, rng)
+            loop = Loop(POLICY.candidate_steps, has_converged=_settled_or_beaten(to_beat))
             try:
-                result = Loop(_MOST_STEPS, _settled_or_beaten(to_beat)).fit(model, sample, 1, rng)
-            except NeedsFloat64:  # only the plain split may decide the whole fit's precision
-                if not rivals:
+                result = run(
+                    model, sample, Initial(model.m_step(None, moments), sorted_sample), loop
+                )
+            except NeedsFloat64:
+                if not candidates:  # only the plain split may decide the whole fit's precision
                     raise
                 continue
-            rivals.append(result.params)
-            merits.append(_merit(rows, result.params, regulariser.floor))
+            finally:
+                del sorted_sample  # it may be a copy of all the rows
+            candidates.append(result.params)
+            merits.append(_penalised_log_likelihood(result.params, rows, floor))
             to_beat = result.bound if merits[-1] == max(merits) else to_beat
-            leaders = np.flatnonzero(np.array(merits) >= max(merits) - _TIE * rows.n_weighted)
-            if len(leaders) == _ENOUGH_AGREEING:
+            tie = POLICY.candidate_tie * rows.n_weighted
+            leaders = np.flatnonzero(np.array(merits) >= max(merits) - tie)
+            if len(leaders) == POLICY.enough_agreeing:
                 break
 
-        order = [leaders[0], *(index for index in np.argsort(merits)[::-1] if index != leaders[0])]
-        for index in order:
-            regulariser.restart()
-            rival = rivals[index]
-            polished = Loop(_MOST_STEPS, gain_below(1e-5)).climb(model, sample, rival).params
-            before, now = (_spike_cost(rows, each, regulariser.floor) for each in (rival, polished))
-            if now <= 1.1 * before:  # otherwise its lead came from a collapse under way
+        loop = Loop(POLICY.candidate_steps, POLICY.winner_tol)
+        for index in dict.fromkeys([leaders[0], *np.argsort(merits)[::-1]]):
+            winner = run(model, sample, Initial(afresh(candidates[index])), loop).params
+            before, now = (
+                collapse_penalty(each, rows, floor) for each in (candidates[index], winner)
+            )
+            if now <= POLICY.collapse_growth * before:
                 break
-        winner = polished.gaussians()
-        winner.sort(rows)
-        return winner.moments(next(rows.blocks()), regulariser.floor)
+        sorted_rows = model.arrange(rows, winner)
+        return Cells(sorted_rows.reduce(functools.partial(model.e_step, winner)), sorted_rows)
 
-    def _count_rivals(self, n_rows: int, rows_each: int, component_size: int) -> int:
-        """As many as cost about one and a half fits, or next to nothing."""
+    def _count_candidates(self, n_rows: int, rows_each: int, component_size: int) -> int:
         if self.n_components == 1:
             return 1
         n_sampled = sample_size(n_rows, self.n_components, rows_each)
-        cheap_rows = 4 * _CHEAP_PASS / (self.n_components * (component_size + 20))
-        affordable = int((1.5 * n_rows + cheap_rows) / n_sampled)
-        # A tiny problem has few optima, and its fit would be dwarfed by the rivals' overhead.
-        useful = 2 * self.n_components - 3 + n_rows // 500
-        return min(_MOST_RIVALS, affordable, useful)
+        free_rows = POLICY.free_work / (self.n_components * (component_size + _SOFTMAX_WORK))
+        affordable = int((POLICY.candidate_budget * n_rows + free_rows) / n_sampled)
+        useful = 2 * self.n_components - 3 + n_rows // POLICY.rows_per_extra_candidate
+        return min(POLICY.most_candidates, affordable, useful)
 
     def _splits(
-        self, sample: Rows, shape: Layout, n_rivals: int, rng: np.random.RandomState
+        self, sample: InMemory, layout: Layout, n_candidates: int, rng: np.random.RandomState
     ) -> Iterator[Split]:
-        """In units of the whole spread, of the spread within clusters, and at random."""
-        split = functools.partial(Split, self.n_components, most_steps=_MOST_LLOYD_STEPS)
-        variance = sample.summary.variance
-        yield split(self.method, search=True)
-        if len(variance) > 1 and shape.name != "spherical":  # or units would make no difference
+        """Splits in units of the whole spread, of the spread within clusters, and at random."""
+        split = functools.partial(Split, self.n_components, max_iter=POLICY.candidate_split_steps)
+        variance = sample.statistics.variance
+        yield split(self.method, refine=True)
+        if len(variance) > 1 and layout.name != "spherical":  # or units would make no difference
             within = variance
-            for _ in range(2):
-                cells = split("kmeans", units=natural_units(shape, within))
-                scatter = cells.moments(sample, SHAPES["diag"], rng).scatter.sum(axis=0)
-                within = np.maximum(scatter / sample.total_weight, 1e-6 * variance)
-            yield split(self.method, search=True, units=natural_units(shape, within))
-        for _ in range(n_rivals - 2):
-            stretched = variance * rng.lognormal(0, 2, len(variance))
-            yield split(self.method, units=natural_units(shape, stretched))
+            for _ in range(POLICY.unit_rounds):
+                rough = split("kmeans", units=natural_units(layout, within))
+                scatter = rough.cells(sample, LAYOUTS["diag"], rng).moments.scatter.sum(axis=0)
+                within = np.maximum(scatter / sample.total_weight, POLICY.variance_floor * variance)
+            yield split(self.method, refine=True, units=natural_units(layout, within))
+        for _ in range(n_candidates - 2):
+            stretched = variance * rng.lognormal(0, POLICY.unit_stretch, len(variance))
+            yield split(self.method, units=natural_units(layout, stretched))
 
 
-def _settled_or_beaten(to_beat: float) -> Callable[[Step[Mixture]], bool]:
-    """A rival is given up when it could not catch the leader even if its gains never shrank."""
+def _settled_or_beaten(to_beat: float) -> Callable[[Step[GaussianParams]], bool]:
+    """A candidate is given up when it could not catch the leader even if its gains never shrank."""
 
-    def is_over(step: Step[Mixture]) -> bool:
-        hope = step.bound + step.gain * (_MOST_STEPS - step.iteration)
-        return abs(step.gain) < 1e-3 or hope < to_beat
+    def is_over(step: Step[GaussianParams]) -> bool:
+        hope = step.bound + step.gain * (POLICY.candidate_steps - step.iteration)
+        return abs(step.gain) < POLICY.candidate_tol or hope < to_beat
 
     return is_over
 
 
-def _merit(rows: Rows, params: Mixture, floor: Array | float) -> float:
-    """The log-likelihood, less about what new rows would lose to overfitted covariances."""
-    densities = params.gaussians().log_density(rows.X, rows.dtype)
-    n_parameters = params.shape.n_parameters(1, rows.n_features)
-    support = params.shape.pool(params.weights * rows.n_weighted)
-    spare = np.maximum(support - 2 * n_parameters / rows.n_features - 1, 1)
-    optimism = np.sum(n_parameters * support / spare)
-    log_likelihood = weighted_sum(densities, rows.relative_weights)
-    return log_likelihood - optimism - _spike_cost(rows, params, floor)
+def _penalised_log_likelihood(
+    params: GaussianParams, rows: InMemory, floor: Array | float
+) -> float:
+    """The log-likelihood of all rows, less what overfitting and collapse have added to it.
 
-
-def _spike_cost(rows: Rows, params: Mixture, floor: Array | float) -> float:
-    """More than small components gain by collapsing onto too few rows, or onto rounded values."""
-    shape = params.shape
-    at_floor = shape.precision_diagonal(params.factors) * floor > 0.1
-    n_flat = rows.n_features * np.atleast_2d(at_floor).mean(axis=1)
-    support = shape.pool(params.weights * rows.n_weighted)
-    # What is flat in every component is flat in the data.
-    return float(15 * np.sum((n_flat - n_flat.min()) * support, where=support < _SPIKE_ROWS))
+    The first of those is about what new rows would lose to each covariance's sampling error: one
+    nat for each parameter, and more as the component's rows become as few as its dimensions.
+    """
+    layout = params.components.layout
+    n_parameters = layout.n_parameters(1, rows.n_features)
+    n_rows = layout.pool(params.weights * rows.n_weighted)
+    n_spare = np.maximum(n_rows - 2 * n_parameters / rows.n_features - 1, 1)
+    optimism = np.sum(n_parameters * n_rows / n_spare)
+    log_likelihood = weighted_sum(
+        params.infer(rows.X, "evidence", rows.dtype), rows.relative_weights
+    )
+    return log_likelihood - optimism - collapse_penalty(params, rows, floor)

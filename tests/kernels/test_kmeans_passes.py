@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fastem._data.in_memory import Rows
+from fastem._data.in_memory import InMemory
 from fastem._kernels.passes.lloyd import LloydPass
 from fastem._kernels.passes.seeding import greedy_seeds
-from fastem._models.partition import Partition
+from fastem._models.lloyd import Partition
 from tests import reference
 from tests.reference import assert_close
 
@@ -17,7 +17,7 @@ def test_pruned_assignment_equals_brute_force_however_the_centres_move(size, dty
     X = reference.blobs(*size, separation=8)[0].astype(dtype)
     weights = rng.uniform(0.5, 2, len(X))
     centres = X[: size[2]].copy()
-    partition = Partition(Rows(X, weights), len(centres))
+    partition = Partition(InMemory.of(X, weights), len(centres))
     for turn in range(14):
         clusters = partition.assign(centres.astype(float))
         distances = reference.squared_distances(X, centres)
@@ -40,7 +40,7 @@ def test_margins_in_float32_hold_for_rows_of_any_size(unit, remoteness):
     X = reference.blobs(3000, 3, 20, separation=8)[0] * unit
     X[0] *= remoteness
     centres = X[:20].copy()
-    partition = Partition(Rows(X), len(centres))
+    partition = Partition(InMemory.of(X), len(centres))
     for turn in range(16):
         means = partition.assign(centres).means
         labels = reference.squared_distances(X, centres).argmin(axis=1)
@@ -55,13 +55,13 @@ def test_margins_in_float32_hold_for_rows_of_any_size(unit, remoteness):
 @pytest.mark.parametrize(("unit", "remoteness"), [(1e-45, 1), (1, 1e40), (1e-130, 1e140)])
 def test_centres_beyond_the_range_of_margins_list_no_centre_that_is_not_there(unit, remoteness):
     X = reference.blobs(500, 2, 3)[0]
-    rows = Rows(X * unit)
+    rows = InMemory.of(X * unit)
     block = rows.pack()
-    lloyd = LloydPass(block.strips, block.weights, 3, rows.summary.reach)
+    lloyd = LloydPass(block.rows, block.weights, 3, rows.statistics.reach)
     for centres in (X[:3] * remoteness, X[:3] * unit, X[:3] * remoteness, X[:3] * unit):
-        assert lloyd(centres).n_measured <= 3 * len(block.strips)
+        assert lloyd(centres).n_measured <= 3 * len(block.rows)
     expected = reference.squared_distances(X, X[:3]).argmin(axis=1)
-    np.testing.assert_array_equal(block.in_user_order(lloyd.state.labels), expected)
+    np.testing.assert_array_equal(block.in_given_order(lloyd.state.labels), expected)
 
 
 def test_seeds_are_those_of_plain_greedy_kmeans_plus_plus(dtype):
@@ -76,5 +76,5 @@ def test_seeds_are_those_of_plain_greedy_kmeans_plus_plus(dtype):
         best = (trials @ weights).argmin()
         expected.append(candidates[best])
         closest = trials[best]
-    block = Rows(X, weights).pack()
-    assert greedy_seeds(block.strips, block.weights, 5, 7, uniforms).tolist() == expected
+    block = InMemory.of(X, weights).pack()
+    assert greedy_seeds(block.rows, block.weights, 5, 7, uniforms).tolist() == expected

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from fastem._data.in_memory import Rows
-from fastem._data.missing import IncompleteRows
-from fastem._models.linear.params import Linear
+from fastem._data.in_memory import InMemory
+from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import IndependentSources, SharedSources
-from tests.reference import assert_close, condition, with_gaps
+from tests.reference import assert_close, condition, with_missing
 
 
 def random_model(n_subspaces, n_states, n_features, n_sources, noise=0.5):
@@ -21,7 +20,7 @@ def random_model(n_subspaces, n_states, n_features, n_sources, noise=0.5):
     sources = SharedSources(weights, rng.normal(size=roots.shape[:3]), roots @ roots.mT)
     means = rng.normal(size=(n_subspaces, n_features))
     mixing = rng.normal(size=(*means.shape, n_sources))
-    return Linear(mixing, means, noise * rng.uniform(0.5, 2, means.shape), sources)
+    return LinearParams(mixing, means, noise * rng.uniform(0.5, 2, means.shape), sources)
 
 
 def independent(params, n_components, is_exact):
@@ -63,9 +62,7 @@ def dense(params, X):
 
 
 def sums_of(params, X, weights):
-    rows = (IncompleteRows if np.isnan(X).any() else Rows)(X, weights)
-    first, *others = (params.sums(block) for block in rows.blocks())
-    return sum(others, first)
+    return InMemory.of(X, weights, has_missing=np.isnan(X).any()).reduce(params.sums)
 
 
 def check_regression(sums, params, X, weights, grams, tolerance):
@@ -81,9 +78,9 @@ def check_exact(params, X, weights, tolerance=1e-10):
     evidence, grams = dense(params, X)
     assert_close(params.infer(X, "evidence"), evidence, tolerance)
     assert_close(params.infer(X, "sources"), grams[..., 0, 1:].sum(axis=(1, 2)), tolerance)
-    shares = grams[..., 0, 0].reshape(len(X), -1)
-    assert_close(params.infer(X, "probabilities"), shares, tolerance)
-    np.testing.assert_array_equal(params.infer(X, "labels")[:, 0], shares.argmax(axis=1))
+    resp = grams[..., 0, 0].reshape(len(X), -1)
+    assert_close(params.infer(X, "responsibilities"), resp, tolerance)
+    np.testing.assert_array_equal(params.infer(X, "labels")[:, 0], resp.argmax(axis=1))
 
     sums = sums_of(params, X, weights)
     assert sums.objective == pytest.approx(weights @ evidence, rel=tolerance)
@@ -123,9 +120,9 @@ def test_the_residual_is_not_found_by_subtraction_when_that_would_cancel():
 
 
 def own_probabilities(params, grams):
-    shares, labels = grams[:, 0, :, 0, 0], params.sources.joint_labels
+    resp, labels = grams[:, 0, :, 0, 0], params.sources.joint_labels
     members = labels[..., None] == np.arange(params.sources.weights.shape[1])
-    return np.tensordot(shares, members, 1).reshape(len(shares), -1)
+    return np.tensordot(resp, members, 1).reshape(len(resp), -1)
 
 
 @pytest.mark.parametrize("is_exact", [True, False])
@@ -137,7 +134,7 @@ def test_independent_sources_with_orthogonal_columns_are_exact(is_exact):
     evidence, grams = dense(params, X)
     assert_close(params.infer(X, "evidence"), evidence, 1e-10)
     assert_close(params.infer(X, "sources"), grams[..., 0, 1:].sum(axis=(1, 2)), 1e-10)
-    assert_close(params.infer(X, "probabilities"), own_probabilities(params, grams), 1e-10)
+    assert_close(params.infer(X, "responsibilities"), own_probabilities(params, grams), 1e-10)
     check_regression(sums_of(params, X, weights), params, X, weights, grams, 1e-10)
 
 
@@ -164,12 +161,10 @@ def test_mean_field_gives_the_bound_of_the_q_that_it_describes():
     spread = root.T @ root
     precision, U, L = 1 / np.diag(spread) - tau, spread / np.diag(spread), root.T / np.diag(root)
     within = 1 / (1 / variances + (np.diag(root) ** -2 - tau)[:, None])
-    found = (params.infer(X, name) for name in ("evidence", "sources", "probabilities"))
-    for x, bound, mean, shares in zip(X - params.means, *found, strict=True):
-        shares, shrink = shares.reshape(3, 2), 1 / (1 + precision[:, None] * variances)
-        reading = (mean - (shares * shrink * means).sum(axis=1)) / (shares * (1 - shrink)).sum(
-            axis=1
-        )
+    found = (params.infer(X, name) for name in ("evidence", "sources", "responsibilities"))
+    for x, bound, mean, resp in zip(X - params.means, *found, strict=True):
+        resp, shrink = resp.reshape(3, 2), 1 / (1 + precision[:, None] * variances)
+        reading = (mean - (resp * shrink * means).sum(axis=1)) / (resp * (1 - shrink)).sum(axis=1)
         jumps = shrink * means + (1 - shrink) * reading[:, None] - mean[:, None]
         expected = 0
         for labels in itertools.product(range(2), repeat=3):
@@ -179,33 +174,33 @@ def test_mean_field_gives_the_bound_of_the_q_that_it_describes():
             prior = (
                 ((s - means[own]) ** 2 + np.diag(P)) / variances[own] + np.log(variances[own])
             ).sum()
-            of_labels = np.log(weights[own] / shares[own]).sum()
-            expected += shares[own].prod() * (
+            of_labels = np.log(weights[own] / resp[own]).sum()
+            expected += resp[own].prod() * (
                 of_labels - (fit + prior - np.linalg.slogdet(P)[1] - 3) / 2
             )
         assert bound == pytest.approx(expected, rel=1e-9)
-    gaps = dense(params, X)[0] - params.infer(X, "evidence")
-    assert 0 < gaps.min() < gaps.mean() < 0.1
+    slack = dense(params, X)[0] - params.infer(X, "evidence")
+    assert 0 < slack.min() < slack.mean() < 0.1
 
 
 @pytest.mark.parametrize("size", SIZES[1:], ids=str)
-@pytest.mark.parametrize("share", [0.05, 0.6])
-def test_exact_passes_with_gaps(size, share):
+@pytest.mark.parametrize("fraction", [0.05, 0.6])
+def test_exact_passes_with_missing_values(size, fraction):
     params = random_model(*size)
     X, weights = rows_from(params, 301)
-    X = with_gaps(X, share)
+    X = with_missing(X, fraction)
     X[7] = np.nan
     check_exact(params, X, weights * ~np.isnan(X).all(axis=1))
 
 
-def test_mean_field_with_gaps_is_that_of_the_features_left():
+def test_mean_field_with_missing_values_is_that_of_the_features_left():
     params = independent(random_model(1, 1, 8, 3), 2, False)
     X, weights = rows_from(params, 70)
-    X = with_gaps(X, 0.3)
-    for name in ("evidence", "sources", "probabilities"):
+    X = with_missing(X, 0.3)
+    for name in ("evidence", "sources", "responsibilities"):
         for x, found in zip(X, params.infer(X, name), strict=True):
             seen = ~np.isnan(x)
-            rest = Linear(
+            rest = LinearParams(
                 params.mixing[:, seen], params.means[:, seen], params.noise[:, seen], params.sources
             )
             assert_close(found, rest.infer(x[None, seen], name)[0], 1e-9)

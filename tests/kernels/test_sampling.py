@@ -3,14 +3,16 @@ import pytest
 from scipy import stats
 
 from fastem._kernels.runtime.threads import serial_kernels
-from fastem._models.gaussian.family import draw
+from fastem._models.gaussian.components import draw_gaussians
 from fastem._models.linear.tables import affine
 from tests.reference import assert_close
 
 
 def standard(n_rows, n_features, seed=0):
     zeros, rng = np.zeros((1, n_features)), np.random.default_rng(seed)
-    return draw(np.ones(1), zeros, zeros + 1, np.empty((1, 0, n_features)), n_rows, rng)[0]
+    return draw_gaussians(np.ones(1), zeros, zeros + 1, np.empty((1, 0, n_features)), n_rows, rng)[
+        0
+    ]
 
 
 @pytest.mark.parametrize("n_features", [1, 2, 5])
@@ -35,7 +37,7 @@ def test_each_component_has_its_weight_mean_and_covariance(n_features, n_sources
     rng, weights = np.random.default_rng(0), np.array([0, 0.2, 0, 0.5, 0.3, 0])
     means, deviations = rng.normal(size=(6, n_features)), rng.random((6, n_features))
     loadings = rng.normal(size=(6, n_sources, n_features))
-    X, labels = draw(weights, means, deviations, loadings, 300_001, rng)
+    X, labels = draw_gaussians(weights, means, deviations, loadings, 300_001, rng)
     assert set(labels) == {1, 3, 4}
     assert np.bincount(labels, minlength=6) / len(X) == pytest.approx(weights, abs=0.004)
     for k in set(labels):

@@ -4,6 +4,9 @@ Each strip remembers a margin for each centre: how much further that centre is, 
 the nearest one, for every row of the strip. A margin shrinks by no more than its centre
 moved plus the nearest retreated, and a centre is measured again only when that uses it up.
 Margins only ever understate, so they are in float32 whatever the precision of the rows.
+
+These are the bounds of Elkan (2003), "Using the triangle inequality to accelerate k-means". Keeping
+one for a whole strip, in place of one for each row, is fastem's own.
 """
 
 from typing import NamedTuple
@@ -108,8 +111,8 @@ def renew_margins(
 ) -> int:
     """Renew the spent margins. Keep the candidates that could be some row's nearest: how many.
 
-    A row's margin is √(b + g) − √b, where b is its best squared distance and g the gap from that
-    to the candidate's. To spare a root for each, gaps are stretched by s = min(√(f / b), most),
+    A row's margin is √(b + g) − √b, where b is its best squared distance and g the excess of the
+    candidate's over that. To spare a root for each, g is stretched by s = min(√(f / b), most),
     where f is the largest b. The margin is then at least (√(f + most s g) − √f) / most.
     """
     furthest, n_kept, most = largest(best), 0, 1.5

@@ -7,8 +7,9 @@ posterior χ = (J + diag τ)⁻¹ = TᵀT, where τ is each source's mean precis
 
     s = s̄ + Σⱼ δⱼ(kⱼ) χ[j] / χ[j, j] + Σⱼ εⱼ T[j] / T[j, j],    εⱼ ~ N(0, Pⱼ(kⱼ))
 
-Source j sees the others through a reading tⱼ of precision cⱼ = 1 / χ[j, j] − τⱼ. The bound holds
-for any readings. It is exact if J is diagonal or the sources Gaussian, and as the noise vanishes.
+Source j sees the row and the other sources as one Gaussian, its cavity, of mean tⱼ and precision
+cⱼ = 1 / χ[j, j] − τⱼ. The bound holds for any t. It is exact if J is diagonal or the sources are
+Gaussian, and as the noise vanishes. This q is fastem's own; the factorised one is in Attias (1999).
 
 J = AᵀΨ⁻¹A and h = AᵀΨ⁻¹(x − mean) may differ from lane to lane.
 """
@@ -21,10 +22,9 @@ from fastem._kernels.micro.batched_cholesky import at, either, factor, invert, s
 from fastem._kernels.micro.softmax import normalise, softmax
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
 from fastem._kernels.runtime.elementary import log
-from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.scratch import Room, vectors
 from fastem._kernels.runtime.simd import any_lane, fill, fma, load, maximum, store, total, where
-from fastem._kernels.runtime.threads import Schedule
-from fastem._typing import Array, Vector
+from fastem._typing import Array, Buffer, Vector
 
 _MOST_SWEEPS = 30
 _SETTLED = 1e-6  # the squared change in a source's pull, c t, over its mean precision
@@ -41,31 +41,43 @@ class SourceMixtures(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Scratch: three matrices, `vectors` (10, q, lanes) and `tables` (5, q × K, lanes)."""
+    """Three matrices, `vectors` (10, q, lanes) and `tables` (5, q × K, lanes)."""
 
-    rough: Array  # the factor of J + diag(1 / variance)
-    root: Array  # T
-    spread: Array  # χ
-    vectors: Array
-    tables: Array
-    live: Array
-
-    @classmethod
-    def room(cls, schedule: Schedule, n_sources: int, n_states: int) -> "Scratch":
-        def vectors(*shape: int) -> Array:
-            return schedule.scratch((*shape, strip_rows(np.float64)), np.float64)
-
-        matrices = (vectors(at(n_sources, 0)) for _ in range(3))
-        tables = vectors(10, n_sources), vectors(5, n_sources * n_states)
-        return cls._make((*matrices, *tables, schedule.scratch((n_states,), np.uintp)))
+    rough: Buffer  # the factor of J + diag(1 / variance)
+    root: Buffer  # T
+    spread: Buffer  # χ
+    vectors: Buffer
+    tables: Buffer
+    live: Buffer
 
 
-# Rows of `vectors`. The last four are variances of δ and ε, over χ[j, j]² and T[j, j]².
-_CAVITY_PRECISION, _BASE, _CAVITY_MEAN, _SITE, _PRIOR_PRECISION, _CORRECTION = range(6)
-_DELTA, _EPSILON, _DELTA_SUM, _EPSILON_SUM = range(6, 10)
-_WHITENED, _BORROWED = _BASE, _SITE  # rows that are free once the sweeps have ended
-# Rows of `tables`.
-_CONSTANT, _STATE_PRECISION, _WITHIN, _LOG_RATIO, RESPONSIBILITIES = range(5)
+def rooms(n_sources: int, n_states: int) -> Scratch:
+    matrix, tables = vectors(at(n_sources, 0)), vectors(5, n_sources * n_states)
+    return Scratch(
+        matrix, matrix, matrix, vectors(10, n_sources), tables, Room((n_states,), np.uintp)
+    )
+
+
+# The rows of `vectors`, each with an entry for every source. They share one array because each
+# further array makes every call of a micro-kernel dearer.
+_CAVITY_PRECISION = 0  # c
+_BASE = 1  # χ h, the posterior mean before any site is added
+_CAVITY_MEAN = 2  # t
+_SITE = 3  # what the source's own mixture adds to h
+_PRIOR_PRECISION = 4  # E 1 / variance, over the source's states
+_CORRECTION = 5  # from the mean at which the sweeps stopped to χ (h + sites)
+_DELTA, _EPSILON = 6, 7  # the variances of δ / χ[j, j] and of ε / T[j, j]
+_DELTA_SUM, _EPSILON_SUM = 8, 9  # their weighted sums over the rows since `prepare`
+# Two rows are free once the sweeps have ended, and are used again.
+_WHITENED = _BASE  # T (h + sites)
+_BORROWED = _SITE  # the variance that the other sources' δ and ε add
+
+# The rows of `tables`, each with an entry for every state of every source.
+_CONSTANT = 0  # the log weight and normaliser of the state's density of t
+_STATE_PRECISION = 1  # the precision of that density
+_WITHIN = 2  # P, the variance of ε
+_LOG_RATIO = 3  # half the log of P over the variance that t alone would leave
+RESPONSIBILITIES = 4
 
 
 @micro_kernel
@@ -108,7 +120,7 @@ def _shift(scratch: Scratch, sources: SourceMixtures, i: int, k: int) -> Vector:
 
 @micro_kernel
 def _update_source(scratch: Scratch, sources: SourceMixtures, i: int, means: Array) -> Vector:
-    """Update source i's shares and mean, and return the log evidence for its reading."""
+    """Update source i's responsibilities and mean, and return its cavity's log evidence."""
     n_states = sources.means.shape[1]
     cavity_mean, responsibilities = (
         load(scratch.vectors[_CAVITY_MEAN], i),
@@ -131,7 +143,7 @@ def _update_source(scratch: Scratch, sources: SourceMixtures, i: int, means: Arr
 
 @micro_kernel
 def _settle(pull: Array, sources: SourceMixtures, scratch: Scratch, means: Array) -> Vector:
-    """Sweep until each reading agrees with the other sources. Return their total log evidence.
+    """Sweep until each cavity agrees with the other sources. Return their total log evidence.
 
     The sweeps start from the posterior mean for Gaussian sources, so a row needs no memory.
     """
@@ -270,7 +282,7 @@ def add_state_moments(
 
 @micro_kernel
 def add_covariance(scratch: Scratch, n_sources: int, products: Array) -> None:
-    """Add Σ w Cov(s) over the rows tallied since `prepare`. At O(q³), it is done only once."""
+    """Add Σ w Cov(s) over the rows added since `prepare`. At O(q³), it is done only once."""
     deltas, epsilons = scratch.vectors[_DELTA_SUM], scratch.vectors[_EPSILON_SUM]
     for i in range(n_sources):
         for j in range(i + 1):

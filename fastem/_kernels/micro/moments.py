@@ -12,6 +12,7 @@ import numpy as np
 
 from fastem._kernels.runtime.compiler import Compiled, inlined, micro_kernel
 from fastem._kernels.runtime.processor import HAS_32_REGISTERS, PARTS, QUAD, REGISTER_BYTES
+from fastem._kernels.runtime.scratch import Room
 from fastem._kernels.runtime.simd import (
     add_totals,
     fill,
@@ -23,27 +24,27 @@ from fastem._kernels.runtime.simd import (
     store,
     total,
 )
-from fastem._kernels.runtime.threads import Schedule
-from fastem._typing import Array, DType, Vector
+from fastem._typing import Array, Buffer, DType, Vector
 
-# Which second moments are summed.
-DISTANCES = 0  # none from the rows: only what `add_distances` takes from isotropic scoring
-SQUARES = 1  # each feature with itself
-PRODUCTS = 2  # every pair of features
-POOLED_PRODUCTS = 3  # the same, with all components adding to the first one's sums
+# The kinds of moments: which second ones are summed, beside the counts and the first ones.
+FIRST = 0  # none
+DISTANCES = 1  # the sum of the squares over all features, which isotropic scoring leaves behind
+SQUARES = 2  # each feature with itself
+PRODUCTS = 3  # every pair of features
+POOLED_PRODUCTS = 4  # the same, in one sum for all components
 
 
 class Sums(NamedTuple):
-    """Σ w r, Σ w r e and Σ w r e eᵀ, where e = x − origin, for each slab and component."""
+    """Σ w r, Σ w r e and Σ w r e eᵀ for each component, where e = x − origin."""
 
-    counts: Array  # (slabs, K)
-    first: Array  # (slabs, K, D rounded up to whole blocks)
-    second: Array  # (slabs, K, as `first` for a diagonal, or as `quad_layout` says)
+    counts: Buffer  # (K,)
+    first: Buffer  # (K, D rounded up to whole quads)
+    second: Buffer  # (K or 1, as `first` for a diagonal, or as `quad_layout` says)
 
 
 @inlined
 def _quad_start(row: Any, column: Any) -> Any:
-    """The upper triangle is stored in square blocks, one column of blocks after another."""
+    """The upper triangle is stored in QUAD × QUAD squares, one column of them after another."""
     return column * (column + QUAD) // 2 + row * QUAD
 
 
@@ -57,39 +58,36 @@ def quad_layout(n_features: int) -> Array:
 
 
 class ActiveLists(NamedTuple):
-    """For each component, the registers of the current tile in which it has a share."""
+    """For each component, the registers of the current tile in which it has any responsibility."""
 
-    lengths: Array  # (K,)
-    places: Array  # (K, registers): where the register's first feature is among the strips
-    weights: Array  # (K, registers × lanes): responsibility times the row's weight
-
-    @classmethod
-    def room(
-        cls, schedule: Schedule, n_components: int, n_strips: int, dtype: DType
-    ) -> "ActiveLists":
-        """Scratch for tiles of `n_strips`."""
-        return cls(
-            schedule.scratch((n_components,), np.uintp),
-            schedule.scratch((n_components, _list_length(n_strips)), np.intp),
-            panel_room(schedule, (n_components,), 1, n_strips, dtype),
-        )
+    lengths: Buffer  # (K,)
+    places: Buffer  # (K, registers): where the register's first feature is among the strips
+    weights: Buffer  # (K, registers × lanes): responsibility times the row's weight
 
 
-def panel_room(
-    schedule: Schedule, shape: tuple[int, ...], width: int, n_strips: int, dtype: DType
-) -> Array:
-    """Scratch for panels, each of which has `width` registers for every one in a tile."""
-    return schedule.scratch(
-        (*shape, _list_length(n_strips) * width * REGISTER_BYTES // dtype.itemsize), dtype
+def list_rooms(n_components: int, tile: int, dtype: DType) -> ActiveLists:
+    """Scratch for empty lists, for tiles of this many strips."""
+    return ActiveLists(
+        Room((n_components,), np.uintp, is_zeroed=True),
+        Room((n_components, _list_length(tile)), np.intp),
+        panel_room((n_components,), 1, tile, dtype),
     )
+
+
+def panel_room(shape: tuple[int, ...], width: int, tile: int, dtype: DType) -> Room:
+    """Scratch for panels, each of which has `width` registers for every one in a tile."""
+    return Room((*shape, _list_length(tile) * width * REGISTER_BYTES // dtype.itemsize), dtype)
 
 
 def _list_length(n_strips: int) -> int:
     return n_strips * PARTS + 1  # the spare one puts different lists in different cache sets
 
 
+Scratch = tuple[ActiveLists, Array]
+
+
 class _Component(NamedTuple):
-    """One component's part of the claims, origins and sums."""
+    """One component's part of the lists, origins and sums."""
 
     places: Array
     weights: Array
@@ -100,7 +98,7 @@ class _Component(NamedTuple):
 
 @inlined
 def enlist(odds: Array, live: Array, scale: Vector, place: int, active: ActiveLists) -> None:
-    """Append one strip's shares (K, lanes), times `scale`, to the lists of the live components."""
+    """Append one strip's `odds` (K, lanes), times `scale`, to the lists of the live components."""
     for index in range(len(live)):
         k = live[index]
         length, places, weights = active.lengths[k], active.places[k], active.weights[k]
@@ -108,14 +106,6 @@ def enlist(odds: Array, live: Array, scale: Vector, place: int, active: ActiveLi
         for part in range(PARTS):
             places[length + np.uintp(part)] = place + part
         active.lengths[k] = length + np.uintp(PARTS)
-
-
-@micro_kernel
-def add_distances(odds: Array, live: Array, scale: Vector, distances: Array, second: Array) -> None:
-    """Add one strip's weighted squared distances (K, lanes) to second[:, 0]."""
-    for index in range(len(live)):
-        k = live[index]
-        second[k, 0] += total(load(odds, k) * scale * load(distances, k))
 
 
 @inlined
@@ -178,8 +168,8 @@ def _keep(panel: Array, index: int, width: int, vectors: tuple[Vector, ...]) -> 
 def _add_triangle(strips: Array, component: _Component, j: int, width: int, panels: Array) -> None:
     """Add the first moments of `width` features from j, and their products with one another.
 
-    For `_add_rectangles`, their weighted values are left in panel 0 if blocks came before, and
-    their centred values in the block's own panel if blocks come after.
+    For `_add_rectangles`, their weighted values are left in panel 0 if quads came before, and
+    their centred values in the quad's own panel if quads come after.
     """
     m0, m1, m2, m3 = _quad_of(component.origin, j, width)
     zero = f0 = f1 = f2 = f3 = e1 = e2 = e3 = w1 = w2 = w3 = fill_part(strips, 0)
@@ -225,7 +215,7 @@ def _stage(error: Vector, weight: Vector, panels: Array, j: int, place: int) -> 
 
 @inlined
 def _add_corner(strips: Array, component: _Component, j: int, panels: Array) -> None:
-    """What 16 registers can hold of a whole block's `_add_triangle`: its last two rows."""
+    """What 16 registers can hold of a whole quad's `_add_triangle`: its last two rows."""
     m0, m1, m2, m3 = _quad_of(component.origin, j, QUAD)
     zero = f0 = f1 = f2 = f3 = s22 = s32 = s33 = fill_part(strips, 0)
     for index in range(len(component.places)):
@@ -298,49 +288,64 @@ def _add_products(strips: Array, component: _Component, panels: Array) -> None:
 
 
 @inlined
-def _component(
-    active: ActiveLists, origins: Array, sums: Sums, slab: int, k: int, kind: int
-) -> _Component:
-    places = active.places[k, : active.lengths[k]]
-    second = sums.second[slab, 0 if kind == POOLED_PRODUCTS else k]
-    return _Component(places, active.weights[k], origins[k], sums.first[slab, k], second)
+def _component(active: ActiveLists, origins: Array, sums: Sums, k: int) -> _Component:
+    places, second = (
+        active.places[k, : active.lengths[k]],
+        sums.second[min(k, len(sums.second) - 1)],
+    )
+    return _Component(places, active.weights[k], origins[k], sums.first[k], second)
+
+
+@inlined
+def _add_count(active: ActiveLists, sums: Sums, k: int) -> None:
+    """This is the last use of component k's list, so it also empties the list."""
+    count = fill(active.weights, 0)
+    for index in range(np.intp(active.lengths[k]) // PARTS):
+        count += load(active.weights[k], index)
+    sums.counts[k] += total(count)
+    active.lengths[k] = 0
+
+
+# These three add what the lists hold to the sums. Their scratch is the lists, and the panels that
+# products need: (1 + quads, registers × QUAD × lanes). Without products the features are the outer
+# loop, so that a quad of them stays in the L1 cache while every component reads it.
 
 
 @micro_kernel
-def add_moments(
-    strips: Array,
-    active: ActiveLists,
-    origins: Array,
-    kind: int,
-    panels: Array,
-    sums: Sums,
-    slab: int,
-) -> None:
-    """Add what `active` lists to one slab's sums, and empty the lists.
+def add_first_moments(strips: Array, origins: Array, scratch: Scratch, sums: Sums) -> None:
+    active, (n_components, n_features) = scratch[0], origins.shape
+    for j in range(0, n_features, QUAD):
+        for k in range(n_components):
+            if active.lengths[k]:
+                _add_first(
+                    strips, _component(active, origins, sums, k), j, min(QUAD, n_features - j)
+                )
+    for k in range(n_components):
+        if active.lengths[k]:
+            _add_count(active, sums, k)
 
-    Products need the scratch `panels`: (1 + blocks, registers × QUAD × lanes).
-    """
-    n_components, n_features = origins.shape
-    # Features are the outer loop without products, so that a block of them stays in the L1 cache.
-    for j in range(0, n_features if kind < PRODUCTS else 0, QUAD):
+
+@micro_kernel
+def add_squares(strips: Array, origins: Array, scratch: Scratch, sums: Sums) -> None:
+    active, (n_components, n_features) = scratch[0], origins.shape
+    for j in range(0, n_features, QUAD):
         for k in range(n_components):
             if active.lengths[k] == 0:
                 continue
-            component = _component(active, origins, sums, slab, k, kind)
-            if kind == DISTANCES:
-                _add_first(strips, component, j, min(QUAD, n_features - j))
-            elif j + QUAD <= n_features:
+            component = _component(active, origins, sums, k)
+            if j + QUAD <= n_features:
                 _add_squares(strips, component, j, QUAD)
             else:
                 _add_squares(strips, component, j, n_features & (QUAD - 1))
     for k in range(n_components):
-        if active.lengths[k] == 0:
-            continue
-        component = _component(active, origins, sums, slab, k, kind)
-        if kind >= PRODUCTS:
-            _add_products(strips, component, panels)
-        count = fill(strips, 0)
-        for index in range(len(component.places) // PARTS):
-            count += load(component.weights, index)
-        sums.counts[slab, k] += total(count)
-        active.lengths[k] = 0
+        if active.lengths[k]:
+            _add_count(active, sums, k)
+
+
+@micro_kernel
+def add_products(strips: Array, origins: Array, scratch: Scratch, sums: Sums) -> None:
+    active, panels = scratch
+    for k in range(len(origins)):
+        if active.lengths[k]:
+            _add_products(strips, _component(active, origins, sums, k), panels)
+            _add_count(active, sums, k)

@@ -1,4 +1,4 @@
-"""Micro-kernels that multiply a strip by a matrix, a block of its columns at a time."""
+"""Micro-kernels that multiply a strip by a matrix, a quad of its columns at a time."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def whole_quads(count: int) -> int:
 
 
 def in_quads(matrices: Array) -> Array:
-    """(…, m, n) as (…, blocks, m, QUAD), padded with columns of zeros."""
+    """(…, m, n) as (…, quads, m, QUAD), padded with columns of zeros."""
     *leading, n_columns = matrices.shape
     padded = np.zeros((*leading, whole_quads(n_columns)))
     padded[..., :n_columns] = matrices
@@ -32,7 +32,7 @@ def in_quads(matrices: Array) -> Array:
 def product(
     strip: Array, quad: Array, mean: Array | None, precisions: Array | None, ahead: int | None
 ) -> tuple[Vector, Vector, Vector, Vector, Vector]:
-    """blockᵀ (x − mean) for a block (D, QUAD), and Σ precisions (x − mean)² if they are given."""
+    """quadᵀ (x − mean) for a quad (D, QUAD), and Σ precisions (x − mean)² if they are given."""
     y0 = y1 = y2 = y3 = norm = fill(strip, 0)
     for j in range(len(quad)):
         error = read_ahead(strip, j, ahead)

@@ -10,6 +10,7 @@ from fastem._kernels.micro.scores import prefetch_offset
 from fastem._kernels.micro.strips import write_column, write_table
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD, REGISTER_BYTES
+from fastem._kernels.runtime.scratch import Room, only_wanted
 from fastem._kernels.runtime.simd import (
     add_totals,
     fill,
@@ -26,7 +27,7 @@ from fastem._typing import Array, Vector
 TILE_STRIPS = 32 // PARTS
 
 # What `add_cross` makes of a feature x, and of NaN.
-CENTRED = 0  # x − mean, for rows without gaps
+CENTRED = 0  # x − mean, for complete rows
 FILLED = 1  # x − mean, or 0
 SQUARED = 2  # (x − mean)², or 0
 SEEN = 3  # 1, or 0
@@ -46,8 +47,22 @@ class RowOutputs(NamedTuple):
 
     evidence: Array  # (N,)
     sources: Array  # (N, q): the posterior mean
-    probabilities: Array  # (N, G × K), for G labels of K values each
+    responsibilities: Array  # (N, G × K), for G labels of K values each
     labels: Array  # (N, G)
+
+    @classmethod
+    def allocate(
+        cls, n_rows: int, n_sources: int, label_shape: tuple[int, int], wanted: str
+    ) -> "RowOutputs":
+        """Room for one output, and for the evidence, which shows the rows that have no score."""
+        n_labels, n_values = label_shape
+        rows = (
+            Room(()),
+            Room((n_sources,)),
+            Room((n_labels * n_values,)),
+            Room((n_labels,), np.intp),
+        )
+        return only_wanted(cls, rows, n_rows, "evidence", wanted)
 
 
 @inlined
@@ -77,7 +92,7 @@ def misfit(strip: Array, subspaces: Subspaces, c: int, coordinates: Array) -> Ve
 
 @micro_kernel
 def lay_columns(columns: Array, n_columns: int, active: ActiveLists, c: int, panels: Array) -> None:
-    """Put one strip's columns beside the claim that subspace c is about to make.
+    """Put one strip's columns beside the entry that is about to be added to subspace c's list.
 
     `panels` is (C, n_columns / PARTS, registers × PARTS × lanes): PARTS columns lie side by side.
     """
@@ -102,7 +117,7 @@ def _feature(strips: Array, place: int, j: int, mean: float, form: int) -> Vecto
 def add_cross(
     strips: Array, places: Array, mean: Array, form: int, panels: Array, sums: Array, ahead: int
 ) -> None:
-    """Add each feature times each column of the panels to sums (blocks, columns, QUAD).
+    """Add each feature times each column of the panels to sums (quads, columns, QUAD).
 
     Meanwhile it fetches the last registers of the strips `ahead`, as scoring does the first.
     """
@@ -128,25 +143,25 @@ def add_cross(
 
 
 def by_feature(sums: Array, n_features: int, n_columns: int) -> Array:
-    """Every slab's sums from `add_cross`, as (C, features, columns)."""
-    found = sums.sum(axis=0).mT
+    """The sums from `add_cross`, as (C, features, columns)."""
+    found = sums.mT
     return found.reshape(len(found), -1, found.shape[-1])[:, :n_features, :n_columns]
 
 
 @inlined
 def report(
-    evidence: Vector, sources: Array, probabilities: Array, spare: Array, s: int, out: RowOutputs
+    evidence: Vector, sources: Array, responsibilities: Array, spare: Array, s: int, out: RowOutputs
 ) -> None:
-    """Write the findings for strip `s`."""
+    """Write the outputs for strip `s`."""
     start, stop = s * spare.shape[1], (s + 1) * spare.shape[1]
     write_column(evidence, spare, out.evidence[start:stop])
     write_table(sources, out.sources[start:stop])
-    write_table(probabilities, out.probabilities[start:stop])
+    write_table(responsibilities, out.responsibilities[start:stop])
     labels = out.labels[start:stop]
-    n_values = out.probabilities.shape[1] // labels.shape[1]
+    n_values = out.responsibilities.shape[1] // labels.shape[1]
     for group in range(labels.shape[1] if len(labels) else 0):
         best = label = fill(spare, 0)
         for k in range(n_values):
-            probability = load(probabilities, group * n_values + k)
-            label, best = where(probability > best, k, label), maximum(probability, best)
+            responsibility = load(responsibilities, group * n_values + k)
+            label, best = where(responsibility > best, k, label), maximum(responsibility, best)
         write_column(label, spare, labels[:, group])

@@ -1,4 +1,4 @@
-"""Micro-kernels that score one strip of rows against every component.
+"""Micro-kernels that score one strip of rows against every Gaussian component.
 
 A strip is (D, lanes). Each row is centred on the component's own mean before anything is
 multiplied, so no digits are lost however far apart the components lie.
@@ -12,15 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastem._kernels.micro.stages import Scorer
 from fastem._kernels.runtime.compiler import Compiled, inlined, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD, REGISTER_BYTES, WAYS
 from fastem._kernels.runtime.simd import any_lane, fill, fma, load, maximum, prefetch, store
 from fastem._typing import Array, Vector
 
-# How `Components.factors` is read.
-TRIANGULAR = (
-    0  # (K, 1, n): lower triangles `pack_triangles`; or (1, 1, n) if all components share one
-)
+# How `GaussianTables.factors` is read.
+TRIANGULAR = 0  # (K, 1, n), from `pack_triangles`; or (1, 1, n) if all components share one
 DIAGONAL = 1  # (K, 1, D)
 ISOTROPIC = 2  # (K, 1, 1)
 WHITENED = 3  # (1, 1, n), applied once to x − origin; `means` have had the same done to them
@@ -63,11 +62,6 @@ def select(components: GaussianTables, start: int, stop: int) -> GaussianTables:
     )
 
 
-def spare_rows(components: GaussianTables) -> int:
-    n_components, n_features = components.means.shape
-    return n_components if components.form == ISOTROPIC else 2 * n_features
-
-
 @inlined
 def prefetch_offset(ahead: int, turn: int) -> int:
     """Successive turns over a strip fetch different registers of the one `ahead`."""
@@ -100,7 +94,7 @@ def _project_head(
 ) -> tuple[Vector, Vector, Vector]:
     """The first `head` entries of factor (x − mean), up to three, and zeros for the rest.
 
-    Features that do not fill a block go first, where the triangle is narrow.
+    Features that do not fill a quad go first, where the triangle is narrow.
     """
     y0 = y1 = y2 = fill(strip, 0)
     if head > 0:
@@ -178,7 +172,7 @@ def score_triangular(
 
 
 def _narrow_scorer(n_features: int) -> Compiled:
-    """`score_triangular` for less than a block of features, where pruning could save nothing."""
+    """`score_triangular` for less than a quad of features, where pruning could save nothing."""
 
     @inlined
     def score_narrow(strip: Array, components: GaussianTables, scores: Array) -> None:
@@ -266,34 +260,62 @@ def _score_diagonal(
             store(scores, k, constants[k] - distance)
 
 
-@inlined
-def score(
-    strip: Array,
-    components: GaussianTables,
-    favourite: int,
-    spare: Array,
-    scores: Array,
-    ahead: int,
-) -> int:
-    """Write scores (K, lanes), and return the next strip's favourite.
+# The `score` stages, one for each form.
 
-    `spare` is (`spare_rows`, lanes). Isotropic components leave their squared distances in it.
-    """
-    if components.form == TRIANGULAR and len(components.origin) == 1:
-        _score_one(strip, components, scores)
-    elif components.form == TRIANGULAR and len(components.origin) == 2:
-        _score_two(strip, components, scores)
-    elif components.form == TRIANGULAR and len(components.origin) == 3:
-        _score_three(strip, components, scores)
-    elif components.form == TRIANGULAR:
-        favourite = score_triangular(strip, components, favourite, spare, scores, ahead)
-    elif components.form == DIAGONAL:
-        _score_diagonal(strip, components, components.factors, spare, scores, ahead)
+
+@inlined
+def score_matrices(
+    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+) -> int:
+    if len(tables.origin) == 1:
+        _score_one(strip, tables, scores)
+    elif len(tables.origin) == 2:
+        _score_two(strip, tables, scores)
+    elif len(tables.origin) == 3:
+        _score_three(strip, tables, scores)
     else:
-        if components.form == WHITENED:
-            whitened = spare[len(components.origin) :]
-            _whiten(strip, components.origin, components.factors[0, 0], spare, whitened)
-            ahead += int(np.intp(strip.ctypes.data - whitened.ctypes.data)) if ahead else 0
-            strip = whitened
-        _score_diagonal(strip, components, None, spare, scores, ahead)
+        favourite = score_triangular(strip, tables, favourite, spare, scores, ahead)
     return favourite
+
+
+@inlined
+def score_diagonal(
+    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+) -> int:
+    _score_diagonal(strip, tables, tables.factors, spare, scores, ahead)
+    return 0
+
+
+@inlined
+def score_isotropic(
+    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+) -> int:
+    """This leaves the squared distances in `spare`, from which the variances can be summed."""
+    _score_diagonal(strip, tables, None, spare, scores, ahead)
+    return 0
+
+
+@inlined
+def score_whitened(
+    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+) -> int:
+    whitened = spare[len(tables.origin) :]
+    _whiten(strip, tables.origin, tables.factors[0, 0], spare, whitened)
+    ahead += int(np.intp(strip.ctypes.data - whitened.ctypes.data)) if ahead else 0
+    _score_diagonal(whitened, tables, None, spare, scores, ahead)
+    return 0
+
+
+_STAGES = {
+    TRIANGULAR: score_matrices,
+    DIAGONAL: score_diagonal,
+    ISOTROPIC: score_isotropic,
+    WHITENED: score_whitened,
+}
+
+
+def gaussian_scorer(tables: GaussianTables) -> Scorer:
+    (n_components, n_features), form = tables.means.shape, tables.form
+    n_spare = n_components if form == ISOTROPIC else 2 * n_features
+    work = tables.factors[0].size if form == TRIANGULAR else n_features
+    return Scorer(_STAGES[form], tables, tables.cutoffs, tables.offset, n_spare, work)

@@ -10,13 +10,13 @@ from fastem._typing import Array, Vector
 
 @micro_kernel
 def exponentiate(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
-    """Turn one strip's scores (K, lanes) into shares, in place.
+    """Turn one strip's scores (K, lanes) into odds against the best component, in place.
 
-    A share is exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
-    must lie from `exp_limit` to below 0. Components with a share in some row are listed in `live`;
+    The odds are exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
+    must lie from `exp_limit` to below 0. Components with odds in some row are listed in `live`;
     the scores of the others are left as they were.
 
-    Returns how many are live, each row's best score, and the total of its shares.
+    Returns how many are live, each row's best score, and its mass: the total of its odds.
     """
     best = fill(scores, -np.inf)
     for k in range(len(cutoffs)):
@@ -51,7 +51,7 @@ def log_sum_exp(best: Vector, mass: Vector) -> Vector:
 
 @micro_kernel
 def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
-    """`exponentiate`, but return the factor that makes a row's shares total 1, and its log-sum-exp.
+    """`exponentiate`, and return the factor from odds to responsibilities, and the log-sum-exp.
 
     A row with no finite score gets the factor 0 and the log-sum-exp −∞.
     """

@@ -1,12 +1,14 @@
-"""Kernels that move numbers between the user's rows and strips."""
+"""Micro-kernels that move numbers between the user's rows and strips."""
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastem._kernels.runtime.compiler import inlined
 from fastem._kernels.runtime.processor import PARTS, REGISTER_BYTES, strip_height, strip_rows
+from fastem._kernels.runtime.scratch import Room
 from fastem._kernels.runtime.simd import (
     gather,
     lanes_in,
@@ -24,7 +26,7 @@ MOVE_WORK = 20
 
 
 class View(NamedTuple):
-    """Rows in C or Fortran order, in one form, so that each kernel is compiled once."""
+    """Rows where they lie. C and Fortran order share this one type, and so one compiled kernel."""
 
     values: Array  # flat and read-only
     n_rows: int
@@ -66,19 +68,27 @@ def read_strip(view: View, first_row: int, strip: Array) -> int:
 
 
 class Strips(NamedTuple):
-    """The rows of a pass: packed already, or else a batch to be read a tile at a time."""
+    """The rows of a pass: packed already, or else a view to be read a tile at a time."""
 
     packed: Array  # (strips, D or more, lanes); or room for each thread's tile
     unpacked: View  # with no rows, if they are packed
     tile_step: int  # from one thread's tile to the next
 
 
-def as_strips(rows: Array | View, dtype: DType, schedule: Schedule, tile_strips: int) -> Strips:
+def count_strips(rows: Array | View, dtype: DTypeLike) -> int:
+    return -(-rows.n_rows // strip_rows(dtype)) if isinstance(rows, View) else len(rows)
+
+
+def as_strips(
+    rows: Array | View, dtype: DType, schedule: Schedule, tile: int, by_row: bool = False
+) -> Strips:
+    """For `fetch`, or if `by_row` for `fetch_rows`. A `tile` of strips can be held at once."""
     if not isinstance(rows, View):
         return Strips(rows, no_rows(dtype), 0)
-    shape = (tile_strips, strip_height(rows.n_features), strip_rows(dtype))
-    tiles = schedule.scratch(shape, dtype)
-    return Strips(tiles.reshape(-1, *shape[1:]), rows, tiles.shape[1])
+    lanes = strip_rows(dtype)
+    shape = (lanes, rows.n_features) if by_row else (strip_height(rows.n_features), lanes)
+    tiles = schedule.scratch(Room((tile, *shape), dtype))
+    return Strips(tiles.reshape(-1, *shape), rows, tiles.shape[1])
 
 
 @inlined
@@ -88,6 +98,25 @@ def fetch(strips: Strips, s: int, slot: int, slab: Slab) -> int:
         return s
     place = slab.thread * strips.tile_step + slot
     read_strip(strips.unpacked, s * strips.packed.shape[2], strips.packed[place])
+    return place
+
+
+@inlined
+def fetch_rows(strips: Strips, s: int, slot: int, slab: Slab) -> int:
+    """`fetch` without the transpose, from a view of any dtype. The last row fills spare lanes."""
+    view, place = strips.unpacked, slab.thread * strips.tile_step + slot
+    rows = strips.packed[place]
+    for lane in range(len(rows)):
+        row, source = (
+            rows[lane],
+            view.values[min(s * len(rows) + lane, view.n_rows - 1) * view.row_step :],
+        )
+        if view.feature_step == 1:  # apart, so that this loop is vectorised
+            for j in range(len(row)):
+                row[j] = source[j]
+        else:
+            for j in range(len(row)):
+                row[j] = source[j * view.feature_step]
     return place
 
 

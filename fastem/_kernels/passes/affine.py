@@ -3,11 +3,12 @@
 import numpy as np
 
 from fastem._kernels.micro.products import add_quad, in_quads, product
-from fastem._kernels.micro.strips import MOVE_WORK, View, read_strip, write_table
+from fastem._kernels.micro.strips import MOVE_WORK, View, count_strips, read_strip, write_table
 from fastem._kernels.runtime.compiler import kernel
-from fastem._kernels.runtime.processor import QUAD, strip_rows
+from fastem._kernels.runtime.processor import QUAD
+from fastem._kernels.runtime.scratch import Room, part_of, vectors
 from fastem._kernels.runtime.simd import fill, fma, load, store, total
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
+from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array
 
 
@@ -40,11 +41,10 @@ def _affine_pass(
 
 def affine_pass(view: View, origin: Array, matrix: Array, offset: Array, out: Array) -> bool:
     """out = (x − origin) matrix + offset, in float64. Say whether its squares have a finite sum."""
-    quads, lanes = in_quads(matrix), strip_rows(np.float64)
+    quads = in_quads(matrix)
     row_work = matrix.size + sum(matrix.shape) * MOVE_WORK
-    schedule = Schedule(-(-view.n_rows // lanes), view.n_rows * row_work)
-    heights = len(matrix), len(quads) * QUAD
-    scratch = tuple(schedule.scratch((height, lanes), np.float64) for height in heights)
-    norms = schedule.accumulators()
+    schedule = Schedule(count_strips(view, np.float64), view.n_rows * row_work)
+    scratch = schedule.scratch((vectors(len(matrix)), vectors(len(quads) * QUAD)))
+    norms = schedule.accumulators(Room(()))
     schedule.run(_affine_pass, view, origin, quads, offset, scratch, out, norms)
     return bool(np.isfinite(norms).all())

@@ -1,11 +1,13 @@
-"""The mixture pass for rows with gaps: fill, score, correct.
+"""The mixture pass for Gaussians and rows with missing values: fill, score, correct.
 
 With precision Λ, each component fills a row's missing features u with their conditional mean,
 mᵤ − Λᵤᵤ⁻¹ Λᵤₒ (xₒ − mₒ), and scores the filled row. The marginal density is that score less
-½ log det(Λᵤᵤ / 2π), and the filled values have covariance Λᵤᵤ⁻¹.
+½ log det(Λᵤᵤ / 2π), and the filled values have covariance Λᵤᵤ⁻¹. This is the E-step of
+Ghahramani and Jordan (1994), "Supervised learning from incomplete data via an EM approach", written
+with precisions so that only a matrix as large as the missing part is factored.
 
-Every lane may have its own gaps. While strips repeat the gaps of the one before, as they do if rows
-are sorted and patterns are few, Λᵤᵤ is not factored again.
+Every lane may have its own pattern of missing values. While strips repeat the patterns of the one
+before, as they do if rows are sorted and patterns are few, Λᵤᵤ is not factored again.
 """
 
 import math
@@ -13,38 +15,42 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastem._kernels.micro.accumulators import collect_moments, moment_rooms
 from fastem._kernels.micro.batched_cholesky import at, back_substitute, factor, invert, solve
 from fastem._kernels.micro.moments import (
     PRODUCTS,
     ActiveLists,
     Sums,
-    add_moments,
+    add_products,
+    add_squares,
     enlist,
+    list_rooms,
     panel_room,
 )
 from fastem._kernels.micro.products import clear, multiply, whole_quads
 from fastem._kernels.micro.regression import TILE_STRIPS
 from fastem._kernels.micro.scores import DIAGONAL, GaussianTables, score_triangular, select
 from fastem._kernels.micro.softmax import normalise, softmax
-from fastem._kernels.micro.strips import Strips, View, as_strips, fetch, write_table
-from fastem._kernels.passes.mixture import RawMoments, moment_sums, raw_moments
+from fastem._kernels.micro.stages import RawSums
+from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch, write_table
 from fastem._kernels.passes.scoring import Outputs, write_outputs
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD
+from fastem._kernels.runtime.scratch import Room, add_slabs, part_of, vectors
 from fastem._kernels.runtime.simd import any_lane, fill, fma, largest, load, store, total, where
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
-from fastem._typing import Array, Vector
+from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._typing import Array, Buffer, Vector
 
 _HALF_LOG_2PI = math.log(2 * math.pi) / 2
 _MOST_SCRATCH_BYTES = 2**31
 
 
 class ConditioningTables(NamedTuple):
-    """Feature D stands for "none", in lanes that have fewer gaps than others."""
+    """Feature D stands for "none", in lanes that have fewer missing values than others."""
 
     components: GaussianTables  # TRIANGULAR or DIAGONAL
     precisions: Array  # (K or 1, D + 1, D + 1), zero for feature D. If diagonal, (K, 2, D): the
-    # variances, and what a gap adds to the score.
+    # variances, and what a missing value adds to the score.
     quads: Array  # `precisions[:, :D]` `in_quads`, unless diagonal
     priors: Array  # (K,): the scores of a row with nothing in it
     is_even: bool  # whether moments are taken as if every component were equally responsible
@@ -59,14 +65,14 @@ class Fills(NamedTuple):
 
 
 class _Work(NamedTuple):
-    mask: Array  # (1 + D): 1 where a feature is missing, and last how many are
-    missing: Array  # (most gaps): which features those are
-    factors: Array  # (K or 1, a lower triangle and the correction to the score)
-    matrices: Array  # (2, a lower triangle)
-    vectors: Array  # (4, more than D): named by each function that uses them
-    masses: Array  # (K): the weighted responsibility since the gaps last changed
-    scores: Array
-    live: Array
+    mask: Buffer  # (1 + D): 1 where a feature is missing, and last how many are
+    missing: Buffer  # (most missing): which features those are
+    factors: Buffer  # (K or 1, a lower triangle and the correction to the score)
+    matrices: Buffer  # (2, a lower triangle)
+    vectors: Buffer  # (4, more than D): named by each function that uses them
+    masses: Buffer  # (K): the weighted responsibility since the patterns last changed
+    scores: Buffer
+    live: Buffer
 
 
 @inlined
@@ -83,9 +89,9 @@ def _pattern_differs(strip: Array, n_features: int, work: _Work) -> bool:
 
 
 @micro_kernel
-def _list_missing(strip: Array, n_features: int, work: _Work) -> int:
-    """Return the most that any lane has."""
-    mask, missing = work.mask, work.missing
+def _list_missing(strip: Array, n_features: int, n_listed: int, work: _Work) -> int:
+    """Mark the missing features, list up to `n_listed` of them, and return any lane's most."""
+    mask, missing = work.mask, work.missing[:n_listed]
     store(mask, n_features, fill(strip, 0))
     missing.fill(n_features)
     for j in range(n_features):
@@ -269,8 +275,8 @@ def _incomplete_pass(
     weights: Array,
     tables: ConditioningTables,
     origins: Array,
-    kind: int,
     tile_strips: int,
+    n_listed: int,
     scratch: tuple[_Work, ActiveLists, Array, Array],
     sums: tuple[Array, Sums, Array],
     outputs: Outputs,
@@ -278,9 +284,8 @@ def _incomplete_pass(
 ) -> None:
     work, active, panels, tile = part_of(scratch, slab.thread)
     components = tables.components
-    (n_components, n_features), lanes = components.means.shape, weights.shape[1]
-    objectives, moments, corrections = sums[0], sums[1], sums[2][slab.number]
-    active.lengths[:n_components].fill(0)
+    (n_components, n_features), cutoffs = components.means.shape, components.cutoffs
+    objectives, moments, corrections = part_of(sums, slab.number)
     clear(work.masses, n_components)
     n_missing, objective = 0, 0.0
     for s in range(slab.start, slab.stop):
@@ -288,25 +293,25 @@ def _incomplete_pass(
         strip, filled = rows.packed[fetch(rows, s, 0, slab)], tile[slot * n_components :]
         if s == slab.start or _pattern_differs(strip, n_features, work):
             _add_corrections(tables, n_missing, work, corrections)
-            n_missing = _list_missing(strip, n_features, work)
+            n_missing = _list_missing(strip, n_features, n_listed, work)
             _factor_missing(tables, n_missing, work)
         for k in range(n_components):
             store(work.scores, k, _fill_and_score(strip, tables, k, n_missing, work, filled[k]))
 
         if len(weights) == 0:
             best = write_outputs(
-                work.scores, components, work.live, work.vectors[0], s * lanes, outputs
+                work.scores, cutoffs, components.offset, work.live, work.vectors[0], s, outputs
             )
             if any_lane(best == -np.inf):
                 objective = -np.inf
             if len(fills.values):
-                n_live, scale, _ = softmax(work.scores, components.cutoffs, work.live)
+                n_live, scale, _ = softmax(work.scores, cutoffs, work.live)
                 normalise(work.scores, n_components, work.live[:n_live], scale)
-                _impute(tables, n_missing, work, filled, s * lanes, fills)
+                _impute(tables, n_missing, work, filled, s * weights.shape[1], fills)
             continue
 
         clear(work.scores, n_components if tables.is_even else 0)
-        n_live, scale, evidence = softmax(work.scores, components.cutoffs, work.live)
+        n_live, scale, evidence = softmax(work.scores, cutoffs, work.live)
         weight = load(weights, s)
         objective += total(weight * (evidence + components.offset))
         for index in range(n_live):
@@ -316,10 +321,12 @@ def _incomplete_pass(
             enlist(work.scores, work.live[index : index + 1], weight * scale, place, active)
             responsibility = load(work.scores, k) * weight * scale
             store(work.masses, which, load(work.masses, which) + responsibility)
-        if slot == 0:
-            add_moments(tile, active, origins, kind, panels, moments, slab.number)
+        if slot == 0 and components.form == DIAGONAL:
+            add_squares(tile, origins, (active, panels), moments)
+        elif slot == 0:
+            add_products(tile, origins, (active, panels), moments)
     _add_corrections(tables, n_missing, work, corrections)
-    objectives[slab.number] = objective
+    objectives[0] = objective
 
 
 def incomplete_pass(
@@ -331,21 +338,21 @@ def incomplete_pass(
     kind: int,
     outputs: Outputs,
     fills: Fills,
-) -> RawMoments:
-    """As `mixture_pass`, in float64. With no `weights`, it writes a batch's outputs instead.
+) -> RawSums:
+    """As `mixture_pass`, in float64. With no `weights`, it writes a view's outputs instead.
 
     The objective is then −∞ if some row has no finite score.
     """
     (n_components, n_features), n_factors = origins.shape, len(tables.precisions)
     dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
-    n_strips = -(-strips.n_rows // lanes) if isinstance(strips, View) else len(strips)
+    n_strips = count_strips(strips, dtype)
     is_diagonal = tables.components.form == DIAGONAL
     n_listed, height = 0 if is_diagonal else most_missing, whole_quads(n_features + 1) + 1
     triangle, strip_bytes = at(n_listed, 0), lanes * dtype.itemsize
     if (n_factors + 2) * triangle * strip_bytes > _MOST_SCRATCH_BYTES:
         raise ValueError(
             f"A row with {most_missing} missing values needs over 2 GiB for {n_factors} full "
-            'covariances. Use covariance_type="diag", or MixtureOfPPCA, or drop the emptiest rows.'
+            "covariances. Use diagonal ones or a mixture of subspaces, or drop the emptiest rows."
         )
     corrections = (1 if is_diagonal else n_features + 1, n_features + 1)
     size = n_components * math.prod(corrections)
@@ -358,31 +365,44 @@ def incomplete_pass(
     tile = int(
         np.clip(2**19 // (n_components * height * strip_bytes), 1, TILE_STRIPS if is_fit else 1)
     )
-    room = _Work(
-        mask=schedule.scratch((1 + n_features, lanes), dtype),
-        missing=np.empty((schedule.n_threads, n_listed and n_listed + 16, lanes), np.uintp),
-        factors=schedule.scratch((n_factors, triangle + 1, lanes), dtype),
-        matrices=schedule.scratch((2, triangle + 1, lanes), dtype),
-        vectors=schedule.scratch((4, height, lanes), dtype),
-        masses=schedule.scratch((n_components, lanes), dtype),
-        scores=schedule.scratch((n_components, lanes), dtype),
-        live=schedule.scratch((n_components,), np.uintp),
+    work_rooms = _Work(
+        mask=vectors(1 + n_features),
+        missing=Room((n_listed, lanes), np.uintp),
+        factors=vectors(n_factors, triangle + 1),
+        matrices=vectors(2, triangle + 1),
+        vectors=vectors(4, height),
+        masses=vectors(n_components),
+        scores=vectors(n_components),
+        live=Room((n_components,), np.uintp),
     )
-    filled = schedule.scratch((tile * n_components, height, lanes), dtype)
-    filled[:, : tile * n_components, n_features] = 0  # it is added to, and must not be subnormal
     n_panels = height // QUAD + 1 if kind >= PRODUCTS else 0
-    panels = panel_room(schedule, (n_panels,), QUAD, tile, dtype)
-    scratch = room, ActiveLists.room(schedule, n_components, tile, dtype), panels, filled
-    sums = (
-        schedule.accumulators(),
-        moment_sums(schedule, n_components * is_fit, n_features, kind),
-        schedule.accumulators(n_factors * is_fit, *corrections),
+    lists, panels = (
+        list_rooms(n_components, tile, dtype),
+        panel_room((n_panels,), QUAD, tile, dtype),
     )
+    scratch = schedule.scratch((work_rooms, lists, panels, vectors(tile * n_components, height)))
+    # The feature that stands for "none" is added to, and must not be subnormal.
+    scratch[-1][:, : tile * n_components, n_features] = 0
+    moments = moment_rooms(n_components * is_fit, n_features, kind)
+    sums = schedule.accumulators((Room((1,)), moments, Room((n_factors * is_fit, *corrections))))
     rows = as_strips(strips, dtype, schedule, 1)
     schedule.run(
-        _incomplete_pass, rows, weights, tables, origins, kind, tile, scratch, sums, outputs, fills
+        _incomplete_pass,
+        rows,
+        weights,
+        tables,
+        origins,
+        tile,
+        n_listed,
+        scratch,
+        sums,
+        outputs,
+        fills,
     )
-    found = raw_moments(sums[0], sums[1], n_features, kind)
-    lower = sums[2].sum(axis=0)[:, :n_features, :n_features]
-    found.second[:] += lower[:, 0] if is_diagonal else lower + np.tril(lower, -1).mT
+    objective, moments, lower = add_slabs(sums)
+    found, lower = (
+        collect_moments(n_features, kind, float(objective[0]), moments),
+        lower[:, :n_features, :n_features],
+    )
+    found.values[1][:] += lower[:, 0] if is_diagonal else lower + np.tril(lower, -1).mT
     return found

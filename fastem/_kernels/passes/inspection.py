@@ -1,10 +1,10 @@
-"""Kernels that inspect the user's rows for bad cells, gaps, and each feature's spread."""
+"""Kernels that inspect the user's rows for bad cells, missing values, and each feature's spread."""
 
 import numpy as np
 
-from fastem._kernels.micro.strips import MOVE_WORK, View, read_strip
+from fastem._kernels.micro.strips import MOVE_WORK, View, count_strips, read_strip
 from fastem._kernels.runtime.compiler import kernel
-from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.scratch import Room, vectors
 from fastem._kernels.runtime.simd import (
     fill,
     fma,
@@ -46,7 +46,7 @@ def worst_cell(view: View) -> int:
     return int(flags.max())
 
 
-PATTERN_BITS = 36  # of a key, below the number of gaps
+PATTERN_BITS = 36  # of a key, below the number of missing values
 
 
 @kernel
@@ -61,7 +61,7 @@ def _find_patterns(slab: Slab, view: View, keys: Array) -> None:
 
 
 def find_patterns(view: View, keys: Array) -> None:
-    """Write each row's number of gaps, above a hash of where they are. A clash only costs time."""
+    """Write how many values each row lacks, above a hash of which. A clash only costs time."""
     Schedule(view.n_rows, view.n_rows * view.n_features * MOVE_WORK).run(_find_patterns, view, keys)
 
 
@@ -97,10 +97,9 @@ def summarise(view: View, weights: Array, origin: Array) -> tuple[Array, ...]:
 
     Empty `weights` count as ones. NaN, and rows of weight zero, are left out.
     """
-    lanes = strip_rows(np.float64)
-    schedule = Schedule(-(-view.n_rows // lanes), view.n_rows * view.n_features * MOVE_WORK)
-    scratch = schedule.scratch((6, view.n_features, lanes), np.float64)
-    sums = schedule.accumulators(4, view.n_features)
+    schedule = Schedule(count_strips(view, np.float64), view.n_rows * view.n_features * MOVE_WORK)
+    scratch = schedule.scratch(vectors(6, view.n_features))
+    sums = schedule.accumulators(Room((4, view.n_features)))
     schedule.run(_summarise, view, weights, origin, scratch, sums)
     linear, square, _, counts = sums.sum(axis=0)
     return linear, square, sums[:, 2].max(axis=0), counts

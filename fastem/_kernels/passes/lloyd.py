@@ -1,4 +1,7 @@
-"""Lloyd's assignment step, which keeps the clusters' means by adding only the rows that move."""
+"""Lloyd's assignment step, which keeps the clusters' means by adding only the rows that move.
+
+Lloyd (1982), "Least squares quantization in PCM".
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ from fastem._kernels.micro.ranking import rank, rounding_slack
 from fastem._kernels.micro.strips import MOVE_WORK
 from fastem._kernels.runtime.compiler import inlined, kernel
 from fastem._kernels.runtime.processor import REGISTER_BYTES, aligned, strip_rows
+from fastem._kernels.runtime.scratch import Room, part_of, vectors
 from fastem._kernels.runtime.simd import (
     fma,
     lane_bits,
@@ -19,8 +23,8 @@ from fastem._kernels.runtime.simd import (
     store,
     total,
 )
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
-from fastem._typing import Array
+from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._typing import Array, Buffer
 
 _SUM_LANES = REGISTER_BYTES // 8
 
@@ -44,12 +48,12 @@ class PassCounts(NamedTuple):
 
 
 class _Work(NamedTuple):
-    listed: Array  # (K,): the centres that are measured
-    distances: Array  # (K, lanes)
-    ranks: Array  # (3, lanes)
-    excesses: Array  # like a strip's margins
-    rows: Array  # (lanes, as `Ledger.means`): those that move, with ones after the features
-    gains: Array  # as `Ledger.means`: the slab's own would be too near another thread's
+    listed: Buffer  # (K,): the centres that are measured
+    distances: Buffer  # (K, lanes)
+    ranks: Buffer  # (3, lanes)
+    excesses: Buffer  # like a strip's margins
+    rows: Buffer  # (lanes, as `ClusterSums.means`): those that move, with ones after the features
+    gains: Buffer  # as `ClusterSums.means`: the slab's own would be too near another thread's
 
 
 @inlined
@@ -135,7 +139,7 @@ def _lloyd_pass(
 
 @kernel
 def _move_centres(targets: Array, clusters: ClusterSums, grouping: int, scale: float) -> None:
-    """An empty cluster's sums will be taken about its centre."""
+    """Note how far each centre moves. An empty cluster's sums will be taken about its centre."""
     clusters.drifts.fill(0)
     for k in range(len(targets)):
         square, centre = 0.0, clusters.centres[k]
@@ -200,14 +204,15 @@ class LloydPass:
         )
         work = n_strips * lanes * (n_centres * (n_features + 4) // 2 + n_features * MOVE_WORK)
         self._schedule = schedule = Schedule(n_strips, work, 8 * n_centres * width, strips.nbytes)
-        self._scratch = _Work(
-            schedule.scratch((n_centres,), np.uintp),
-            schedule.scratch((n_centres, lanes), dtype),
-            schedule.scratch((3, lanes), dtype),
-            schedule.scratch((self._spent.size,), np.float32),
-            schedule.scratch((lanes, width), np.float64),
-            schedule.scratch((n_centres, width), np.float64),
+        rooms = _Work(
+            listed=Room((n_centres,), np.uintp),
+            distances=vectors(n_centres, dtype=dtype),
+            ranks=vectors(3, dtype=dtype),
+            excesses=Room((self._spent.size,), np.float32),
+            rows=Room((lanes, width)),
+            gains=Room((n_centres, width)),
         )
+        self._scratch = schedule.scratch(rooms)
         self._scratch.rows[:, :lanes] = 1
         self._gains = aligned((schedule.n_slabs, n_centres, width), np.float64)
         self._tallies = np.empty((schedule.n_slabs, 3))
@@ -223,7 +228,7 @@ class LloydPass:
         self.clusters.peak_counts.fill(0)
 
     def __call__(self, centres: Array) -> PassCounts:
-        """Reassign the rows to these centres, (K, D) in float64, and update the ledger."""
+        """Reassign the rows to these centres, (K, D) in float64, and update the clusters."""
         clusters, state, sums = self.clusters, self.state, (self._tallies, self._gains)
         _move_centres(np.ascontiguousarray(centres), clusters, state.grouping, state.scale)
         inputs = self._strips, self._weights, self._resets

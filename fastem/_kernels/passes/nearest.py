@@ -5,12 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from fastem._kernels.micro.ranking import measure, rank
-from fastem._kernels.micro.strips import MOVE_WORK, View, read_strip, write_column, write_table
+from fastem._kernels.micro.strips import (
+    MOVE_WORK,
+    View,
+    count_strips,
+    read_strip,
+    write_column,
+    write_table,
+)
 from fastem._kernels.runtime.compiler import kernel
-from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.scratch import Room, only_wanted, part_of, vectors
 from fastem._kernels.runtime.simd import load, sqrt, store
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
-from fastem._typing import Array
+from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._typing import Array, DType
 
 
 class Neighbours(NamedTuple):
@@ -20,6 +27,11 @@ class Neighbours(NamedTuple):
     errors: Array  # (N,): squared distance to the nearest centre
     runner_up: Array  # (N,): squared distance to the next nearest
     distances: Array  # (N, K), not squared
+
+    @classmethod
+    def allocate(cls, n_rows: int, n_centres: int, dtype: DType, *wanted: str) -> "Neighbours":
+        rows = Room((), np.int32), Room((), dtype), Room((), dtype), Room((n_centres,), dtype)
+        return only_wanted(cls, rows, n_rows, *wanted)
 
 
 @kernel
@@ -48,8 +60,10 @@ def _nearest_pass(
 
 def nearest_pass(view: View, centres: Array, out: Neighbours) -> None:
     """Measure rows, where they lie, against every centre."""
-    (n_centres, n_features), lanes = centres.shape, strip_rows(centres.dtype)
+    n_centres, n_features = centres.shape
     row_work = n_centres * (n_features + 4) + (n_features + out.distances[:1].size) * MOVE_WORK
-    schedule = Schedule(-(-view.n_rows // lanes), view.n_rows * row_work)
-    scratch = tuple(schedule.scratch((n, lanes), centres.dtype) for n in (n_features, n_centres, 3))
+    schedule = Schedule(count_strips(view, centres.dtype), view.n_rows * row_work)
+    scratch = schedule.scratch(
+        [vectors(n, dtype=centres.dtype) for n in (n_features, n_centres, 3)]
+    )
     schedule.run(_nearest_pass, view, centres, np.arange(n_centres, dtype=np.uintp), scratch, out)

@@ -14,8 +14,9 @@ from fastem._kernels.micro.strips import MOVE_WORK
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.runtime.elementary import log
 from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.scratch import Room, part_of, vectors
 from fastem._kernels.runtime.simd import fill, fma, load, sqrt, store
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
+from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array, Vector
 
 # Taylor's series in x², highest power first, to the last bit for |x| ≤ π/4.
@@ -35,7 +36,7 @@ class SamplerTables(NamedTuple):
 
 @inlined
 def _uniform(seed: np.uint64, place: int) -> float:
-    """Strictly between 0 and 1, by the SplitMix64 generator of Steele, Lea and Flood."""
+    """Strictly between 0 and 1, by the SplitMix64 generator of Steele, Lea and Flood (2014)."""
     bits = seed + np.uint64(place) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -52,7 +53,7 @@ def _series(terms: tuple[float, ...], square: Vector) -> Vector:
 
 @inlined
 def _normal_pair(first: Vector, second: Vector) -> tuple[Vector, Vector]:
-    """Box and Muller's transform of two uniforms. The angle is found by doubling twice."""
+    """Box and Muller's (1958) transform of two uniforms. The angle is found by doubling twice."""
     radius, angle = sqrt(-2 * log(first)), (second - 0.5) * (math.pi / 2)
     sine, cosine = angle * _series(_SINE, angle * angle), _series(_COSINE, angle * angle)
     for _ in range(2):
@@ -131,12 +132,8 @@ def sampling_pass(tables: SamplerTables, n_rows: int, seed: int) -> tuple[Array,
     n_normals = tables.loadings.shape[2] + tables.deviations.shape[1] + 1
     work = n_rows * (tables.loadings[0].size + (n_normals + n_features) * 2 * MOVE_WORK)
     schedule = Schedule(n_rows, work, 8 * n_components * lanes, 8 * n_rows)
-    scratch = (
-        schedule.scratch((n_normals, lanes), np.float64),
-        schedule.scratch((whole_quads(n_features), lanes), np.float64),
-        schedule.scratch((n_components, lanes), np.intp),
-        schedule.scratch((n_components,), np.intp),
-    )
+    waiting = Room((n_components, lanes), np.intp), Room((n_components,), np.intp)
+    scratch = schedule.scratch((vectors(n_normals), vectors(whole_quads(n_features)), *waiting))
     out, labels = np.empty((n_rows, n_features)), np.empty(n_rows, np.intp)
     schedule.run(_draw, seed, tables, scratch, out, labels)
     return out, labels

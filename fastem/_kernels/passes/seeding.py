@@ -1,4 +1,7 @@
-"""Greedy k-means++: each new seed is the best of a few rows drawn by their squared distance."""
+"""Greedy k-means++: each new seed is the best of a few rows drawn by their squared distance.
+
+Arthur and Vassilvitskii (2007), "k-means++: the advantages of careful seeding".
+"""
 
 import numpy as np
 

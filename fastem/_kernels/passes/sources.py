@@ -1,7 +1,7 @@
 """The source pass: linear models for which no projection of a row is enough.
 
-That is so for rows with gaps, and for mean field. Both work from what the seen features say of the
-sources: a curvature J = AᵀΨ⁻¹A and a pull h = AᵀΨ⁻¹(x − mean).
+That is so for incomplete rows, and for mean field. Both work from what the observed features say of
+the sources: a curvature J = AᵀΨ⁻¹A and a pull h = AᵀΨ⁻¹(x − mean).
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from fastem._kernels.micro import mean_field
 from fastem._kernels.micro.batched_cholesky import at, either, factor, invert, solve
 from fastem._kernels.micro.mean_field import Scratch, SourceMixtures
-from fastem._kernels.micro.moments import ActiveLists, enlist, panel_room
+from fastem._kernels.micro.moments import ActiveLists, enlist, list_rooms, panel_room
 from fastem._kernels.micro.products import clear, multiply, whole_quads
 from fastem._kernels.micro.regression import (
     FILLED,
@@ -27,12 +27,13 @@ from fastem._kernels.micro.regression import (
     report,
 )
 from fastem._kernels.micro.softmax import softmax
-from fastem._kernels.micro.strips import Strips, View, as_strips, fetch
+from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD
+from fastem._kernels.runtime.scratch import Room, add_slabs, part_of, vectors
 from fastem._kernels.runtime.simd import fill, fma, load, store, total, where
-from fastem._kernels.runtime.threads import SLAB_WORK, Schedule, Slab, part_of
-from fastem._typing import Array, Vector
+from fastem._kernels.runtime.threads import SLAB_WORK, Schedule, Slab
+from fastem._typing import Array, Buffer, Vector
 
 
 class Priors(NamedTuple):
@@ -42,7 +43,7 @@ class Priors(NamedTuple):
     means: Array  # (states, q)
     precisions: Array  # (states, lower triangle)
     cutoffs: Array  # (states,)
-    groups: Array  # (states, G): the entries of `Findings.probabilities` that each adds to
+    groups: Array  # (states, G): the entries of `Findings.responsibilities` that each adds to
 
 
 class SourceSums(NamedTuple):
@@ -50,7 +51,7 @@ class SourceSums(NamedTuple):
 
     objective: float
     states: Array  # each one's columns, about its own mean
-    squares: Array  # (C, D): Σ w z², where z is x − mean, or 0 for a gap
+    squares: Array  # (C, D): Σ w z², where z is x − mean, or 0 if x is missing
     cross: Array  # (C, D, 1 + q): Σ z × the first columns
     columns: Array  # (C, D, columns): over the rows that have each feature; (C, 1, …) if all do
 
@@ -58,15 +59,17 @@ class SourceSums(NamedTuple):
 class _Work(NamedTuple):
     """Some arrays hold two things, since each array makes calls of a micro-kernel dearer."""
 
-    features: Array  # (2, D)
-    pulls: Array  # (C, q): h
-    curvatures: Array  # (C, J as a lower triangle and the noise's log normaliser)
-    matrices: Array  # (2, a lower triangle), of one state's posterior
-    vectors: Array  # (2, q), likewise
-    columns: Array  # (2, columns)
-    scores: Array
-    totals: Array  # of the responsibilities, for each subspace or each entry of the probabilities
-    live: Array  # with a spare place at the end
+    features: Buffer  # (2, D)
+    pulls: Buffer  # (C, q): h
+    curvatures: Buffer  # (C, J as a lower triangle and the noise's log normaliser)
+    matrices: Buffer  # (2, a lower triangle), of one state's posterior
+    vectors: Buffer  # (2, q), likewise
+    columns: Buffer  # (2, columns)
+    scores: Buffer
+    totals: (
+        Buffer  # of the responsibilities, for each subspace or each entry of the responsibilities
+    )
+    live: Buffer  # with a spare place at the end
 
 
 _CENTRED, _IS_SEEN = range(2)  # of `features`
@@ -162,10 +165,10 @@ def _enter(c: int, place: int, work: _Work, active: ActiveLists, panels: Array) 
 def _report_states(
     priors: Priors, n_each: int, n_live: int, scale: Vector, work: _Work, out: RowOutputs
 ) -> None:
-    """Leave the findings in `work.columns[_OF_SUBSPACE]` and `work.totals`."""
+    """Leave the outputs in `work.columns[_OF_SUBSPACE]` and `work.totals`."""
     n_sources, sources = priors.means.shape[1], work.columns[_OF_SUBSPACE]
     clear(sources, n_sources)
-    clear(work.totals, out.probabilities.shape[1])
+    clear(work.totals, out.responsibilities.shape[1])
     for k in work.live[:n_live]:
         responsibility = load(work.scores, k) * scale
         for entry in priors.groups[k]:
@@ -192,14 +195,13 @@ def _source_pass(
     sums: tuple[Array, ...],
     out: RowOutputs,
 ) -> None:
-    work, field, active, panels = part_of(scratch, slab.thread)
-    objectives, of_states, squares, cross, of_features = sums
+    work, of_mean_field, active, panels = part_of(scratch, slab.thread)
+    objectives, of_states, squares, cross, of_features = part_of(sums, slab.number)
     strips, is_fit, objective = rows.packed, len(weights) > 0, 0.0
     columns, means, spare = work.columns[_OF_SUBSPACE], work.vectors[_MEAN], work.vectors[_SHIFT]
     n_subspaces = len(subspaces.means)
     n_sources = out.sources.shape[1]
     n_columns = work.columns.shape[1]
-    active.lengths[:n_subspaces].fill(0)
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
         strip_number = fetch(rows, s, slot, slab)
@@ -225,35 +227,35 @@ def _source_pass(
             for index in range(n_live):
                 k = int(np.intp(work.live[index]))
                 c, responsibility = k // n_each, load(work.scores, k) * scale * weight
-                _add_state(priors, c, k, responsibility, work, of_states[slab.number, k])
+                _add_state(priors, c, k, responsibility, work, of_states[k])
                 if index == n_live - 1 or np.intp(work.live[index + 1]) // n_each != c:
                     _enter(c, place, work, active, panels)
                     clear(columns, n_columns)
 
         if mixtures is not None:
             if is_new:
-                mean_field.prepare(work.curvatures[0], mixtures, field)
-            evidence = mean_field.infer(work.pulls[0], mixtures, field, means)
+                mean_field.prepare(work.curvatures[0], mixtures, of_mean_field)
+            evidence = mean_field.infer(work.pulls[0], mixtures, of_mean_field, means)
             evidence += _log_likelihood(strip, subspaces, 0, n_sources, work)
             if not is_fit:
-                responsibilities = field.tables[mean_field.RESPONSIBILITIES]
+                responsibilities = of_mean_field.tables[mean_field.RESPONSIBILITIES]
                 report(evidence, means, responsibilities, spare, s, out)
                 continue
-            mean_field.add_state_moments(weight, mixtures, field, of_states[slab.number])
+            mean_field.add_state_moments(weight, mixtures, of_mean_field, of_states)
             clear(columns, n_columns)
-            _add_columns(weight, means, n_sources, field.root[:0], columns)
+            _add_columns(weight, means, n_sources, of_mean_field.root[:0], columns)
             if has_missing or s == slab.stop - 1:
-                mean_field.add_covariance(field, n_sources, columns[1 + n_sources :])
+                mean_field.add_covariance(of_mean_field, n_sources, columns[1 + n_sources :])
             _enter(0, place, work, active, panels)
 
         objective += total(weight * evidence)
         for c in range(n_subspaces if slot == 0 else 0):
             places, mean = active.places[c, : active.lengths[c]], subspaces.means[c]
-            add_cross(strips, places, mean, SQUARED, panels[c], squares[slab.number, c], 0)
-            add_cross(strips, places, mean, FILLED, panels[c], cross[slab.number, c], 0)
-            add_cross(strips, places, mean, SEEN, panels[c], of_features[slab.number, c], 0)
+            add_cross(strips, places, mean, SQUARED, panels[c], squares[c], 0)
+            add_cross(strips, places, mean, FILLED, panels[c], cross[c], 0)
+            add_cross(strips, places, mean, SEEN, panels[c], of_features[c], 0)
             active.lengths[c] = 0
-    objectives[slab.number] = objective
+    objectives[0] = objective
 
 
 def source_pass(
@@ -265,14 +267,14 @@ def source_pass(
     sources: Priors | SourceMixtures,
     out: RowOutputs,
 ) -> SourceSums | None:
-    """The sums for rows that have `weights` (strips, lanes). With none, a batch's findings.
+    """The sums for rows that have `weights` (strips, lanes). With none, a view's outputs.
 
     The subspaces' `gains` are Ψ⁻¹A, and their `loadings` Aᵀ. `outers` is (C, D, …) `in_quads`:
-    each feature's share of J as a lower triangle, and then of the noise's log normaliser.
+    each feature's term of J as a lower triangle, and then of the noise's log normaliser.
     """
     (n_subspaces, n_features), n_sources = subspaces.means.shape, out.sources.shape[1]
     dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
-    n_strips = -(-strips.n_rows // lanes) if isinstance(strips, View) else len(strips)
+    n_strips = count_strips(strips, dtype)
     n_products, n_quads = at(n_sources, 0), whole_quads(n_features) // QUAD
     n_columns, is_exact = 1 + n_sources + n_products, isinstance(sources, Priors)
     states = (len(sources.means), n_columns) if is_exact else (sources.means.size, 3)
@@ -287,9 +289,6 @@ def source_pass(
         work = min(work, n_strips / n_sources * SLAB_WORK / 2)
     schedule = Schedule(n_strips, work, 8 * size * is_fit or 1, 8 * n_strips * lanes * n_features)
 
-    def vectors(*shape: int) -> Array:
-        return schedule.scratch((*shape, lanes), dtype)
-
     tile, width = TILE_STRIPS if is_fit else 1, whole_quads(n_columns)
     scratch = (
         _Work(
@@ -300,29 +299,29 @@ def source_pass(
             vectors=vectors(2, n_sources),
             columns=vectors(2, width),
             scores=vectors(states[0]),
-            totals=vectors(max(n_subspaces, out.probabilities.shape[1])),
-            live=schedule.scratch((states[0] + 1,), np.uintp),
+            totals=vectors(max(n_subspaces, out.responsibilities.shape[1])),
+            live=Room((states[0] + 1,), np.uintp),
         ),
-        Scratch.room(schedule, *((1, 1) if is_exact else sources.means.shape)),
-        ActiveLists.room(schedule, n_subspaces, tile, dtype),
-        panel_room(schedule, (n_subspaces, width // PARTS), PARTS, tile, dtype),
+        mean_field.rooms(*((1, 1) if is_exact else sources.means.shape)),
+        list_rooms(n_subspaces, tile, dtype),
+        panel_room((n_subspaces, width // PARTS), PARTS, tile, dtype),
     )
-    sums = (
-        schedule.accumulators(),
-        schedule.accumulators(states[0] * is_fit, states[1]),
-        *(schedule.accumulators(n_subspaces * is_fit, *shape, QUAD) for shape in crosses),
+    sums = schedule.accumulators(
+        (
+            Room((1,)),
+            Room((states[0] * is_fit, states[1])),
+            *(Room((n_subspaces * is_fit, *shape, QUAD)) for shape in crosses),
+        )
     )
-    rows = as_strips(strips, dtype, schedule, tile)
+    inputs = as_strips(strips, dtype, schedule, tile), weights, subspaces, outers, has_missing
     kinds = (sources, None) if is_exact else (None, sources)
-    schedule.run(
-        _source_pass, rows, weights, subspaces, outers, has_missing, *kinds, scratch, sums, out
-    )
+    schedule.run(_source_pass, *inputs, *kinds, schedule.scratch(scratch), sums, out)
     if not is_fit:
         return None
-    objectives, of_states, squares, cross, of_features = sums
+    objective, of_states, squares, cross, of_features = add_slabs(sums)
     return SourceSums(
-        float(objectives.sum()),
-        of_states.sum(axis=0),
+        float(objective[0]),
+        of_states,
         by_feature(squares, n_features, 1)[..., 0],
         by_feature(cross, n_features, 1 + n_sources),
         by_feature(of_features, n_features if has_missing else 1, n_columns),

@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastem._kernels.micro.accumulators import collect_moments, moment_rooms
 from fastem._kernels.micro.moments import (
     PRODUCTS,
     SQUARES,
     ActiveLists,
     Sums,
-    add_moments,
+    add_products,
+    add_squares,
     enlist,
+    list_rooms,
     panel_room,
 )
 from fastem._kernels.micro.products import add_quad, clear, product, whole_quads
@@ -31,13 +34,14 @@ from fastem._kernels.micro.regression import (
 )
 from fastem._kernels.micro.scores import GaussianTables, prefetch_offset, score_triangular, select
 from fastem._kernels.micro.softmax import softmax
-from fastem._kernels.micro.strips import Strips, View, as_strips, fetch
-from fastem._kernels.passes.mixture import RawMoments, moment_sums, raw_moments
+from fastem._kernels.micro.stages import RawSums
+from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD, REGISTER_BYTES
+from fastem._kernels.runtime.scratch import Room, add_slabs, part_of, vectors
 from fastem._kernels.runtime.simd import any_lane, fill, fma, load, maximum, prefetch, store, total
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
-from fastem._typing import Array, Vector
+from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._typing import Array, Buffer, Vector
 
 
 class States(NamedTuple):
@@ -45,8 +49,8 @@ class States(NamedTuple):
 
     densities: GaussianTables  # of y, with no offset
     gains: Array  # (states, q, q) `in_quads`: the sources' mean is offset + gainᵀ y
-    offsets: Array  # (states, q in whole blocks)
-    groups: Array  # (states, G): the entries of `Findings.probabilities` that each adds to
+    offsets: Array  # (states, q in whole quads)
+    groups: Array  # (states, G): the entries of `Findings.responsibilities` that each adds to
     # If each subspace has one state, then after each of these runs of features but the last, a row
     # is at least ‖z‖² − ‖screenᵀ y‖² from it, where z and y are summed over the features so far.
     stages: Array  # from 0 to D
@@ -54,20 +58,22 @@ class States(NamedTuple):
 
 
 class _Work(NamedTuple):
-    ys: Array  # (tile × C, q in whole blocks, lanes)
-    spare: Array
-    sources: Array  # (q in whole blocks, lanes): the posterior mean, times the weight in a fit
-    scores: Array
-    live: Array  # with a spare place at the end
-    totals: Array  # of the responsibilities, for each subspace or each entry of the probabilities
+    ys: Buffer  # (tile × C, q in whole quads, lanes)
+    spare: Buffer
+    sources: Buffer  # (q in whole quads, lanes): the posterior mean, times the weight in a fit
+    scores: Buffer
+    live: Buffer  # with a spare place at the end
+    totals: (
+        Buffer  # of the responsibilities, for each subspace or each entry of the responsibilities
+    )
     by_state: ActiveLists
     by_subspace: ActiveLists
-    product_panels: Array
-    source_panels: Array
+    product_panels: Buffer
+    source_panels: Buffer
 
 
 class SubspaceSums(NamedTuple):
-    states: RawMoments  # of y about each state's mean
+    states: RawSums  # of y about each state's mean
     linear: Array  # (C, D): Σ w z, where z = x − mean and w includes the responsibility
     squares: Array  # (C, D): Σ w z²
     cross: Array  # (C, D, q): Σ w z E[s]ᵀ
@@ -161,7 +167,7 @@ def _score(
 def _add_sources(
     y: Array, states: States, odds: Array, live: Array, scale: Vector, sources: Array
 ) -> Vector:
-    """Add these states' posterior means, weighted by their shares, and return their total share."""
+    """Add these states' posterior means, each times its responsibility. Return the sum of those."""
     mass = fill(y, 0)
     for index in range(len(live)):
         k = live[index]
@@ -191,11 +197,9 @@ def _subspace_pass(
     work, strips, densities = part_of(scratch, slab.thread), rows.packed, states.densities
     ys, spare, sources, scores, live, totals, by_state, by_subspace = work[:8]
     only = live[-1:]
-    objectives, of_states, of_features, cross = sums
+    objectives, of_states, of_features, cross = part_of(sums, slab.number)
     n_subspaces, n_padded = len(subspaces.means), ys.shape[1]
     n_each, is_fit = len(densities.means) // n_subspaces, len(weights) > 0
-    by_state.lengths[: len(densities.means)].fill(0)
-    by_subspace.lengths[:n_subspaces].fill(0)
     objective, favourite, ahead = 0.0, 0, 0 if rows.unpacked.n_rows else strips.strides[0]
     for s in range(slab.start, slab.stop):
         slot = (slab.stop - 1 - s) & (TILE_STRIPS - 1) if is_fit else 0
@@ -227,7 +231,7 @@ def _subspace_pass(
                 enlist(totals, only, fill(totals, 1), at * strips.shape[1] * PARTS, by_subspace)
 
         if not is_fit:
-            clear(totals, out.probabilities.shape[1])
+            clear(totals, out.responsibilities.shape[1])
             for k in live[:n_live]:
                 for entry in states.groups[k]:
                     store(totals, entry, fma(load(scores, k), scale, load(totals, entry)))
@@ -242,33 +246,25 @@ def _subspace_pass(
                         mean,
                         CENTRED,
                         work.source_panels[c],
-                        cross[slab.number, c],
+                        cross[c],
                         ahead * TILE_STRIPS,
                     )
-            for kind in (SQUARES, PRODUCTS):  # a loop, so that one compiled copy serves both
-                add_moments(
-                    strips if kind == SQUARES else ys,
-                    by_subspace if kind == SQUARES else by_state,
-                    subspaces.means if kind == SQUARES else densities.means,
-                    kind,
-                    work.product_panels,
-                    of_features if kind == SQUARES else of_states,
-                    slab.number,
-                )
-    objectives[slab.number] = objective
+            add_squares(strips, subspaces.means, (by_subspace, work.product_panels), of_features)
+            add_products(ys, densities.means, (by_state, work.product_panels), of_states)
+    objectives[0] = objective
 
 
 def subspace_pass(
     strips: Array | View, weights: Array, subspaces: Subspaces, states: States, out: RowOutputs
 ) -> SubspaceSums | None:
-    """The sums for rows that have `weights` (strips, lanes). With none, a batch's findings.
+    """The sums for rows that have `weights` (strips, lanes). With none, a view's outputs.
 
     The subspaces' `gains` are Q over the noise's deviation, and their `loadings` Q times it.
     """
     n_subspaces, n_features = subspaces.means.shape
     n_states, n_sources = states.densities.means.shape
     dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
-    n_strips = -(-strips.n_rows // lanes) if isinstance(strips, View) else len(strips)
+    n_strips = count_strips(strips, dtype)
     padded, width = whole_quads(n_sources), whole_quads(n_features)
     n_products = padded * (padded + QUAD) // 2
     size = n_subspaces * width * (padded + 2) + n_states * (n_products + padded)
@@ -277,27 +273,32 @@ def subspace_pass(
 
     tile = TILE_STRIPS if is_fit else 1
     scratch = _Work(
-        schedule.scratch((tile * n_subspaces, padded, lanes), dtype),
-        schedule.scratch((padded, lanes), dtype),
-        schedule.scratch((padded, lanes), dtype),
-        schedule.scratch((n_states, lanes), dtype),
-        schedule.scratch((n_states + 1,), np.uintp),
-        schedule.scratch((max(n_subspaces, out.probabilities.shape[1]), lanes), dtype),
-        ActiveLists.room(schedule, n_states, tile, dtype),
-        ActiveLists.room(schedule, n_subspaces, tile, dtype),
-        panel_room(schedule, (padded // QUAD + 1,), QUAD, tile, dtype),
-        panel_room(schedule, (n_subspaces, padded // PARTS), PARTS, tile, dtype),
+        ys=vectors(tile * n_subspaces, padded),
+        spare=vectors(padded),
+        sources=vectors(padded),
+        scores=vectors(n_states),
+        live=Room((n_states + 1,), np.uintp),
+        totals=vectors(max(n_subspaces, out.responsibilities.shape[1])),
+        by_state=list_rooms(n_states, tile, dtype),
+        by_subspace=list_rooms(n_subspaces, tile, dtype),
+        product_panels=panel_room((padded // QUAD + 1,), QUAD, tile, dtype),
+        source_panels=panel_room((n_subspaces, padded // PARTS), PARTS, tile, dtype),
     )
-    summed = n_subspaces * is_fit
-    of_states = moment_sums(schedule, n_states * is_fit, n_sources, PRODUCTS)
-    of_features = moment_sums(schedule, summed, n_features, SQUARES)
-    cross = schedule.accumulators(summed, width // QUAD, padded, QUAD)
-    objectives = schedule.accumulators()
+    sums = schedule.accumulators(
+        (
+            Room((1,)),
+            moment_rooms(n_states * is_fit, n_sources, PRODUCTS),
+            moment_rooms(n_subspaces * is_fit, n_features, SQUARES),
+            Room((n_subspaces * is_fit, width // QUAD, padded, QUAD)),
+        )
+    )
     rows = as_strips(strips, dtype, schedule, tile)
-    sums = (objectives, of_states, of_features, cross)
-    schedule.run(_subspace_pass, rows, weights, subspaces, states, scratch, sums, out)
+    schedule.run(
+        _subspace_pass, rows, weights, subspaces, states, schedule.scratch(scratch), sums, out
+    )
     if not is_fit:
         return None
-    _, _, linear, squares = raw_moments(objectives, of_features, n_features, SQUARES)
-    found = raw_moments(objectives, of_states, n_sources, PRODUCTS)
+    objective, of_states, of_features, cross = add_slabs(sums)
+    linear, squares = collect_moments(n_features, SQUARES, 0, of_features).values
+    found = collect_moments(n_sources, PRODUCTS, float(objective[0]), of_states)
     return SubspaceSums(found, linear, squares, by_feature(cross, n_features, n_sources))

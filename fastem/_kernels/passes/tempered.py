@@ -3,12 +3,19 @@
 import numpy as np
 
 from fastem._kernels.micro.softmax import normalise, softmax
-from fastem._kernels.micro.strips import MOVE_WORK, View, read_strip, write_column, write_table
+from fastem._kernels.micro.strips import (
+    MOVE_WORK,
+    View,
+    count_strips,
+    read_strip,
+    write_column,
+    write_table,
+)
 from fastem._kernels.runtime.compiler import kernel
 from fastem._kernels.runtime.elementary import exp_limit
-from fastem._kernels.runtime.processor import strip_rows
+from fastem._kernels.runtime.scratch import Room, part_of, vectors
 from fastem._kernels.runtime.simd import fill, load, maximum, store, where
-from fastem._kernels.runtime.threads import Schedule, Slab, part_of
+from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array
 
 
@@ -29,7 +36,7 @@ def _tempered_pass(
         best = fill(scores, -np.inf)
         for k in range(n_components):
             best = maximum(load(scores, k), best)
-        # Only gaps are divided, so that no temperature can overflow the best score.
+        # Only differences from the best are divided, so that no temperature can overflow.
         for k in range(n_components):
             exponent = load(scores, k) - best
             if temperature != 1:
@@ -46,11 +53,9 @@ def tempered_pass(
 ) -> None:
     """softmax(scores / T) and T logsumexp(scores / T). The table may be its own output."""
     dtype, n_components = table.values.dtype, table.n_features
-    lanes = strip_rows(dtype)
-    schedule = Schedule(-(-table.n_rows // lanes), table.n_rows * n_components * 4 * MOVE_WORK)
-    scratch = (
-        schedule.scratch((n_components, lanes), dtype),
-        schedule.scratch((n_components,), np.uintp),
+    schedule = Schedule(count_strips(table, dtype), table.n_rows * n_components * 4 * MOVE_WORK)
+    scratch = schedule.scratch(
+        (vectors(n_components, dtype=dtype), Room((n_components,), np.uintp))
     )
     cutoffs = np.full(n_components, exp_limit(dtype), dtype)
     schedule.run(_tempered_pass, table, temperature, cutoffs, scratch, responsibilities, evidence)

@@ -2,11 +2,13 @@
 
 import contextlib
 import hashlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.serialize import dumps
 from numba.extending import register_jitable
 
 Compiled = Callable[..., Any]
@@ -15,8 +17,13 @@ Compiled = Callable[..., Any]
 # They have no fastmath: the vector operations say exactly which roundings happen.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
+
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:12]
+
+
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-_EDITION = hashlib.sha256(_SOURCES + repr(numba.config.BOUNDSCHECK).encode()).hexdigest()[:12]
+_EDITION = _digest(_SOURCES + repr(numba.config.BOUNDSCHECK).encode())
 
 
 def micro_kernel(function: Compiled) -> Compiled:
@@ -34,18 +41,44 @@ def uncached_kernel(function: Compiled, **options: Any) -> Any:
     return numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)
 
 
-def kernel(function: Compiled, **options: bool) -> Any:
+def kernel(function: Compiled, edition: str = _EDITION, **options: bool) -> Any:
     """Compile `function` on its first call from Python, and keep the machine code on disk."""
-    # Numba's cache notices edits to the function's own file only. The name is part of its key.
-    function.__qualname__ += f"_{_EDITION}"
+    # Numba's cache notices edits to the function's own file only. The name is part of its key, so
+    # the name gets a digest of all the other sources.
+    function.__qualname__ += f"_{edition}"
     compiled = uncached_kernel(function, **options)
     with contextlib.suppress(RuntimeError):  # raised where no folder is writable
         compiled.enable_caching()
     return compiled
 
 
+def specialised(function: Compiled, *stages: Compiled) -> Any:
+    """A kernel that calls `stages`, which are micro-kernels in its closure.
+
+    Its code is cached if another process could import those stages from this package.
+    """
+    names = [f"{stage.__module__}.{stage.__qualname__}" for stage in stages]
+    if not all(name.startswith("fastem.") and "<locals>" not in name for name in names):
+        return uncached_kernel(function)
+    sources = b"".join(Path(inspect.getfile(stage)).read_bytes() for stage in stages)
+    return kernel(function, _digest(sources + repr([_EDITION, *names]).encode()))
+
+
+def closure_stage(function: Compiled) -> Any:
+    """Like `inlined`, for a stage that is made at run time and is freed when no longer in use."""
+    return uncached_kernel(function, forceinline=True, no_cpython_wrapper=True)
+
+
 def user_function(function: Compiled, boundscheck: bool | None = None) -> Any:
-    """Its sums may be reordered, so that loops over features vectorise. NaN and ∞ stay exact."""
+    """Compile a user's function, whose sums may be reordered so that they vectorise.
+
+    NaN and ∞ keep their meaning.
+    """
     options = {"_nrt": True, "fastmath": {"reassoc", "contract"}, "forceinline": True}
     plain = getattr(function, "py_func", function)
     return numba.njit(nogil=True, boundscheck=boundscheck, **_OPTIONS | options)(plain)
+
+
+def fingerprint(function: Compiled) -> bytes:
+    """Bytes that are the same for two copies of a function, if the values it refers to are too."""
+    return dumps(function)

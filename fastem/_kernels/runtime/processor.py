@@ -1,4 +1,4 @@
-"""Block sizes for the processor that Numba compiles for, and memory laid out to suit it."""
+"""Strip and tile sizes for the processor that Numba compiles for, and memory that suits it."""
 
 import ctypes
 import math
@@ -21,7 +21,7 @@ REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES el
 # sums, which is half of the registers: enough to hide the latency of a multiply-add, with the
 # other half left for operands.
 PARTS = 4 if HAS_32_REGISTERS else 2
-QUAD = 4
+QUAD = 4  # features that a micro-kernel takes at once
 WAYS = 8 // PARTS  # centres measured at once: each needs registers for its errors too
 
 _LINE_BYTES = 64

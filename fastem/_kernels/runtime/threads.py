@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 import math
-import operator
 import os
 import threading
 from collections.abc import Iterator
@@ -19,12 +18,12 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import DTypeLike
 from threadpoolctl import ThreadpoolController
 
 from fastem._kernels.runtime.closures import bind, call
 from fastem._kernels.runtime.compiler import inlined, kernel
 from fastem._kernels.runtime.processor import aligned
+from fastem._kernels.runtime.scratch import Room, each
 from fastem._kernels.runtime.simd import Typed
 from fastem._typing import Array
 
@@ -62,17 +61,27 @@ class Schedule:
         is_worthwhile = self.n_slabs > 1 and (work > _LONE_WORK or _state.n_fits > 0)
         self.n_threads = min(self.n_slabs, _usable_threads()) if is_worthwhile else 1
 
-    def scratch(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Room for each thread, far enough apart that no prefetcher strays into another's.
+    def scratch(self, rooms: Any) -> Any:
+        """An array for each `Room`, with a part for each thread along a new first axis.
 
-        The first axis of `shape` may be lengthened to make the gap: never read a size from it.
+        The parts lie far enough apart that no prefetcher strays from one into another. That
+        lengthens the room's own first axis, so a kernel must never read a size from it.
         """
-        row_bytes = math.prod(shape[1:], start=np.dtype(dtype).itemsize)
-        padding = -(-_SCRATCH_PADDING // row_bytes) if self.n_threads > 1 else 0
-        return aligned((self.n_threads, shape[0] + padding, *shape[1:]), dtype)
 
-    def accumulators(self, *shape: int) -> Array:
-        return np.zeros((self.n_slabs, *shape))
+        def allocate(room: Room) -> Array:
+            length, *others = room.shape
+            row_bytes = math.prod(others, start=np.dtype(room.dtype).itemsize)
+            padding = -(-_SCRATCH_PADDING // row_bytes) if self.n_threads > 1 else 0
+            array = aligned((self.n_threads, length + padding, *others), room.dtype)
+            if room.is_zeroed:
+                array[:, :length] = 0
+            return array
+
+        return each(allocate, rooms)
+
+    def accumulators(self, rooms: Any) -> Any:
+        """Zeros for each `Room`, with a part for each slab along a new first axis."""
+        return each(lambda room: np.zeros((self.n_slabs, *room.shape), room.dtype), rooms)
 
     def run(self, worker: Any, *arguments: Any) -> None:
         """Call the kernel `worker(slab, *arguments)` for each `Slab`."""
@@ -80,8 +89,8 @@ class Schedule:
         if self.n_threads > 1 and _state.pool.acquire(blocking=False):
             try:
                 closure = bind(worker, Slab(0, 0, 0, 0), arguments)
-                each = max(1, int(_WAVE_WORK * self.n_slabs / self._work))
-                wave, has_failed = each * self.n_threads, False
+                per_thread = max(1, int(_WAVE_WORK * self.n_slabs / self._work))
+                wave, has_failed = per_thread * self.n_threads, False
                 for first in range(0, self.n_slabs, wave):
                     tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
                     count = min(wave, self.n_slabs - first)
@@ -98,29 +107,6 @@ class Schedule:
     def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
         for number in range(self.n_slabs):
             worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
-
-
-@intrinsic
-def part_of(_: Any, scratch: Any, thread: Any) -> Typed:
-    """One thread's part of each array from `Schedule.scratch`, in tuples nested as they were."""
-
-    def part_type(kind: Any) -> Any:
-        if isinstance(kind, types.Array):
-            return kind.copy(ndim=kind.ndim - 1)
-        parts = [part_type(each) for each in kind]
-        return types.BaseTuple.from_types(parts, getattr(kind, "instance_class", None))
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        def part(kind: Any, value: Any) -> Any:
-            if isinstance(kind, types.Array):
-                index = context.get_function(operator.getitem, part_type(kind)(kind, types.uintp))
-                return index(builder, (value, values[1]))
-            parts = map(part, kind, cgutils.unpack_tuple(builder, value))
-            return context.make_tuple(builder, part_type(kind), list(parts))
-
-        return part(scratch, values[0])
-
-    return part_type(scratch)(scratch, types.uintp), emit
 
 
 @inlined
@@ -189,7 +175,7 @@ def _usable_threads() -> int:
 
 @contextlib.contextmanager
 def serial_kernels() -> Iterator[None]:
-    """Keep this thread's passes to itself, because someone else shares out the cores."""
+    """Keep this thread's passes to itself, because someone else divides up the cores."""
     token = _is_serial.set(True)
     try:
         yield
@@ -202,9 +188,11 @@ _blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
 
 @contextlib.contextmanager
 def fitting() -> Iterator[None]:
-    """Hold BLAS to one thread: its idle threads spin, and take the cores from the next pass.
+    """Give the cores to our passes, for the length of a fit.
 
-    The limit is the whole process's, so the first fit to start sets it and the last lifts it.
+    BLAS is held to one thread, since its idle threads spin and would slow the next pass. With
+    nothing to compete with, even short passes then use the pool. The limit on BLAS is the whole
+    process's, so the first fit to start sets it and the last lifts it.
     """
     state = _state
     with state.blas:

@@ -1,22 +1,21 @@
-"""A mixture of components from any family."""
+"""A family that a user has written, as functions of one row."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numba.core.serialize import dumps
 
-from fastem._data.in_memory import Rows
-from fastem._engine.loop import Model, NaNError, has_nan
-from fastem._kernels.passes.family import FamilyPass, family_pass
-from fastem._models.gaussian.components import LEAST_COUNT
-from fastem._models.gaussian.layout import SHAPES
-from fastem._starts.split import Split
+from fastem._data.block import Block
+from fastem._errors import NaNError
+from fastem._kernels.micro.row_functions import RowFunctions, compile_rows, takes_params
+from fastem._kernels.micro.stages import Accumulator, Scorer
+from fastem._kernels.runtime.compiler import fingerprint
+from fastem._models.family import Components, SummedFamily, WeightedSums
+from fastem._models.weights import LEAST_COUNT
 from fastem._typing import Array
-from fastem.em import Statistics, Table
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,14 @@ class Family:
             function = state[name]
             if inspect.isfunction(function):
                 vars(self)[name] = _first_copy(
-                    function.__code__, dumps(function), _Ignored(function)
+                    function.__code__, fingerprint(function), _Ignored(function)
                 )
 
 
 @dataclass(frozen=True)
 class _Ignored:
+    """An argument that is passed through a cache without being part of its key."""
+
     value: Any = field(compare=False)
 
 
@@ -74,91 +75,89 @@ def _first_copy(code: Any, pickled: bytes, function: _Ignored) -> Any:
     return function.value
 
 
-def compiled(family: Family, X: Array) -> FamilyPass:
-    size = count(family.n_statistics, X.shape[1])
-    return family_pass(family.log_density, family.statistics, X.shape[1], size)
-
-
-def count(stated: int | Callable[[int], int], n_features: int) -> int:
+def _count(stated: int | Callable[[int], int], n_features: int) -> int:
     return int(stated(n_features) if callable(stated) else stated)
 
 
-def readable(X: Array) -> Array:
-    """X itself if Numba can read its dtype, and otherwise a float64 copy."""
-    return X if X.dtype.isnative and X.dtype.char not in "eg" else X.astype(np.float64)
+def _compiled(family: Family, n_features: int) -> RowFunctions:
+    n_statistics = _count(family.n_statistics, n_features)
+    return compile_rows(family.log_density, family.statistics, n_features, n_statistics)
 
 
-class FamilyParams(NamedTuple):
-    weights: Array
-    components: Any
+def has_lasting_statistics(family: Family) -> bool:
+    """Statistics that read `params` may be relative to them, and so cannot be kept for later."""
+    return not takes_params(family.statistics)
 
 
 @dataclass(frozen=True)
-class FamilyModel(Model[FamilyParams]):
+class UserComponents(Components):
     family: Family
-    split: Split
+    params: Any
+    shape: tuple[int, int]  # the numbers of components and of features
 
-    def initialize(self, data: Table, rng: np.random.RandomState) -> FamilyParams:
-        data.X = readable(data.X)
-        kernel, n_components = compiled(self.family, data.X), self.split.n_components
-        labels, row = self._labels(data, rng), data.X[data.weights.argmax()]
-        if self.family.start is not None:
-            used = slice(None) if data.weights.all() else data.weights > 0
-            counts = np.bincount(labels, data.weights, n_components)
-            params = FamilyParams(_shares(counts), self.family.start(data.X[used], labels[used]))
-        elif kernel.needs_params:
-            raise ValueError("A Family whose statistics take params needs a start.")
-        else:
-            kernel.check(row, n_components, None)
-            params = self.m_step(
-                FamilyParams(np.empty(0), None),
-                self._sums(data, None, np.zeros(n_components), labels),
-            )
-        if params.components is None:
-            raise TypeError("start returned None. It must return the params.")
-        kernel.check(row, n_components, params.components)
-        return params
+    why_no_density = "log_density gives some row of X no density under any component."
 
-    def _labels(self, data: Table, rng: np.random.RandomState) -> Array:
-        if not isinstance(self.split.method, str):
-            return self.split.method[data.indices]
-        rows = Rows(data.X, data.weights).in_safe_precision()
-        if (sample := rows.distinct(self.split.n_components)) is rows:
-            return self.split.labels(rows, SHAPES["diag"], rng)[0].astype(np.intp)
-        cells = replace(self.split, means=self.split.moments(sample, SHAPES["diag"], rng).means)
-        return cells.labels(rows, SHAPES["diag"], rng)[0]
+    @property
+    def n_features(self) -> int:
+        return self.shape[1]
 
-    def e_step(self, params: FamilyParams, block: Table) -> Statistics:
-        sums = self._sums(block, params.components, np.log(params.weights), np.empty(0, np.intp))
-        if np.isnan(sums.objective) and not has_nan(params):
-            raise NaNError("log_density gave NaN or +inf for some row of X.")
-        if sums.objective == -np.inf:
-            raise ValueError("log_density gives some row of X no density under any component.")
-        return sums
+    @property
+    def n_parameters(self) -> int:
+        stated = self.family.n_parameters
+        each = _count(self.family.n_statistics if stated is None else stated, self.n_features)
+        return self.shape[0] * each
 
-    def m_step(self, params: FamilyParams, statistics: Statistics) -> FamilyParams:
-        counts, sums = statistics.counts, statistics.sums
-        # An empty component is given the averages of all rows, so that its update is defined.
-        averages = np.tile(sums.sum(axis=0) / counts.sum(), (len(counts), 1))
-        np.divide(sums, counts[:, None], out=averages, where=counts[:, None] > 0)
-        shares = _shares(counts)
-        components = self.family.m_step(shares * counts.sum(), averages, params.components)
-        if components is None:
-            raise TypeError("m_step returned None. It must return the new params.")
-        if params.components is not None and _shapes(components) != _shapes(params.components):
-            raise ValueError("m_step must return params of the same shapes as it was given.")
-        return FamilyParams(shares, components)
+    def scorer(self, log_weights: Array, cutoffs: Array) -> Scorer:
+        return _compiled(self.family, self.n_features).scorer(self.params, log_weights)
 
-    def _sums(self, block: Table, components: Any, log_weights: Array, labels: Array) -> Statistics:
-        kernel = compiled(self.family, block.X)
-        found = kernel.sums(readable(block.X), block.weights, components, log_weights, labels)
-        if np.isnan(found[2]).any() and not np.isnan(found[0]):
+    def draw_from(self, k: int, n_rows: int, rng: np.random.Generator) -> Array:
+        if self.family.draw is None:
+            raise ValueError("To sample, give the Family a draw function.")
+        return self.family.draw(k, self.params, n_rows, rng)
+
+
+@dataclass(frozen=True)
+class UserFamily(SummedFamily[UserComponents]):
+    family: Family
+    n_features: int
+
+    by_row = True
+
+    @property
+    def _functions(self) -> RowFunctions:
+        return _compiled(self.family, self.n_features)
+
+    def accumulator(
+        self, components: UserComponents | None, n_components: int, block: Block
+    ) -> Accumulator:
+        return self._functions.accumulator(components and components.params, n_components)
+
+    def update(self, components: UserComponents | None, statistics: WeightedSums) -> UserComponents:
+        if np.isnan(statistics.sums).any():
             raise NaNError("statistics gave NaN or infinity for some row of X.")
-        return Statistics(objective=found[0], counts=found[1], sums=found[2])
+        # The user's function may divide by a count, so none is quite zero.
+        counts = np.maximum(statistics.counts, LEAST_COUNT**2 * statistics.weight)
+        current = components and components.params
+        params = self.family.m_step(counts, statistics.averages, current)
+        if params is None:
+            raise TypeError("m_step returned None. It must return the new params.")
+        if current is not None and _shapes(params) != _shapes(current):
+            raise ValueError("m_step must return params of the same shapes as it was given.")
+        return UserComponents(self.family, params, (len(counts), self.n_features))
 
+    def guess(self, X: Array, labels: Array, n_components: int) -> UserComponents | None:
+        if self.family.start is None:
+            if self._functions.needs_params:
+                raise ValueError("A Family whose statistics take params needs a start.")
+            self._functions.check(X[0], n_components, None)  # before the pass relies on them
+            return None
+        params = self.family.start(X, labels)
+        if params is None:
+            raise TypeError("start returned None. It must return the params.")
+        return UserComponents(self.family, params, (n_components, self.n_features))
 
-def _shares(counts: Array) -> Array:
-    return np.maximum(counts / counts.sum(), LEAST_COUNT**2)
+    def check(self, components: UserComponents, n_components: int, row: Array) -> None:
+        self._functions.check(row, n_components, components.params)
 
 
 def _shapes(params: Any) -> Any:

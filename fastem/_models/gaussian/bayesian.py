@@ -1,84 +1,96 @@
 """MAP-EM and variational Bayes: one update of q(θ), read as a delta or as a distribution."""
 
-from dataclasses import dataclass, replace
-
-import numpy as np
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.conjugate import NormalInverseWishart
-from fastem._models.gaussian.family import Mixture, MixtureModel, checked_moments
-from fastem._models.gaussian.floor import Regulariser
+from fastem._models.gaussian.family import Gaussian, with_weights
 from fastem._models.gaussian.moments import Moments
-from fastem._starts.split import Start
+from fastem._models.gaussian.priors import PartialPrior
+from fastem._models.mixture import Mixture
+from fastem._models.weights import LEAST_COUNT, PosteriorMode, WholePosterior
 from fastem._typing import Array
 
 
 @dataclass(frozen=True, kw_only=True)
-class MapModel(MixtureModel):
-    """q(θ) is a delta, so its entropy is a constant and the E-step is that of plain EM."""
+class MapGaussian(Gaussian):
+    """q(θ) is a delta, so its entropy is a constant and the E-step is that of plain EM.
+
+    Fraley and Raftery (2007), "Bayesian regularization for normal mixture estimation and
+    model-based clustering".
+    """
 
     prior: NormalInverseWishart
 
-    def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array, Array]:
-        return self.prior.updated(moments).mode(self.least_count, means)
+    def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array]:
+        return self.prior.updated(moments).mode(means)
 
-    def penalty(self, params: Mixture) -> float:
-        return -self.prior.log_density(params.weights, params.means, params.factors)
-
-
-def starting_mode(prior: NormalInverseWishart) -> dict[str, Array]:
-    """The prior's mode as starting values, with some weight for every component."""
-    weights, means, covariances = prior.mode(least_count=1e-9)
-    if prior.weights.concentration.min() == 1:
-        weights = prior.weights.mean()
-    return {"weights": weights, "means": means, "factors": prior.shape.factor(covariances)}
+    def penalty(self, components: Gaussians) -> float:
+        return -self.prior.log_density(components.means, components.factors)
 
 
-@dataclass(frozen=True)
-class Posterior:
-    belief: NormalInverseWishart
-    factors: Array  # of the expected precisions
+@dataclass(frozen=True, kw_only=True)
+class Posterior(Gaussians):
+    """q(θ), with the Gaussians that have its expected means and precisions."""
 
-    def plug_in(self) -> Mixture:
-        """The mixture with the expected weights, means and precisions."""
-        belief, shape = self.belief, self.belief.shape
-        covariances = belief.scale / shape.support(belief.dof)
-        return Mixture(shape, belief.weights.mean(), belief.means, covariances, self.factors)
+    distribution: NormalInverseWishart
+
+    @classmethod
+    def around(cls, expected: Gaussians, mean_precision: Array, dof: Array) -> "Posterior":
+        layout, means, covariances = expected.layout, expected.means, expected.covariances
+        found = NormalInverseWishart(
+            layout, mean_precision, means, dof, covariances * layout.support(dof)
+        )
+        return cls(
+            layout, means, expected.factors, covariances, expected.raised, distribution=found
+        )
+
+    @functools.cached_property
+    def log_bias(self) -> Array:
+        return self.distribution.log_density_shortfall()
 
 
-@dataclass(frozen=True)
-class VariationalModel:
+@dataclass(frozen=True, kw_only=True)
+class VariationalGaussian(Gaussian):
+    """Bishop (2006), "Pattern Recognition and Machine Learning", section 10.2."""
+
     prior: NormalInverseWishart
-    regulariser: Regulariser
-    start: Start | Posterior
 
-    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Posterior:
-        self.regulariser.restart()
-        if isinstance(self.start, Posterior):
-            self.start.belief.expected_gaussians(self.start.factors).sort(data)
-            return self.start
-        return self._posterior(self.start.moments(data, self.prior.shape, rng))
+    def resolution(self, block: Block) -> Array:
+        return self.floor.value + self.layout.diagonal(self.prior.scale) / block.total_weight
 
-    def e_step(self, params: Posterior, block: Block) -> Moments:
-        belief = params.belief
-        # The prior's scale is added to every scatter, and hides errors that are small beside it.
-        floor = (
-            self.regulariser.floor + belief.shape.diagonal(self.prior.scale) / block.total_weight
-        )
-        return checked_moments(belief.expected_gaussians(params.factors), block, floor)
+    def update(self, components: Gaussians | None, statistics: Moments) -> Posterior:
+        found = self.prior.updated(statistics)
+        support = self.layout.support(found.dof)
+        # The floor widens only the rows' part of each covariance, and not the prior's.
+        fractions = self.layout.pool(statistics.counts) / found.dof
+        floored = self.floor.apply(found.means, found.scale / support, components, fractions)
+        return Posterior.around(floored, found.mean_precision, found.dof)
 
-    def m_step(self, params: Posterior, statistics: Moments) -> Posterior:
-        return self._posterior(statistics)
+    def penalty(self, components: Gaussians) -> float:
+        assert isinstance(components, Posterior)
+        return components.distribution.divergence(components.factors, self.prior)
 
-    def penalty(self, params: Posterior) -> float:
-        return params.belief.divergence(params.factors, self.prior)
 
-    def _posterior(self, moments: Moments) -> Posterior:
-        belief, shape = self.prior.updated(moments), self.prior.shape
-        covariances = belief.scale / shape.support(belief.dof)
-        # The floor widens the rows' covariance only, not the prior's share.
-        factors = self.regulariser.apply(
-            covariances, belief.means, shape.pool(moments.counts) / belief.dof
-        )
-        return Posterior(replace(belief, scale=covariances * shape.support(belief.dof)), factors)
+def posterior_mode(
+    data: Dataset,
+    prior: PartialPrior,
+    covariance: Callable[[], Array],
+    reg_covar: float | str,
+    fixed: frozenset[str],
+) -> Mixture[Gaussians]:
+    """The mixture for MAP-EM. `covariance` is as for `PartialPrior.complete`."""
+    completed, floor = prior.complete(data, covariance, reg_covar)
+    family = MapGaussian(floor, prior=completed, fixed=fixed)
+    return with_weights(family, PosteriorMode(prior.weights, LEAST_COUNT * data.weight_unit))
+
+
+def variational_bayes(
+    data: Dataset, prior: PartialPrior, covariance: Callable[[], Array], reg_covar: float | str
+) -> Mixture[Gaussians]:
+    completed, floor = prior.complete(data, covariance, reg_covar)
+    return Mixture(VariationalGaussian(floor, prior=completed), WholePosterior(prior.weights))

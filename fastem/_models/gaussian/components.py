@@ -1,155 +1,174 @@
-"""Weighted Gaussian densities, evaluated by the kernels: the E-step and all scoring."""
+"""Gaussian components as values: how they score rows, draw them and fill in missing values."""
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastem._data.arrays import batches
 from fastem._data.block import Block
-from fastem._data.dataset import Dataset
-from fastem._data.validation import TOO_FAR
+from fastem._data.in_memory import InMemory
 from fastem._kernels.micro.moments import POOLED_PRODUCTS
-from fastem._kernels.micro.scores import WHITENED, GaussianTables, pack_triangles
-from fastem._kernels.passes.scoring import Outputs, scoring_pass
-from fastem._kernels.passes.student import student_pass
-from fastem._kernels.runtime.elementary import exp_limit
+from fastem._kernels.micro.products import in_quads
+from fastem._kernels.micro.scores import WHITENED, GaussianTables, gaussian_scorer, pack_triangles
+from fastem._kernels.micro.stages import Scorer
+from fastem._kernels.passes.sampling import SamplerTables, sampling_pass
+from fastem._models.family import Components
 from fastem._models.gaussian.conditioning import Conditioner
-from fastem._models.gaussian.layout import Layout
-from fastem._models.gaussian.moments import TOLERATED_LOSS, Moments, take_moments
-from fastem._typing import FLOAT64, Array, DType
+from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.moments import TOLERATED_LOSS, take_moments
+from fastem._models.mixture import MixtureParams
+from fastem._typing import FLOAT64, Array
 
-# The weight, in rows, that keeps an empty component's logarithms and quotients finite.
-LEAST_COUNT = 10 * np.finfo(float).eps
+
+class Raise(NamedTuple):
+    """How far the floor has had to rise for the covariances to be factored."""
+
+    added: Array | float = 0.0  # to each variance
+    largest: float = 0.0  # as a fraction of the variance
+
+
+NO_RAISE = Raise()
 
 
 @dataclass(frozen=True)
-class Gaussians:
-    """score[k] = log_weights[k] + log N(x; means[k], (U Uᵀ)⁻¹), where U is factors[k]."""
+class Gaussians(Components):
+    """Component k is N(means[k], (U Uᵀ)⁻¹), where U is factors[k]."""
 
-    shape: Layout
-    log_weights: Array
+    layout: Layout
     means: Array
     factors: Array
-    log_priors: Array | None = None  # for a row with nothing in it, if not `log_weights`
+    known_covariances: Array | None = None
+    # A raise stays for the rest of a run: a floor that jumped about would stop EM from converging.
+    raised: Raise = NO_RAISE
 
-    def moments(self, block: Block, floor: Array | float = 0) -> Moments:
-        """The E-step. `floor` is as for `take_moments`.
+    @classmethod
+    def of(cls, layout: Layout, means: Array, covariances: Array) -> Self:
+        return cls(layout, means, layout.factor(covariances), covariances)
 
-        A responsibility is skipped when it is below rounding error times the component's weight,
-        so that all those skipped add up to no more than the rounding of the component's count.
-        Only a block with most of the rows can tell how small a count has become. The others skip
-        only what could not matter even to an empty component.
-        """
-        dtype = block.dtype
-        least = LEAST_COUNT * block.weight_unit / block.total_weight
-        log_shares = np.minimum(np.maximum(self.log_weights, math.log(least)), 0)
-        if not block.is_most:
-            cutoffs = np.full(len(log_shares), math.log(least * np.finfo(dtype).eps))
-            has_missing = block.most_missing > 0
-            source = self.conditioner(cutoffs) if has_missing else self._components(dtype, cutoffs)
-            # A block of a sorted file has little scatter of its own, but others will add theirs.
-            n_rows = block.total_weight / block.weight_unit
-            expected = self.shape.pool(np.exp(log_shares) * n_rows)[:, None]
-            elsewhere = 0.1 * expected / self.shape.precision_diagonal(self.factors)
-            return take_moments(block, self.shape, source, self.means, floor, elsewhere)
-        for _ in range(2):  # again if a count fell so far that what was skipped could matter
-            components = self._components(dtype, log_shares + math.log(np.finfo(dtype).eps))
-            moments = take_moments(block, self.shape, components, self.means, floor)
-            found = np.log(moments.counts / block.total_weight + least)
-            if (found > log_shares - math.log(TOLERATED_LOSS)).all():
-                break
-            log_shares = np.minimum(log_shares, found)
-        return moments
+    @functools.cached_property
+    def covariances(self) -> Array:
+        known = self.known_covariances
+        return self.layout.covariances(self.factors) if known is None else known
 
-    def sort(self, rows: Dataset) -> None:
-        """Pack the rows by their best component, so that the E-step can skip the others."""
-        if len(self.means) > 1:
-            rows.sort_by(lambda X: self.rough_labels(X, rows.dtype))
+    @property
+    def n_features(self) -> int:
+        return self.means.shape[1]
 
-    def conditioner(self, cutoffs: Array | float = -np.inf, is_even: bool = False) -> Conditioner:
-        components = self._components(FLOAT64, np.full(len(self.means), cutoffs), may_whiten=False)
-        log_priors = self.log_weights if self.log_priors is None else self.log_priors
-        roots = self.shape.kernel_factors(self.factors)
-        return Conditioner.of(components, roots, log_priors, is_even)
+    @property
+    def n_parameters(self) -> int:
+        return count_parameters(self.layout, len(self.means), self.n_features, ["weights"])
 
-    def labels(self, X: Array, dtype: DType) -> Array:
-        return self._infer(X, dtype, "labels", -1).labels
+    def scorer(self, log_weights: Array, cutoffs: Array) -> Scorer:
+        return gaussian_scorer(self.tables(log_weights, cutoffs))
 
-    def rough_labels(self, X: Array, dtype: DType) -> Array:
-        """`labels`, but any label will do for a row whose scores overflow."""
-        return self._infer(X, dtype, "labels", -1, may_overflow=True).labels
-
-    def log_density(self, X: Array, dtype: DType) -> Array:
-        negligible = math.log(np.finfo(dtype).eps / len(self.means))
-        return self._infer(X, dtype, "evidence", negligible, may_overflow=True).evidence
-
-    def responsibilities(self, X: Array, dtype: DType) -> Array:
-        return self._infer(X, dtype, "responsibilities", -np.inf).responsibilities
-
-    def surprise(self, X: Array, dtype: DType) -> Array:
-        """Minus the log of each row's largest responsibility."""
-        step = max(256, 2**20 // len(self.means))
-        parts = (
-            self.responsibilities(X[start : start + step], dtype)
-            for start in range(0, len(X), step)
-        )
-        return -np.log(np.concatenate([part.max(axis=1) for part in parts]))
-
-    def log_joint(self, X: Array, dtype: DType) -> Array:
-        scores = self._infer(X, dtype, "scores", -np.inf, may_overflow=True).scores
-        scores += self._constants().max()
-        return scores
-
-    def student_log_density(self, X: Array, constants: Array, tails: Array, shrink: Array) -> Array:
-        """For Student-t components, as `Belief.predictive` gives them, in the Gaussians' places."""
-        dtype, ones = FLOAT64, np.ones(len(self.means))
-        distances = self._components(dtype, 0 * ones)
-        distances.constants.fill(0)
-        distances.cutoffs.fill(-np.inf)
-        negligible = ones * math.log(np.finfo(dtype).eps / len(ones))
-        # The components' factors are scaled to give half of each squared distance.
-        terms = np.array([self.log_weights + constants, tails, 2 * shrink, negligible])
-        out = np.empty(len(X))
-        for rows, batch in batches(X, dtype):
-            student_pass(batch, distances, terms, out[rows])
-        return out
-
-    def _infer(
-        self, X: Array, dtype: DType, wanted: str, cutoff: float, may_overflow: bool = False
-    ) -> Outputs:
-        outputs = Outputs.room(len(X), len(self.means), dtype, wanted)
-        components = self._components(dtype, np.full(len(self.means), float(cutoff)))
-        if wanted == "scores":  # none may be abandoned
-            components.cutoffs.fill(-np.inf)
-        overflowed = has_missing = False
-        for rows, batch in batches(X, dtype):
-            flags = scoring_pass(batch, components, Outputs(*(out[rows] for out in outputs)))
-            overflowed, has_missing = overflowed or flags[0], has_missing or flags[1]
-        if has_missing:
-            overflowed |= self.conditioner(cutoff).infer(X, wanted, getattr(outputs, wanted))
-        if overflowed and dtype == np.float32:
-            return self._infer(X, FLOAT64, wanted, cutoff, may_overflow)
-        if overflowed and not may_overflow:
-            raise ValueError(TOO_FAR)
-        return outputs
-
-    def _constants(self) -> Array:
-        n_features = self.means.shape[1]
-        log_determinants = self.shape.log_determinants(self.factors, n_features)
-        return self.log_weights + log_determinants - n_features / 2 * math.log(2 * math.pi)
-
-    def _components(self, dtype: DType, cutoffs: Array, may_whiten: bool = True) -> GaussianTables:
-        shape, means, constants = self.shape, self.means, self._constants()
-        factors = shape.kernel_factors(self.factors) * math.sqrt(0.5)
-        form, origin = shape.score_form, means[0]
-        if may_whiten and shape.moment_kind == POOLED_PRODUCTS:
-            # One factor can be applied once for all, if one origin is near enough to every mean.
+    def tables(self, log_weights: Array, cutoffs: Array, may_whiten: bool = True) -> GaussianTables:
+        """The components as kernels read them, in the precision of `cutoffs`."""
+        layout, means, dtype = self.layout, self.means, cutoffs.dtype
+        log_determinants = layout.log_determinants(self.factors, self.n_features)
+        constants = log_weights + log_determinants - self.n_features / 2 * math.log(2 * math.pi)
+        factors = layout.kernel_factors(self.factors) * math.sqrt(0.5)
+        form, origin = layout.score_form, means[0]
+        if may_whiten and layout.moment_kind == POOLED_PRODUCTS:
+            # A shared factor can be applied once for all, if one origin is near to every mean.
             origin = ((means.min(axis=0) + means.max(axis=0)) / 2).astype(dtype)
-            remoteness = (means - origin) ** 2 * shape.precision_diagonal(self.factors)
+            remoteness = (means - origin) ** 2 * layout.precision_diagonal(self.factors)
             if remoteness.max() < TOLERATED_LOSS**2:
                 form, means = WHITENED, (means - origin) @ factors[0].T
-        factors = factors if shape.is_diagonal else pack_triangles(factors)
+        factors = factors if layout.is_diagonal else pack_triangles(factors)
         offset = float(constants.max())
-        arrays = constants - offset, means, factors, origin, np.maximum(cutoffs, exp_limit(dtype))
+        arrays = constants - offset, means, factors, origin, cutoffs
         return GaussianTables(form, offset, *(array.astype(dtype, order="C") for array in arrays))
+
+    def conditioner(
+        self, log_weights: Array, cutoffs: Array | float, weights: Array | None = None
+    ) -> Conditioner:
+        """For rows with missing values. One with no values at all gets the `weights`."""
+        tables = self.tables(
+            log_weights, np.full(len(self.means), cutoffs, FLOAT64), may_whiten=False
+        )
+        with np.errstate(divide="ignore"):
+            log_priors = log_weights if weights is None else np.log(weights)
+        return Conditioner.of(tables, self.layout.kernel_factors(self.factors), log_priors)
+
+    def infer_incomplete(
+        self, mixture: "GaussianParams", X: Array, wanted: str, cutoff: float, out: Array
+    ) -> bool:
+        return self.conditioner(mixture.log_weights, cutoff, mixture.weights).infer(X, wanted, out)
+
+    def impute(
+        self,
+        mixture: "GaussianParams",
+        X: Array,
+        deviations: Array | None,
+        rng: np.random.Generator | None,
+    ) -> None:
+        self.conditioner(mixture.log_weights, -np.inf).impute(X, deviations, rng)
+
+    def draw(self, weights: Array, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        roots = self.layout.roots(self.covariances, self.means.shape)
+        return draw_gaussians(weights, self.means, *roots, n_rows, rng)
+
+    def marginal(self, features: Array) -> "Gaussians":
+        covariances = self.layout.select(self.covariances, features)
+        return Gaussians.of(self.layout, self.means[:, features], covariances)
+
+    def given(self, row: Array) -> "Gaussians":
+        """The components of the features that are NaN in `row`, given the others.
+
+        These are the moments that the E-step would find for that one row.
+        """
+        missing = np.flatnonzero(np.isnan(row))
+        block: Block = replace(
+            next(InMemory.of(row[None]).blocks_in_place(row)), most_missing=len(missing)
+        )
+        conditioner = self.conditioner(np.zeros(len(self.means)), -np.inf).evenly()
+        # A spherical variance stays as it is. Its moments would average it with the given zeros.
+        layout = LAYOUTS["diag"] if self.layout.name == "spherical" else self.layout
+        moments = take_moments(block, layout, conditioner, self.means)
+        covariances = self.covariances
+        if layout is self.layout:
+            covariances = layout.select(moments.scatter / layout.support(moments.counts), missing)
+        return Gaussians.of(self.layout, moments.means[:, missing], covariances)
+
+
+GaussianParams = MixtureParams[Gaussians]
+
+
+def marginal(params: GaussianParams, features: Array) -> GaussianParams:
+    return MixtureParams(params.weights, params.components.marginal(features))
+
+
+def conditional(params: GaussianParams, row: Array) -> GaussianParams:
+    """The mixture of the features that are NaN in `row`, given the others."""
+    weights = params.infer(row[None], "responsibilities")[0]
+    return MixtureParams(weights, params.components.given(row))
+
+
+def count_parameters(
+    layout: Layout, n_components: int, n_features: int, fixed: Collection[str] = ()
+) -> int:
+    """The free parameters of a Gaussian mixture."""
+    sizes = {
+        "weights": n_components - 1,
+        "means": n_components * n_features,
+        "covariances": layout.n_parameters(n_components, n_features),
+    }
+    return sum(size for name, size in sizes.items() if name not in fixed)
+
+
+def draw_gaussians(
+    weights: Array,
+    means: Array,
+    deviations: Array,
+    loadings: Array,
+    n_rows: int,
+    rng: np.random.Generator,
+) -> tuple[Array, Array]:
+    """Rows, and their components, whose covariances are diag(deviations²) + loadingsᵀ loadings."""
+    thresholds = np.cumsum(weights)
+    arrays = thresholds / thresholds[-1], means, deviations, in_quads(loadings)
+    tables = SamplerTables(*map(np.ascontiguousarray, arrays))
+    return sampling_pass(tables, n_rows, int(rng.integers(2**63)))

@@ -1,145 +1,109 @@
-"""The Gaussian mixture by maximum likelihood."""
+"""The Gaussian family, by maximum likelihood.
 
-import math
+Bishop (2006), "Pattern Recognition and Machine Learning", section 9.2.
+"""
+
 from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._engine.loop import Model
-from fastem._kernels.micro.products import in_quads
-from fastem._kernels.passes.sampling import SamplerTables, sampling_pass
-from fastem._models.gaussian.components import LEAST_COUNT, Gaussians
-from fastem._models.gaussian.floor import NeedsFloat64, Regulariser
-from fastem._models.gaussian.layout import SHAPES, Layout
+from fastem._data.validation import check_parameter
+from fastem._engine.stepwise import Arrays
+from fastem._models.family import ComponentFamily
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.floor import Floor
+from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Moments, take_moments
-from fastem._starts.split import Start
-from fastem._typing import FLOAT64, Array
+from fastem._models.mixture import Mixture
+from fastem._models.weights import LEAST_COUNT, Held, MaximumLikelihood, WeightRule
+from fastem._typing import Array
 
 
 @dataclass(frozen=True)
-class Mixture:
-    shape: Layout
-    weights: Array
-    means: Array
-    covariances: Array
-    factors: Array  # of the precisions
-
-    def gaussians(self) -> Gaussians:
-        return weighted_gaussians(self.shape, self.weights, self.means, self.factors)
-
-    @classmethod
-    def of(cls, shape: Layout, weights: Array, means: Array, covariances: Array) -> "Mixture":
-        return cls(shape, weights, means, covariances, shape.factor(covariances))
-
-    def marginal(self, features: Array) -> "Mixture":
-        covariances = self.shape.select(self.covariances, features)
-        return self.of(self.shape, self.weights, self.means[:, features], covariances)
-
-    def given(self, row: Array) -> "Mixture":
-        """The mixture of the features that are NaN in `row`: its E-step, seen as a model."""
-        gaussians, gaps = self.gaussians(), np.flatnonzero(np.isnan(row))
-        weights = gaussians.responsibilities(row[None], FLOAT64)[0]
-        block = replace(next(Rows(row[None]).unpacked_blocks(row)), most_missing=len(gaps))
-        # A spherical variance would be averaged with the zeros of the given features.
-        shape = SHAPES["diag"] if self.shape.name == "spherical" else self.shape
-        moments = take_moments(block, shape, gaussians.conditioner(is_even=True), self.means)
-        covariances = shape.select(moments.scatter / shape.support(moments.counts), gaps)
-        return self.of(
-            self.shape,
-            weights,
-            moments.means[:, gaps],
-            covariances if shape is self.shape else self.covariances,
-        )
-
-
-def weighted_gaussians(shape: Layout, weights: Array, means: Array, factors: Array) -> Gaussians:
-    with np.errstate(divide="ignore"):
-        return Gaussians(shape, np.log(weights), means, factors)
-
-
-def overall_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
-    """Each feature's mean and variance under a mixture."""
-    mean = np.average(means, axis=0, weights=weights)
-    return mean, np.average(variances + (means - mean) ** 2, axis=0, weights=weights)
-
-
-def draw(
-    weights: Array,
-    means: Array,
-    deviations: Array,
-    loadings: Array,
-    n_rows: int,
-    rng: np.random.Generator,
-) -> tuple[Array, Array]:
-    """Rows, and their components, whose covariances are diag(deviations²) + loadingsᵀ loadings."""
-    thresholds = np.cumsum(weights)
-    arrays = thresholds / thresholds[-1], means, deviations, in_quads(loadings)
-    tables = SamplerTables(*map(np.ascontiguousarray, arrays))
-    return sampling_pass(tables, n_rows, int(rng.integers(2**63)))
-
-
-@dataclass(frozen=True)
-class MixtureModel(Model[Mixture]):
-    shape: Layout
-    regulariser: Regulariser
-    least_count: float
-    start: Start
-    # Starting values that replace those from `start`.
-    weights: Array | None = None
-    means: Array | None = None
-    factors: Array | None = None
+class Gaussian(ComponentFamily[Gaussians]):
+    floor: Floor
+    least_count: float = 0.0  # `LEAST_COUNT` times the weight of one row
     _: KW_ONLY
-    fixed: frozenset[str] = frozenset()  # of "weights", "means" and "covariances"
+    fixed: frozenset[str] = frozenset()  # "means" or "covariances", to stay at their start
 
-    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Mixture:
-        self.regulariser.restart()
-        weights, means, factors = self.weights, self.means, self.factors
-        if weights is not None and means is not None and factors is not None:
-            weighted_gaussians(self.shape, weights, means, factors).sort(data)
-        else:
-            found = self.estimate(self.start.moments(data, self.shape, rng))
-            weights = found[0] if weights is None else weights
-            means = found[1] if means is None else means
-            if factors is None:
-                return self._mixture(weights, means, found[2])
-        return Mixture(self.shape, weights, means, self.shape.covariances(factors), factors)
+    implies_statistics = True
 
-    def e_step(self, params: Mixture, block: Block) -> Moments:
-        return checked_moments(params.gaussians(), block, self.regulariser.floor)
+    @property
+    def layout(self) -> Layout:
+        return self.floor.layout
 
-    def m_step(self, params: Mixture, statistics: Moments) -> Mixture:
-        weights, means, covariances = self.estimate(
-            statistics, params.means if "means" in self.fixed else None
+    def e_step(
+        self, components: Gaussians, log_weights: Array, cutoffs: Array, block: Block
+    ) -> Moments:
+        layout, elsewhere = self.layout, np.zeros(())
+        if not block.holds_most:
+            # A block of a sorted file has little scatter of its own, but others will add theirs.
+            n_rows = block.total_weight / block.weight_unit
+            expected = layout.pool(np.exp(np.minimum(log_weights, 0)) * n_rows)[:, None]
+            elsewhere = 0.1 * expected / layout.precision_diagonal(components.factors)
+        prepare = components.conditioner if block.most_missing else components.tables
+        source, resolution = prepare(log_weights, cutoffs), self.resolution(block)
+        return take_moments(block, layout, source, components.means, resolution, elsewhere)
+
+    def resolution(self, block: Block) -> Array | float:
+        """The M-step adds this much to a variance, which hides errors that are small beside it."""
+        return self.floor.value
+
+    def update(self, components: Gaussians | None, statistics: Moments) -> Gaussians:
+        held = components.means if components and "means" in self.fixed else None
+        means, covariances = self.estimate(statistics, held)
+        if components and "covariances" in self.fixed:
+            return replace(components, means=means)
+        return self.floor.apply(means, covariances, components)
+
+    def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array]:
+        """The best means and covariances for these moments, or covariances for given `means`."""
+        moments = moments.about(means)
+        return moments.means, moments.scatter / self.layout.support(
+            moments.counts + self.least_count
         )
-        weights = params.weights if "weights" in self.fixed else weights
-        if "covariances" in self.fixed:
-            return replace(params, weights=weights, means=means)
-        return self._mixture(weights, means, covariances)
 
-    def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array, Array]:
-        """The best weights, means and covariances for these moments, or for given `means`."""
-        moments, counts = moments.about(means), moments.counts + self.least_count
-        return counts / counts.sum(), moments.means, moments.scatter / self.shape.support(counts)
+    def implied_statistics(self, components: Gaussians, weights: Array) -> Moments:
+        """The M-step will add the floor again, so it is taken off, if that leaves a covariance."""
+        covariances = components.covariances.copy()
+        self.layout.diagonal(covariances)[...] -= self.floor.value * (1 - 1e-9)
+        try:
+            self.layout.factor(covariances)
+        except np.linalg.LinAlgError:
+            covariances = components.covariances
+        return Moments(
+            self.layout, weights, components.means, covariances * self.layout.support(weights)
+        )
 
-    def _mixture(self, weights: Array, means: Array, covariances: Array) -> Mixture:
-        factors = self.regulariser.apply(covariances, means)
-        return Mixture(self.shape, weights, means, covariances, factors)
+    def n_spanned(self, components: Gaussians) -> int:
+        return self.layout.n_spanned(components.n_features)
 
-
-def plain_model(
-    rows: Dataset, shape: Layout, start: Start, floor: Array | float | str = "auto"
-) -> MixtureModel:
-    regulariser = Regulariser.for_rows(rows, shape, floor)
-    return MixtureModel(shape, regulariser, LEAST_COUNT * rows.weight_unit, start)
+    def restore(self, components: Gaussians, n_components: int, arrays: Arrays) -> Moments:
+        return restore_moments(components, arrays)
 
 
-def checked_moments(gaussians: Gaussians, block: Block, floor: Array | float) -> Moments:
-    moments = gaussians.moments(block, floor)
-    if not math.isfinite(moments.objective):
-        if block.dtype == np.float32:
-            raise NeedsFloat64
-        raise ValueError("The start gives some row of X a density that overflows float64.")
-    return moments
+def restore_moments(components: Gaussians, arrays: Arrays) -> Moments:
+    size = components.means.shape
+    shapes = {"counts": size[:1], "means": size, "scatter": components.factors.shape}
+    checked = (
+        check_parameter(arrays[name], "running_statistics_", shapes[name]) for name in shapes
+    )
+    counts, means, scatter = checked
+    return Moments(components.layout, counts, means, scatter)
+
+
+def with_weights(family: Gaussian, rule: WeightRule) -> Mixture[Gaussians]:
+    return Mixture(family, Held(rule) if "weights" in family.fixed else rule)
+
+
+def maximum_likelihood(
+    data: Dataset,
+    layout: Layout,
+    reg_covar: Array | float | str = "auto",
+    fixed: frozenset[str] = frozenset(),
+) -> Mixture[Gaussians]:
+    least_count = LEAST_COUNT * data.weight_unit
+    family = Gaussian(Floor.for_data(data, layout, reg_covar), least_count, fixed=fixed)
+    return with_weights(family, MaximumLikelihood(least_count))

@@ -1,4 +1,4 @@
-"""The four covariance shapes. Arrays have scikit-learn's shapes and conventions.
+"""The four layouts of covariances: their storage and linear algebra, as scikit-learn has them.
 
 A precision is factored as U Uᵀ with U upper triangular, or is the square of U for variances.
 """
@@ -11,6 +11,7 @@ import numpy as np
 from scipy.linalg.lapack import dtrtri
 
 from fastem._kernels.micro import moments, scores
+from fastem._policy import POLICY
 from fastem._typing import Array
 
 # 2 GiB in float64. A fit holds several arrays of this size at once.
@@ -32,7 +33,7 @@ class Layout(ABC):
 
     @abstractmethod
     def from_second_moments(self, second: Array) -> Array:
-        """What the mixture pass returns for `moment_kind`, in this shape."""
+        """What the mixture pass returns for `moment_kind`, in this layout."""
 
     @abstractmethod
     def outer(self, counts: Array, vectors: Array) -> Array:
@@ -69,11 +70,14 @@ class Layout(ABC):
 
     @abstractmethod
     def kernel_factors(self, factors: Array) -> Array:
-        """Uᵀ as `Components.factors`."""
+        """Uᵀ as `GaussianTables.factors`."""
 
     @abstractmethod
     def wishart_terms(self, n_features: int) -> tuple[int, int, int]:
-        """A precision as blocks on a diagonal: their size, each one's repeats, and how many."""
+        """A precision as independent Wishart matrices down a diagonal.
+
+        Returns their size, how many times each is repeated, and how many different ones there are.
+        """
 
     @abstractmethod
     def distances(self, vectors: Array, factors: Array) -> Array:
@@ -85,7 +89,7 @@ class Layout(ABC):
 
     @abstractmethod
     def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
-        """Deviations and loadings, as `draw` takes them, for means of this size."""
+        """Deviations and loadings, as `draw_gaussians` takes them, for means of this size."""
 
     def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
         """The covariances of some features, as (K, features, features)."""
@@ -93,12 +97,16 @@ class Layout(ABC):
         return np.broadcast_to(found, (n_components, len(features), len(features)))
 
     def select(self, covariances: Array, features: Array) -> Array:
-        """The covariances of some features, in this shape."""
+        """The covariances of some features, in this layout."""
         return covariances[..., features[:, None], features]
 
     def one_component(self, n_features: int) -> tuple[int, ...]:
         """The dimensions of a single covariance."""
         return self.dimensions(1, n_features)[1:]
+
+    def n_spanned(self, n_features: int) -> int:
+        """The dimensions that one component's own rows must span."""
+        return 1
 
     def pool(self, counts: Array) -> Array:
         """The weight behind each covariance: (K,), or (1,) if there is only one."""
@@ -134,7 +142,7 @@ class Layout(ABC):
 
     def auto_floor(self, variance: Array) -> Array:
         """`reg_covar="auto"` for features of this variance, ready to add to `diagonal`."""
-        return 1e-6 * np.where(variance > 0, np.minimum(variance, 1), 1)
+        return POLICY.variance_floor * np.where(variance > 0, np.minimum(variance, 1), 1)
 
 
 class Full(Layout):
@@ -143,6 +151,9 @@ class Full(Layout):
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return n_components, n_features, n_features
+
+    def n_spanned(self, n_features: int) -> int:
+        return n_features
 
     def n_parameters(self, n_components: int, n_features: int) -> int:
         return n_components * n_features * (n_features + 1) // 2
@@ -211,6 +222,9 @@ class Tied(Full):
 
     def one_component(self, n_features: int) -> tuple[int, ...]:
         return n_features, n_features
+
+    def n_spanned(self, n_features: int) -> int:
+        return 1  # the covariance comes from the rows of all components
 
     def n_parameters(self, n_components: int, n_features: int) -> int:
         return super().n_parameters(1, n_features)
@@ -320,8 +334,8 @@ class Spherical(Diagonal):
         return super().auto_floor(varying).mean(keepdims=True)
 
 
-SHAPES: dict[str, Layout] = {
-    shape.name: shape for shape in (Full(), Tied(), Diagonal(), Spherical())
+LAYOUTS: dict[str, Layout] = {
+    layout.name: layout for layout in (Full(), Tied(), Diagonal(), Spherical())
 }
 
 

@@ -1,19 +1,30 @@
 """The sufficient statistics of Gaussian components, taken without cancellation."""
 
 import functools
-import operator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from fastem._data.arrays import per_count
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._kernels.micro.moments import DISTANCES
-from fastem._kernels.micro.scores import ISOTROPIC, WHITENED, GaussianTables
-from fastem._kernels.passes.mixture import RawMoments, Shares, mixture_pass
+from fastem._data.in_memory import InMemory
+from fastem._data.statistics import add
+from fastem._engine.stepwise import Arrays
+from fastem._formulas import per_count, pool_means
+from fastem._kernels.micro.accumulators import moment_accumulator
+from fastem._kernels.micro.moments import DISTANCES, FIRST, PRODUCTS
+from fastem._kernels.micro.scores import (
+    DIAGONAL,
+    ISOTROPIC,
+    TRIANGULAR,
+    WHITENED,
+    GaussianTables,
+    gaussian_scorer,
+)
+from fastem._kernels.micro.stages import RawSums
+from fastem._kernels.micro.strips import View
+from fastem._kernels.passes.mixture import mixture_pass
 from fastem._models.gaussian.conditioning import Conditioner
 from fastem._models.gaussian.layout import Layout
 from fastem._typing import Array
@@ -21,123 +32,133 @@ from fastem._typing import Array
 # How many times larger than their difference two sums of squares may be.
 TOLERATED_LOSS = 100
 
+# Where responsibilities come from: components to score complete or incomplete rows, labels that are
+# laid out like the weights, or a table (N, K).
+Responsibilities = GaussianTables | Conditioner | Array | View
+
 
 @dataclass(frozen=True)
 class Moments:
     """Each component's weight, its mean, and the scatter about that mean, in float64."""
 
-    shape: Layout
+    layout: Layout
     counts: Array  # (K,)
     means: Array  # (K, D)
-    scatter: Array  # like the shape's covariances
+    scatter: Array  # like the layout's covariances
     objective: float = 0.0
 
     def __add__(self, other: Self) -> Self:
         """Pool two sets of rows: the scatter gains that of their means about the joint mean."""
-        counts, gap = self.counts + other.counts, other.means - self.means
-        share = per_count(other.counts, counts)
-        return replace(
-            self,
-            counts=counts,
-            means=self.means + share[:, None] * gap,
-            scatter=self.scatter + other.scatter + self.shape.outer(self.counts * share, gap),
-            objective=self.objective + other.objective,
-        )
+        means, difference, between = pool_means(self.counts, self.means, other.counts, other.means)
+        scatter = self.scatter + other.scatter + self.layout.outer(between, difference)
+        objective = self.objective + other.objective
+        return type(self)(self.layout, self.counts + other.counts, means, scatter, objective)
 
     def scaled(self, factor: float) -> Self:
         """As if every weight were this many times larger."""
-        return replace(
-            self,
-            counts=self.counts * factor,
-            scatter=self.scatter * factor,
-            objective=self.objective * factor,
-        )
+        counts, scatter = self.counts * factor, self.scatter * factor
+        return type(self)(self.layout, counts, self.means, scatter, self.objective * factor)
+
+    @property
+    def weight(self) -> float:
+        return float(self.counts.sum())
+
+    def arrays(self) -> Arrays:
+        return {"counts": self.counts, "means": self.means, "scatter": self.scatter}
 
     def about(self, means: Array | None) -> Self:
         """With the scatter taken about these means instead, if there are any."""
         if means is None:
             return self
-        return replace(
-            self,
-            means=means,
-            scatter=self.scatter + self.shape.outer(self.counts, self.means - means),
-        )
+        scatter = self.scatter + self.layout.outer(self.counts, self.means - means)
+        return replace(self, means=means, scatter=scatter)
 
 
 def take_moments(
     block: Block,
-    shape: Layout,
-    source: Shares | Conditioner,
+    layout: Layout,
+    source: Responsibilities,
     guess: Array,
     floor: Array | float = 0,
     elsewhere: Array | float = 0,
 ) -> Moments:
-    """The block's moments under any `source` of responsibilities that a pass takes.
+    """The block's moments, under responsibilities from any `source`.
 
     Sums are taken about a `guess` at the means, and again about the true means if the guess
     was so far off that digits were lost. Variances much below `floor` need not be accurate,
     nor a scatter much below what other blocks will add to it, `elsewhere`.
     """
-    if isinstance(source, GaussianTables) and source.form == WHITENED:
-        moments = _by_subtraction(block, shape, source, guess)
+    form = source.form if isinstance(source, GaussianTables) else None
+    if isinstance(source, GaussianTables) and form == WHITENED:
+        moments = _by_subtraction(block, layout, source, guess)
         if moments is not None:
             return moments
-    dtype = block.dtype
     # Isotropic scoring finds the squared distances from the means, which the guess then is.
-    has_distances = isinstance(source, GaussianTables) and source.form == ISOTROPIC
-    for kind in (DISTANCES if has_distances else shape.moment_kind, shape.moment_kind):
-        origins = guess.astype(dtype)
-        if isinstance(source, Conditioner):
-            raw = source.moments(block, origins, kind)
-        else:
-            raw = mixture_pass(block.strips, block.weights, source, origins, kind)
-        shifts = per_count(raw.first, raw.counts[:, None])
-        guess, moved = origins + shifts, shape.outer(raw.counts, shifts)
-        scatter = shape.from_second_moments(raw.second) - moved
-        variances, lost = shape.diagonal(scatter), shape.diagonal(moved)
-        resolution = variances + floor * shape.pool(raw.counts + 1e-9)[:, None] + elsewhere
+    for kind in (DISTANCES if form == ISOTROPIC else layout.moment_kind, layout.moment_kind):
+        origins = guess.astype(block.dtype)
+        raw = _sums(block, source, origins, kind)
+        first, second = raw.values
+        shifts = per_count(first, raw.counts[:, None])
+        guess, moved = origins + shifts, layout.outer(raw.counts, shifts)
+        scatter = layout.from_second_moments(second) - moved
+        variances, lost = layout.diagonal(scatter), layout.diagonal(moved)
+        resolution = variances + floor * layout.pool(raw.counts + 1e-9)[:, None] + elsewhere
         if (lost <= TOLERATED_LOSS * resolution).all():
             break
-    variances[variances <= 8 * np.finfo(dtype).eps * lost] = 0  # nothing but rounding is left
-    return _in_user_weights(block, shape, raw, guess, scatter)
+    variances[variances <= 8 * np.finfo(block.dtype).eps * lost] = 0  # only rounding is left
+    return Moments(layout, raw.counts, guess, scatter, raw.objective).scaled(block.weight_unit)
 
 
-def pooled_moments(data: Dataset, shape: Layout) -> Moments:
-    """Those of all rows as one component, which must have no gaps. Nothing is packed."""
-    return data.sum(functools.partial(_pooled_moments, shape))
-
-
-def _pooled_moments(shape: Layout, rows: Rows) -> Moments:
-    centre = rows.rough_centre()
-    parts = (
-        take_moments(block, shape, np.zeros_like(block.weights), centre[None])
-        for block in rows.unpacked_blocks(centre)
+def _sums(block: Block, source: Responsibilities, origins: Array, kind: int) -> RawSums:
+    if isinstance(source, Conditioner):
+        return source.moments(block, origins, kind)
+    accumulator = moment_accumulator(origins, kind)
+    if isinstance(source, GaussianTables):
+        return mixture_pass(block.rows, block.weights, gaussian_scorer(source), accumulator)
+    # Nothing will be scored. A blank scorer of the fit's own form lets both share a compiled pass.
+    form, cutoffs = (
+        TRIANGULAR if kind >= PRODUCTS else DIAGONAL,
+        np.full(len(origins), -1, block.dtype),
     )
-    return functools.reduce(operator.add, parts)
+    blank = GaussianTables(form, 0.0, cutoffs, origins, origins[None], origins[0], cutoffs)
+    return mixture_pass(
+        block.rows, block.weights, gaussian_scorer(blank)._replace(work=0), accumulator, source
+    )
+
+
+def pooled_moments(data: Dataset, layout: Layout) -> Moments:
+    """Those of all rows as one component, which must be complete. Nothing is packed."""
+    return data.reduce_chunks(functools.partial(_pooled_moments, layout))
+
+
+def _pooled_moments(layout: Layout, rows: InMemory) -> Moments:
+    # The median of a few rows is near enough to the mean, exact for a constant, and takes no pass.
+    step, weights = 1 + rows.n_weighted // 32, rows.relative_weights
+    some = rows.X[::step] if weights is None else rows.X[np.flatnonzero(weights)[::step]]
+    centre = np.sort(some.astype(np.float64), axis=0)[len(some) // 2]
+    blocks = rows.blocks_in_place(centre)
+    return add(
+        *(take_moments(each, layout, np.zeros_like(each.weights), centre[None]) for each in blocks)
+    )
 
 
 def _by_subtraction(
-    block: Block, shape: Layout, source: GaussianTables, guess: Array
+    block: Block, layout: Layout, tables: GaussianTables, guess: Array
 ) -> Moments | None:
     """Pooled scatter as the whole scatter less that of the means, at O(KD) a row for O(KD²).
 
     None if the means hold so much of the scatter that the difference would be inaccurate.
     """
-    if (2 * source.means**2).max() > TOLERATED_LOSS:
+    if (2 * tables.means**2).max() > TOLERATED_LOSS:
         return None
-    dtype = block.dtype
-    origins, centre = guess.astype(dtype), block.centre.astype(dtype)
-    raw = mixture_pass(block.strips, block.weights, source, origins, DISTANCES)
-    means = origins + per_count(raw.first, raw.counts[:, None])
-    scatter = block.whole_moments.second[0] - shape.outer(raw.counts, means - centre)
-    largest = np.diagonal(block.whole_moments.second[0] + shape.outer(raw.counts, means - origins))
+    origins, centre = guess.astype(block.dtype), block.centre.astype(block.dtype)
+    if "products" not in block.cache:
+        everyone = np.zeros_like(block.weights)
+        block.cache["products"] = _sums(block, everyone, centre[None], PRODUCTS).values[1][0]
+    whole, raw = block.cache["products"], _sums(block, tables, origins, FIRST)
+    means = origins + per_count(raw.values[0], raw.counts[:, None])
+    scatter = whole - layout.outer(raw.counts, means - centre)
+    largest = np.diagonal(whole + layout.outer(raw.counts, means - origins))
     if (largest > TOLERATED_LOSS * np.diagonal(scatter)).any():
         return None
-    return _in_user_weights(block, shape, raw, means, scatter)
-
-
-def _in_user_weights(
-    block: Block, shape: Layout, raw: RawMoments, means: Array, scatter: Array
-) -> Moments:
-    unit = block.weight_unit
-    return Moments(shape, raw.counts * unit, means, scatter * unit, raw.objective * unit)
+    return Moments(layout, raw.counts, means, scatter, raw.objective).scaled(block.weight_unit)

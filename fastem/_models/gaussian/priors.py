@@ -1,5 +1,6 @@
 """Priors as users state them, and their completion from the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -8,15 +9,15 @@ from numpy.typing import ArrayLike
 
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
-from fastem._engine.loop import Loop, gain_below
+from fastem._engine.stepwise import State
+from fastem._formulas import per_count
+from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.conjugate import NormalInverseWishart, dof_beyond_mode
-from fastem._models.gaussian.family import plain_model
-from fastem._models.gaussian.floor import Regulariser
-from fastem._models.gaussian.layout import SHAPES, Layout
-from fastem._models.gaussian.moments import pooled_moments
-from fastem._models.weights import Dirichlet
-from fastem._starts.filling import OnAnyRows
-from fastem._starts.split import Split
+from fastem._models.gaussian.family import restore_moments
+from fastem._models.gaussian.floor import Floor
+from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.moments import Moments
+from fastem._models.weights import Dirichlet, StickBreaking
 from fastem._typing import Array
 
 
@@ -55,14 +56,14 @@ class ConjugatePrior:
         """A prior whose mode is a fitted mixture, worth `relevance` rows for each component."""
         if not 0 < relevance < np.inf:
             raise ValueError(f"relevance must be a positive number, not {relevance}.")
-        shape, means = SHAPES[model.covariance_type], np.array(model.means_, float)
+        layout, means = LAYOUTS[model.covariance_type], np.array(model.means_, float)
         n_components, n_features = means.shape
-        least_dof = shape.wishart_terms(n_features)[0]
-        beyond = dof_beyond_mode(shape, n_components, n_features)
-        dof = max(least_dof, float((relevance * shape.pool(np.ones(n_components)) - beyond)[0]))
+        least_dof = layout.wishart_terms(n_features)[0]
+        beyond = dof_beyond_mode(layout, n_components, n_features)
+        dof = max(least_dof, float((relevance * layout.pool(np.ones(n_components)) - beyond)[0]))
         scale = np.asarray(model.covariances_, float) * (dof + beyond[0])
         concentration = 1 + relevance * n_components * np.asarray(model.weights_, float)
-        return cls(means, relevance, dof, scale, concentration, shape.name)
+        return cls(means, relevance, dof, scale, concentration, layout.name)
 
 
 _FIELD_NAMES = tuple(f"prior.{field.name}" for field in fields(ConjugatePrior))
@@ -72,68 +73,113 @@ _FIELD_NAMES = tuple(f"prior.{field.name}" for field in fields(ConjugatePrior))
 class PartialPrior:
     """A checked prior. Its mean and scale may be left to follow the data."""
 
-    shape: Layout
+    layout: Layout
     weights: Dirichlet
     mean_precision: Array
     dof: Array
     means: Array | None
     scale: Array | None
-    scale_share: float  # of the data's covariance, if there is no `scale`
+    scale_fraction: float  # of the data's covariance, if there is no `scale`
+
+    @property
+    def has_own_means(self) -> bool:
+        """Whether each component has a prior mean of its own."""
+        return self.means is not None and self.means.ndim == 2
 
     def complete(
-        self, rows: Dataset, regulariser: Regulariser
-    ) -> tuple[NormalInverseWishart, Regulariser]:
-        """The prior for these rows, and the regulariser to use with it.
+        self, data: Dataset, covariance: Callable[[], Array], reg_covar: float | str
+    ) -> tuple[NormalInverseWishart, Floor]:
+        """The components' prior, and the floor to use with it.
 
-        A prior keeps covariances from collapsing, so the automatic floor is dropped, unless the
-        data's own covariance was needed and is singular.
+        `covariance` gives that of all the rows, as one component's, and is called only if needed.
+        A prior keeps covariances from collapsing, so the automatic floor is dropped, unless that
+        covariance was needed and is singular.
         """
-        size = len(self.mean_precision), rows.n_features
-        means = np.broadcast_to(rows.summary.mean if self.means is None else self.means, size)
+        size, floor = (
+            (len(self.mean_precision), data.n_features),
+            Floor.for_data(data, self.layout, reg_covar),
+        )
+        means = np.broadcast_to(data.statistics.mean if self.means is None else self.means, size)
         scale, is_singular = self.scale, False
         if scale is None:
-            scale = self.scale_share * _covariance(rows, self.shape)
-            automatic = Regulariser.for_rows(rows, self.shape, "auto")
+            scale = self.scale_fraction * covariance()
+            automatic = Floor.for_data(data, self.layout, "auto")
             if is_singular := automatic.factor(scale) is None:
-                automatic.apply(scale, means[:1])
-        if regulariser.may_raise_floor and not is_singular:
-            regulariser = replace(regulariser, floor=0.0)
-        scale = np.broadcast_to(scale, self.shape.dimensions(*size))
-        belief = NormalInverseWishart(
-            self.shape, self.weights, self.mean_precision, means, self.dof, scale
-        )
-        return belief, regulariser
+                scale = automatic.apply(means[:1], scale, None).covariances
+        if floor.may_rise and not is_singular:
+            floor = replace(floor, value=0.0)
+        scale = np.broadcast_to(scale, self.layout.dimensions(*size))
+        return NormalInverseWishart(self.layout, self.mean_precision, means, self.dof, scale), floor
+
+    def breaking_sticks(self) -> Self:
+        """With a Dirichlet process of the same concentration as the prior on the weights."""
+        concentration = self.weights.concentration
+        sticks = np.stack([np.ones_like(concentration), concentration], axis=1)
+        return replace(self, weights=StickBreaking(sticks))
 
 
-def _covariance(rows: Dataset, shape: Layout) -> Array:
-    """The unbiased covariance of all rows, as one component's. With gaps, that takes EM."""
-    unbiased = rows.total_weight / max(rows.total_weight - 1, rows.total_weight / 2)
-    if not rows.has_missing:
-        return pooled_moments(rows, shape).scatter * (unbiased / rows.total_weight)
-    model = plain_model(rows, shape, OnAnyRows(Split(1, "kmeans")))
-    params = Loop(50, gain_below(1e-5)).fit(model, rows, 1, np.random.RandomState(0)).params
-    return params.covariances * unbiased
+def unbiased(covariance: Array, total_weight: float) -> Array:
+    """With N − 1 in place of N, or N / 2 if the weights are too small for that."""
+    return covariance * (total_weight / max(total_weight - 1, total_weight / 2))
+
+
+def running_covariance(params: GaussianParams, state: State, total_weight: float) -> Array:
+    """The unbiased covariance of all the batches so far, as one component's.
+
+    Only their variances are known. The correlations are those of the running statistics, or of the
+    parameters if there are none.
+    """
+    gaussians, columns = params.components, state.columns
+    layout = gaussians.layout
+    assert columns is not None
+    second = columns.variance
+    if not layout.is_diagonal:
+        scatter = gaussians.covariances * layout.support(params.weights)
+        moments = Moments(layout, params.weights, gaussians.means, scatter)
+        moments = restore_moments(gaussians, state.running["average"]) if state.running else moments
+        whole = moments.about(np.broadcast_to(columns.mean, moments.means.shape)).scatter
+        whole = whole.reshape(-1, *whole.shape[-2:]).sum(axis=0)
+        units = np.sqrt(per_count(columns.variance, np.diagonal(whole)))
+        second = whole * np.outer(units, units)
+    return unbiased(layout.from_second_moments(second[None]), total_weight)
+
+
+def check_map_prior(prior: ConjugatePrior, layout: Layout, size: tuple[int, int]) -> PartialPrior:
+    """Unset fields get the defaults of Fraley and Raftery (2007), which are mclust's."""
+    n_components, n_features = size
+    usual: dict[str, Any] = {
+        "mean_precision": 0.01,
+        "degrees_of_freedom": n_features + 2,
+        "weight_concentration": 1,
+    }
+    prior = replace(prior, **{name: usual[name] for name in usual if getattr(prior, name) is None})
+    checked = check_prior(prior, layout, size, n_components ** (-2 / n_features))
+    if checked.weights.concentration.min() < 1:
+        raise ValueError("prior.weight_concentration must be at least 1, or there is no mode.")
+    return checked
 
 
 def check_prior(
     prior: ConjugatePrior,
-    shape: Layout,
+    layout: Layout,
     size: tuple[int, int],
-    scale_share: float,
+    scale_fraction: float,
     names: tuple[str, ...] = _FIELD_NAMES,
 ) -> PartialPrior:
     """Check a prior in which only the mean and scale may be unset. Errors use `names`."""
-    if prior.covariance_type not in (None, shape.name):
-        raise ValueError(f"prior.covariance_type is {prior.covariance_type!r}, not {shape.name!r}.")
+    if prior.covariance_type not in (None, layout.name):
+        raise ValueError(
+            f"prior.covariance_type is {prior.covariance_type!r}, not {layout.name!r}."
+        )
     n_components, n_features = size
-    n_covariances = len(shape.pool(np.ones(n_components)))
-    least_dof = shape.wishart_terms(n_features)[0] - 1
+    n_covariances = len(layout.pool(np.ones(n_components)))
+    least_dof = layout.wishart_terms(n_features)[0] - 1
     means = None if prior.mean is None else _one_of(prior.mean, names[0], [size[1:], size])
     mean_precision = _above(0, prior.mean_precision, names[1], n_components)
     dof = _above(least_dof, prior.degrees_of_freedom, names[2], n_covariances)
-    scale = None if prior.scale is None else _check_scale(prior.scale, names[3], shape, size)
+    scale = None if prior.scale is None else _check_scale(prior.scale, names[3], layout, size)
     weights = Dirichlet(_above(0, prior.weight_concentration, names[4], n_components))
-    return PartialPrior(shape, weights, mean_precision, dof, means, scale, scale_share)
+    return PartialPrior(layout, weights, mean_precision, dof, means, scale, scale_fraction)
 
 
 def _one_of(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Array:
@@ -151,13 +197,13 @@ def _above(limit: int, value: Any, name: str, count: int) -> Array:
     return values * np.ones(count)
 
 
-def _check_scale(value: Any, name: str, shape: Layout, size: tuple[int, int]) -> Array:
-    dimensions = shape.dimensions(*size)
-    given = _one_of(value, name, [shape.one_component(size[1]), dimensions, ()])
+def _check_scale(value: Any, name: str, layout: Layout, size: tuple[int, int]) -> Array:
+    dimensions = layout.dimensions(*size)
+    given = _one_of(value, name, [layout.one_component(size[1]), dimensions, ()])
     scale = np.zeros(dimensions)
     if given.ndim:
         scale[...] = given
     else:
-        shape.diagonal(scale)[...] = given
-    shape.check(scale, name)
+        layout.diagonal(scale)[...] = given
+    layout.check(scale, name)
     return scale

@@ -1,5 +1,6 @@
 """PPCA and factor analysis on complete rows, for which the mean and covariance say everything."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -8,12 +9,14 @@ from scipy import linalg, optimize
 from scipy.sparse.linalg import svds
 
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._engine.loop import Result
-from fastem._models.gaussian.layout import SHAPES
+from fastem._data.in_memory import InMemory
+from fastem._data.statistics import ColumnStatistics
+from fastem._engine.protocol import Result
+from fastem._kernels.runtime.threads import fitting
+from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.gaussian.moments import pooled_moments
 from fastem._models.linear.model import Noise
-from fastem._models.linear.params import Linear
+from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import SharedSources
 from fastem._typing import Array
 
@@ -22,6 +25,8 @@ _MOST_DENSE = 100  # beyond this, Lanczos finds a few axes sooner than a whole S
 
 
 class Spread(NamedTuple):
+    """The mean and covariance of some rows."""
+
     mean: Array  # (D,)
     root: Array  # (any number, D), such that rootᵀ root is the covariance
 
@@ -30,26 +35,28 @@ class Spread(NamedTuple):
         return np.einsum("ij,ij->j", self.root, self.root)
 
 
-def has_spread(rows: Dataset) -> bool:
+def has_spread(data: Dataset) -> bool:
     """Whether `spread_of` can be had."""
-    return not rows.has_missing and (isinstance(rows, Rows) or rows.n_features <= _MOST_FEATURES)
+    return not data.has_missing and (
+        isinstance(data, InMemory) or data.n_features <= _MOST_FEATURES
+    )
 
 
-def spread_of(rows: Dataset) -> Spread:
-    if isinstance(rows, Rows) and (
-        rows.n_weighted <= rows.n_features or rows.n_features > _MOST_FEATURES
+def spread_of(data: Dataset) -> Spread:
+    if isinstance(data, InMemory) and (
+        data.n_weighted <= data.n_features or data.n_features > _MOST_FEATURES
     ):
-        weights = np.ones(len(rows.X)) if rows.relative_weights is None else rows.relative_weights
-        root = rows.X[weights > 0].astype(np.float64, copy=False)
-        root -= rows.summary.mean
-        root *= np.sqrt(weights[weights > 0] / rows.n_weighted)[:, None]
-        return Spread(rows.summary.mean, root)
+        weights = np.ones(len(data.X)) if data.relative_weights is None else data.relative_weights
+        root = data.X[weights > 0].astype(np.float64, copy=False)
+        root -= data.statistics.mean
+        root *= np.sqrt(weights[weights > 0] / data.n_weighted)[:, None]
+        return Spread(data.statistics.mean, root)
     with np.errstate(over="ignore", invalid="ignore"):
-        moments = pooled_moments(rows, SHAPES["full"])
+        moments = pooled_moments(data, LAYOUTS["full"])
         covariance = moments.scatter[0] / moments.counts[0]
     variance = np.diagonal(covariance)
     if not ((variance > 1e-250) & (variance < 1e250)).all():
-        rows.summary  # noqa: B018  It raises if a column is out of range, and not just constant.
+        data.statistics  # noqa: B018  This raises if a column is out of range, and not just constant.
     # Pivoted Cholesky on correlations takes any rank, and any mix of units.
     units = np.sqrt(np.where(variance > 0, variance, np.inf))
     upper, order, rank, _ = linalg.lapack.dpstrf(covariance / units / units[:, None])
@@ -98,34 +105,50 @@ def principal_axes(root: Array, n_axes: int) -> Axes:
     return Axes(directions, (scores**2).sum(axis=0), np.einsum("ij,ij->j", residuals, residuals))
 
 
-def ppca(spread: Spread, n_sources: int) -> Result[Linear]:
-    """Tipping and Bishop's closed form."""
+def fit_complete(
+    data: Dataset, n_sources: int, is_diagonal: bool, max_iter: int, tol: float
+) -> tuple[Result[LinearParams], ColumnStatistics]:
+    """The likeliest model, and the features' statistics, which the same one pass has found."""
+    # BLAS's threads only slow the decomposition of a small matrix.
+    with fitting() if data.n_features <= 256 else contextlib.nullcontext():
+        spread = spread_of(data)
+        columns = ColumnStatistics.from_moments(data.total_weight, spread.mean, spread.variance)
+        if is_diagonal:
+            return factor_analysis(spread, n_sources, max_iter, tol), columns
+        return ppca(spread, n_sources), columns
+
+
+def ppca(spread: Spread, n_sources: int) -> Result[LinearParams]:
+    """From Tipping and Bishop (1999), "Probabilistic principal component analysis"."""
     axes = principal_axes(spread.root, n_sources)
     noise = max(axes.noise(), Noise(False, spread.variance).floor[0])
     params = _gaussian(axes.mixing(noise), spread.mean, np.full(len(spread.mean), noise))
     return Result(params, [axes.log_likelihood(noise)], "converged")
 
 
-def factor_analysis(spread: Spread, n_sources: int, max_iter: int, tol: float) -> Result[Linear]:
+def factor_analysis(
+    spread: Spread, n_sources: int, max_iter: int, tol: float
+) -> Result[LinearParams]:
     """Given the noise, the mixing matrix is PPCA's on whitened rows. So only the noise is sought.
 
-    EM crawls where a variance tends to zero, so this climbs by L-BFGS, from three starts.
+    EM crawls where a variance tends to zero, so this ascends by L-BFGS, from three starts. The
+    method is that of Jöreskog (1967), "Some contributions to maximum likelihood factor analysis".
     """
     variance, floor = spread.variance, Noise(True, spread.variance).floor
     units = np.maximum(variance, floor)
 
-    def whitened(log_shares: Array) -> Axes:
-        return principal_axes(spread.root / np.sqrt(units * np.exp(log_shares)), n_sources)
+    def whitened(log_fractions: Array) -> Axes:
+        return principal_axes(spread.root / np.sqrt(units * np.exp(log_fractions)), n_sources)
 
-    def loss(log_shares: Array) -> tuple[float, Array]:
-        axes = whitened(log_shares)
+    def loss(log_fractions: Array) -> tuple[float, Array]:
+        axes = whitened(log_fractions)
         # How much of each whitened feature's variance the model misses, or has in excess.
         missed = axes.leftover - 1 + axes.directions**2 @ np.minimum(axes.variances, 1)
-        return log_shares.sum() / 2 - axes.log_likelihood(1), -missed / 2
+        return log_fractions.sum() / 2 - axes.log_likelihood(1), -missed / 2
 
-    def climb(shares: Array) -> Result[Linear]:
+    def ascend(fractions: Array) -> Result[LinearParams]:
         limits = np.log(floor / units), np.zeros(len(units))
-        start, bounds = np.clip(np.log(np.maximum(shares, 1e-300)), *limits), []
+        start, bounds = np.clip(np.log(np.maximum(fractions, 1e-300)), *limits), []
         found = optimize.minimize(
             loss,
             start,
@@ -144,10 +167,10 @@ def factor_analysis(spread: Spread, n_sources: int, max_iter: int, tol: float) -
 
     standardised, plain = whitened(0 * units), principal_axes(spread.root, n_sources)
     starts = np.full(len(units), 0.5), standardised.leftover + 1e-6, (plain.noise() + floor) / units
-    return max((climb(shares) for shares in starts), key=lambda result: result.bound)
+    return max((ascend(fractions) for fractions in starts), key=lambda result: result.bound)
 
 
-def _gaussian(mixing: Array, mean: Array, noise: Array) -> Linear:
-    return Linear(
+def _gaussian(mixing: Array, mean: Array, noise: Array) -> LinearParams:
+    return LinearParams(
         mixing[None], mean[None], noise[None], SharedSources.standard(np.ones(1), mixing.shape[1])
     )

@@ -1,17 +1,18 @@
 """EM for every linear model: the sources get their own update, and x is regressed on them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import Rows
-from fastem._engine.loop import Model
-from fastem._models.linear.params import Linear
+from fastem._engine.stepwise import Stepwise, surviving_memory
+from fastem._errors import TOO_FAR
+from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import IndependentSources
 from fastem._models.linear.tables import LinearSums
+from fastem._models.weights import LEAST_COUNT
+from fastem._policy import POLICY
 from fastem._typing import Array
 
 
@@ -24,13 +25,15 @@ class Noise:
 
     @property
     def resolution(self) -> Array:
-        """A smaller share of a feature's variance is lost when the rest is subtracted."""
-        return 1e-12 * np.where(self.variance > 0, self.variance, 1 if self.is_diagonal else 0)
+        """The least noise that can be told from rounding, in each feature."""
+        return POLICY.noise_floor * np.where(
+            self.variance > 0, self.variance, 1 if self.is_diagonal else 0
+        )
 
     @property
     def floor(self) -> Array:
         found = self.resolution
-        least = min(found[found > 0], default=1e-12)
+        least = min(found[found > 0], default=POLICY.noise_floor)
         return found if self.is_diagonal else np.full_like(found, least)
 
     def estimate(self, unexplained: Array, counts: Array, current: Array) -> Array:
@@ -43,25 +46,41 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class LinearModel(Model[Linear]):
+class LinearModel(Stepwise[LinearParams]):
+    """Rubin and Thayer (1982), "EM algorithms for ML factor analysis", with mixtures as sources."""
+
     noise: Noise
     least_count: float
-    start: Callable[[Rows, Noise, np.random.RandomState], Linear]
-    n_components: int = 1
-    has_labels: bool = False  # for the start, one a row
 
-    def initialize(self, data: Dataset, rng: np.random.RandomState) -> Linear:
-        rows = data.sample(self.n_components, rng)
-        rows = rows if self.has_labels else rows.distinct(max(2, self.n_components))
-        return self.start(rows, self.noise, rng)
+    keeps_statistics = False  # they are in the sources' coordinates, which each M-step changes
 
-    def e_step(self, params: Linear, block: Block) -> LinearSums:
+    @classmethod
+    def for_data(cls, data: Dataset, is_diagonal: bool) -> "LinearModel":
+        return cls(Noise(is_diagonal, data.statistics.variance), LEAST_COUNT * data.weight_unit)
+
+    def arrange(self, data: Dataset, params: LinearParams, is_once: bool = False) -> Dataset:
+        if is_once:
+            return data
+        n_labels, n_values = params.sources.label_shape
+        return data.ordered_by(params.rough_labels if n_labels == 1 and n_values > 1 else None)
+
+    def implied_statistics(self, params: LinearParams) -> LinearSums:
+        """What one row from the model would add, on average."""
+        grams = params.sources.grams()
+        cross = params.mixing @ grams[:, 1:]
+        squares = grams[:, :1, 0] * params.noise + (cross[..., 1:] * params.mixing).sum(axis=2)
+        return LinearSums(0.0, 1.0, params.sources.as_moments(0, 1), squares, cross, grams[:, None])
+
+    def least_memory(self, params: LinearParams, statistics: LinearSums) -> float:
+        return max(params.mixing.size, surviving_memory(params.sources.weights.ravel()))
+
+    def e_step(self, params: LinearParams, block: Block) -> LinearSums:
         sums = params.sums(block)
         if not np.isfinite(sums.objective):
-            raise ValueError("The start gives some row of X a density that overflows float64.")
+            raise ValueError(TOO_FAR)
         return sums
 
-    def m_step(self, params: Linear, statistics: LinearSums) -> Linear:
+    def m_step(self, params: LinearParams, statistics: LinearSums) -> LinearParams:
         # A trace of the current model is mixed in, so that an empty state stays as it is.
         moments = statistics.sources + params.sources.as_moments(self.least_count)
         found = self._regress(params, statistics).with_sources(*params.sources.updated(moments))
@@ -70,7 +89,7 @@ class LinearModel(Model[Linear]):
             return replace(found, mixing=found.mixing + found.mixing @ step)
         return found
 
-    def _regress(self, params: Linear, sums: LinearSums) -> Linear:
+    def _regress(self, params: LinearParams, sums: LinearSums) -> LinearParams:
         """Least squares of each feature on [1, s]."""
         current = np.concatenate([np.zeros((*params.means.shape, 1)), params.mixing], axis=2)
         grams = sums.grams + self.least_count * np.eye(current.shape[2])
@@ -80,11 +99,11 @@ class LinearModel(Model[Linear]):
         slopes = np.linalg.solve(grams, stacked.mT).mT.reshape(cross.shape)
         counts = np.broadcast_to(grams[..., 0, 0], squares.shape)
         noise = self.noise.estimate(squares - (slopes * cross).sum(axis=2), counts, params.noise)
-        return Linear(slopes[..., 1:], params.means + slopes[..., 0], noise, params.sources)
+        return LinearParams(slopes[..., 1:], params.means + slopes[..., 0], noise, params.sources)
 
 
-def _slope_within_span(params: Linear, sums: LinearSums) -> tuple[Array, Array]:
-    """The bound's slope, a row, in E for A ← A (I + E); and the diagonal of AᵀΨ⁻¹A."""
+def _slope_within_span(params: LinearParams, sums: LinearSums) -> tuple[Array, Array]:
+    """The bound's slope for each row, in E for A ← A (I + E); and the diagonal of AᵀΨ⁻¹A."""
     mixing, grams = params.mixing[0], sums.grams[0]
     gains = mixing / params.noise[0, :, None]
     errors = sums.cross[0, :, 1:] - (mixing[:, None] @ grams[:, 1:, 1:])[:, 0]

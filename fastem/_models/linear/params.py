@@ -1,130 +1,166 @@
 """A linear model, x = mean + A s + noise, and what rows say of its sources: E-step and scoring."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any, Self
+import math
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from fastem._data.arrays import as_view, batches, float_type
 from fastem._data.block import Block
-from fastem._data.dataset import Dataset
 from fastem._data.missing import incomplete_parts
-from fastem._data.validation import TOO_FAR
+from fastem._data.views import as_view, float_type, views
+from fastem._errors import TOO_FAR
+from fastem._formulas import mixture_moments
 from fastem._kernels.micro.regression import RowOutputs
 from fastem._kernels.passes.inspection import MISSING, worst_cell
 from fastem._kernels.runtime.processor import strip_rows
-from fastem._models.gaussian.family import Mixture, draw
-from fastem._models.gaussian.layout import SHAPES
-from fastem._models.linear.sources import Coordinates, IndependentSources, Sources
-from fastem._models.linear.tables import LinearSums, PrecisionTables, SubspaceTables, affine
-from fastem._typing import FLOAT64, Array
+from fastem._models.gaussian.components import GaussianParams, Gaussians, draw_gaussians
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.linear.sources import Coordinates, IndependentSources, SharedSources, Sources
+from fastem._models.linear.tables import (
+    LinearSums,
+    PrecisionTables,
+    Structure,
+    SubspaceTables,
+    affine,
+)
+from fastem._models.mixture import MixtureParams
+from fastem._typing import FLOAT64, Array, DType
 
 # The source pass adds the prior to AᵀΨ⁻¹A, which leaves it 16 digits less those of the signal.
 _MOST_SIGNAL_IF_INCOMPLETE, _MOST_SIGNAL_TO_FIT = 1e10, 1e13
+# Within these, a whole covariance scores rows sooner than the subspace does, and as accurately.
+_MOST_DENSE_FEATURES, _MOST_DENSE_SIGNAL = 8, 1e3
 
 
-@dataclass(frozen=True)
-class Linear:
-    """The parameters of C subspaces, which share one softmax over their sources' states."""
+class LinearParams(Structure):
+    @property
+    def n_features(self) -> int:
+        return self.means.shape[1]
 
-    mixing: Array  # (C, D, q)
-    means: Array  # (C, D)
-    noise: Array  # (C, D): variances
-    sources: Sources
-
-    def with_sources(self, sources: Sources, change: Coordinates) -> Self:
-        means = self.means + np.einsum("cdi,ci->cd", self.mixing, change.origin)
-        return type(self)(self.mixing @ change.axes, means, self.noise, sources)
-
-    def marginal(self, features: Array) -> Mixture:
-        """The density of some features, with a full covariance for every joint state."""
-        states, mixing = self.sources.states, self.mixing[:, features]
-        SHAPES["full"].check_size(states.weights.size, len(features))
-        roots = mixing[:, None] @ np.linalg.cholesky(states.covariances)
-        covariances = roots @ roots.mT + self.noise[:, None, features, None] * np.eye(len(features))
-        means = self.means[:, None, features] + states.means @ mixing.mT
-        return Mixture.of(
-            SHAPES["full"],
-            states.weights.ravel(),
-            np.concatenate(means),
-            np.concatenate(covariances),
+    def count_parameters(self, is_diagonal: bool) -> int:
+        """The free ones: all, less those that a change of the sources' coordinates would undo."""
+        (n_subspaces, n_features, n_sources), n_states = (
+            self.mixing.shape,
+            self.sources.weights.shape[1],
         )
+        each = n_features * (1 + n_sources) + (n_features if is_diagonal else 1)
+        if isinstance(self.sources, IndependentSources) and n_states > 1:
+            return each + 3 * n_sources * (n_states - 1)
+        each += n_states * _gaussian_size(n_sources) - n_sources * (1 + n_sources)
+        return n_subspaces * (min(each, n_states * _gaussian_size(n_features)) + n_states) - 1
 
-    def draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Rows, and their labels."""
-        deviations = np.sqrt(self.noise)
-        if isinstance(self.sources, IndependentSources) and not self.sources.has_few_states:
-            sources, labels = self.sources.draw(n_rows, rng)
-            X = draw(np.ones(1), self.means, deviations, self.mixing.mT[:, :0], n_rows, rng)[0]
-            X += affine(sources, 0, self.mixing[0].T, 0)
-            return X, labels
-        states = self.sources.states
-        means = np.concatenate(self.means[:, None] + states.means @ self.mixing.mT)
-        loadings = np.concatenate(self.mixing[:, None] @ np.linalg.cholesky(states.covariances)).mT
-        deviations = deviations.repeat(states.weights.shape[1], axis=0)
-        X, joint = draw(states.weights.ravel(), means, deviations, loadings, n_rows, rng)
-        return X, joint if states is self.sources else self.sources.joint_labels.take(joint, axis=0)
+    def feature_moments(self) -> tuple[Array, Array]:
+        """Each feature's mean and variance, if the sources are standardised, as after any fit."""
+        weights = self.sources.weights.sum(axis=1)[: len(self.means)]
+        return mixture_moments(weights, self.means, self.noise * (1 + self.signal()))
 
     def signal(self) -> Array:
         """Each feature's variance from sources of unit variance, over that from the noise."""
         return (self.mixing**2).sum(axis=2) / self.noise
+
+    def with_sources(self, sources: Sources, change: Coordinates) -> Self:
+        means = self.means + np.einsum("cdi,ci->cd", self.mixing, change.origin)
+        return type(self)(self.mixing @ change.axes, means, self.noise, sources)
 
     def with_noise_for_missing(self) -> Self:
         """With enough noise for the E-step of incomplete rows, if it has too little."""
         excess = self.signal().max(axis=1, keepdims=True) / _MOST_SIGNAL_TO_FIT
         return replace(self, noise=self.noise * np.maximum(excess, 1))
 
-    def gain(self) -> Array:
-        """For one subspace with standard normal sources, E[s | x] = (x − mean) gain."""
-        Q, lengths, rotation = (each[0] for each in self.whitened_axes())
-        return Q / np.sqrt(self.noise.T) * (lengths / (1 + lengths**2)) @ rotation
+    def marginal(self, features: Array | None = None) -> GaussianParams:
+        """The density of some features or all, with a full covariance for every joint state."""
+        features = np.arange(self.n_features) if features is None else features
+        states, mixing, layout = self.sources.states, self.mixing[:, features], LAYOUTS["full"]
+        layout.check_size(states.weights.size, len(features))
+        roots = mixing[:, None] @ np.linalg.cholesky(states.covariances)
+        covariances = roots @ roots.mT + self.noise[:, None, features, None] * np.eye(len(features))
+        means = self.means[:, None, features] + states.means @ mixing.mT
+        gaussians = Gaussians.of(layout, np.concatenate(means), np.concatenate(covariances))
+        return MixtureParams(states.weights.ravel(), gaussians)
 
-    def whitened_axes(self) -> tuple[Array, Array, Array]:
-        """The SVD of each mixing matrix, in units of the noise."""
-        whitened = self.mixing / np.sqrt(self.noise)[..., None]
-        Q, lengths, rotation = np.linalg.svd(whitened, full_matrices=False)
-        # Rounding would give a column of zeros a length, which tiny noise would magnify.
-        lengths *= np.arange(lengths.shape[1]) < self.mixing.any(axis=1).sum(axis=1)[:, None]
-        return Q, lengths, rotation
+    def draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Rows, and their labels."""
+        deviations = np.sqrt(self.noise)
+        if isinstance(self.sources, IndependentSources) and not self.sources.has_few_states:
+            sources, labels = self.sources.draw(n_rows, rng)
+            no_loadings = self.mixing.mT[:, :0]
+            X = draw_gaussians(np.ones(1), self.means, deviations, no_loadings, n_rows, rng)[0]
+            X += affine(sources, 0, self.mixing[0].T, 0)
+            return X, labels
+        states = self.sources.states
+        means = np.concatenate(self.means[:, None] + states.means @ self.mixing.mT)
+        loadings = np.concatenate(self.mixing[:, None] @ np.linalg.cholesky(states.covariances)).mT
+        deviations = deviations.repeat(states.weights.shape[1], axis=0)
+        X, joint = draw_gaussians(states.weights.ravel(), means, deviations, loadings, n_rows, rng)
+        return X, joint if states is self.sources else self.sources.joint_labels.take(joint, axis=0)
+
+    def rebuild(self, sources: Array, labels: Array | None = None) -> Array:
+        """The mean of x given the sources and each row's subspace, or averaged over subspaces."""
+        if labels is None:
+            weights = self.sources.weights[:, 0] if len(self.means) > 1 else np.ones(1)
+            return affine(sources, 0, np.tensordot(weights, self.mixing, 1).T, weights @ self.means)
+        rebuilt = self.means[labels]
+        for c, mixing in enumerate(self.mixing):
+            rebuilt[labels == c] += sources[labels == c] @ mixing.T
+        return rebuilt.astype(float_type(sources), copy=False)
+
+    def impute(self, X: Array, deviations: Array | None, rng: np.random.Generator | None) -> None:
+        """As `MixtureParams.impute`."""
+        n_subspaces, n_features, n_sources = self.mixing.shape
+        is_square = n_features == n_sources and self._is_gaussian
+        if n_subspaces > 1 or is_square or deviations is not None or rng is not None:
+            return self.marginal().impute(X, deviations, rng)
+        # Means need only the sources. That takes no D × D matrix, and serves mean field too.
+        for indices, rows, _ in incomplete_parts(X):
+            means = self.infer(rows, "sources") @ self.mixing[0].T + self.means
+            X[indices] = np.where(np.isnan(rows), means, X[indices])
 
     def sums(self, block: Block) -> LinearSums:
         """The E-step."""
-        passes = self._passes(block.most_missing > 0)
-        found = passes.run(block.strips, block.weights, self._room(0))
-        return passes.in_source_terms(found, block.weight_unit)
+        tables = self._incomplete if block.most_missing else self._complete
+        return tables.in_source_terms(
+            tables.run(block.rows, block.weights, self._outputs(0)), block
+        )
 
-    def implied_sums(self) -> LinearSums:
-        """What one row from this model would add, on average. Their M-step would change nothing."""
-        grams = self.sources.grams()
-        cross = self.mixing @ grams[:, 1:]
-        squares = grams[:, :1, 0] * self.noise + (cross[..., 1:] * self.mixing).sum(axis=2)
-        return LinearSums(0.0, self.sources.as_moments(0, 1), squares, cross, grams[:, None])
-
-    def sort(self, rows: Dataset) -> None:
-        """Pack the rows by their best component, so that the E-step can skip the others."""
-        n_labels, n_values = self.sources.label_shape
-        if n_labels == 1 and n_values > 1:
-            rows.sort_by(lambda X: self._findings(X, "labels").labels[:, 0])
-
-    def infer(self, X: Array, wanted: str, dtype: np.dtype[Any] = FLOAT64) -> Array:
-        """One field of `RowOutputs`."""
-        out = self._findings(X, wanted)
+    def infer(self, X: Array, wanted: str, dtype: DType = FLOAT64) -> Array:
+        """One field of `RowOutputs`. It is computed in float64, and then rounded to `dtype`."""
+        is_small = self._is_gaussian and self.n_features <= _MOST_DENSE_FEATURES
+        if wanted == "evidence" and is_small and self.signal().max() <= _MOST_DENSE_SIGNAL:
+            return self.marginal().infer(X, wanted).astype(dtype, copy=False)
+        out = self._infer(X, wanted)
         if wanted != "evidence" and not np.isfinite(out.evidence).all():
             raise ValueError(TOO_FAR)
         np.copyto(out.evidence, -np.inf, where=np.isnan(out.evidence))
         found = getattr(out, wanted)
         return found if wanted == "labels" else found.astype(dtype, copy=False)
 
-    def _findings(self, X: Array, wanted: str) -> RowOutputs:
-        out, no_weights = self._room(len(X), wanted), np.empty((0, strip_rows(FLOAT64)))
-        for rows, batch in batches(X, float_type(X)):
-            # Mean field would mistake a gap for the mean. The subspace pass gives its row no score.
-            passes = self._passes(not self.sources.is_exact and worst_cell(batch) == MISSING)
-            passes.run(batch, no_weights, RowOutputs(*(each[rows] for each in out)))
+    def project(self, X: Array) -> Array:
+        """E[s | x] for complete rows, which is affine in x if s is standard normal."""
+        Q, lengths, rotation = (each[0] for each in self.whitened_axes())
+        gain = Q / np.sqrt(self.noise.T) * (lengths / (1 + lengths**2)) @ rotation
+        return affine(X, self.means[0], gain, 0)
+
+    def rough_labels(self, X: Array) -> Array:
+        """Labels for sorting rows, where any will do for a row with no density."""
+        return self._infer(X, "labels").labels[:, 0]
+
+    @property
+    def _is_gaussian(self) -> bool:
+        return isinstance(self.sources, SharedSources) and self.sources.weights.size == 1
+
+    def _infer(self, X: Array, wanted: str) -> RowOutputs:
+        out, no_weights = self._outputs(len(X), wanted), np.empty((0, strip_rows(FLOAT64)))
+        for rows, view in views(X, float_type(X)):
+            # Mean field would take NaN for the mean, so it must be told. The subspace pass gives
+            # such a row no score, and it is scored again below.
+            has_missing = not self.sources.is_exact and worst_cell(view) == MISSING
+            tables = self._incomplete if has_missing else self._complete
+            tables.run(view, no_weights, RowOutputs(*(each[rows] for each in out)))
         if self.sources.is_exact and not np.isfinite(out.evidence).all():
-            for indices, part, _ in incomplete_parts(X, out.probabilities.shape[1]):
-                found = self._room(len(part), wanted)
+            for indices, part, _ in incomplete_parts(X, out.responsibilities.shape[1]):
+                found = self._outputs(len(part), wanted)
                 if self.signal().max() < _MOST_SIGNAL_IF_INCOMPLETE:
                     self._incomplete.run(as_view(part), no_weights, found)
                 else:
@@ -134,38 +170,27 @@ class Linear:
         return out
 
     def _by_pattern(self, X: Array, wanted: str, out: RowOutputs) -> None:
-        """Slow, but accurate at any noise: each pattern of gaps gets a model of what it has."""
+        """Slow, but accurate at any noise: each pattern of NaN gets a model of the other values."""
         patterns, members = np.unique(np.isnan(X), axis=0, return_inverse=True)
         order, ends = np.argsort(members.ravel()), np.cumsum(np.bincount(members.ravel()))
         for is_missing, rows in zip(patterns, np.split(order, ends[:-1]), strict=True):
             mixing, means = self.mixing * ~is_missing[:, None], self.means * ~is_missing
             noise = np.where(is_missing, 1 / (2 * np.pi), self.noise)  # whose density at 0 is 1
-            found = Linear(mixing, means, noise, self.sources)._findings(
-                np.where(is_missing, 0, X[rows]), wanted
-            )
+            observed = LinearParams(mixing, means, noise, self.sources)
+            found = observed._infer(np.where(is_missing, 0, X[rows]), wanted)
             out.evidence[rows], getattr(out, wanted)[rows] = found.evidence, getattr(found, wanted)
 
-    def _room(self, n_rows: int, wanted: str = "") -> RowOutputs:
-        n_labels, n_values = self.sources.label_shape
-        length = dict.fromkeys(RowOutputs._fields, 0) | {"evidence": n_rows, wanted: n_rows}
-        return RowOutputs(
-            np.empty(n_rows),
-            np.empty((length["sources"], self.mixing.shape[2])),
-            np.empty((length["probabilities"], n_labels * n_values)),
-            np.empty((length["labels"], n_labels), np.intp),
-        )
-
-    def _passes(self, has_missing: bool) -> SubspaceTables | PrecisionTables:
-        return self._incomplete if has_missing else self._complete
+    def _outputs(self, n_rows: int, wanted: str = "") -> RowOutputs:
+        return RowOutputs.allocate(n_rows, self.mixing.shape[2], self.sources.label_shape, wanted)
 
     @functools.cached_property
     def _complete(self) -> SubspaceTables | PrecisionTables:
-        return (
-            SubspaceTables(self)
-            if self.sources.is_exact
-            else PrecisionTables(self, has_missing=False)
-        )
+        return SubspaceTables(self) if self.sources.is_exact else PrecisionTables(self, False)
 
     @functools.cached_property
     def _incomplete(self) -> PrecisionTables:
         return PrecisionTables(self, has_missing=True)
+
+
+def _gaussian_size(n_dimensions: int) -> int:
+    return n_dimensions + math.comb(n_dimensions + 1, 2)

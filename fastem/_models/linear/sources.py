@@ -2,6 +2,8 @@
 
 An update also changes the sources' coordinates, to mean 0 and variance 1, and hands that change
 to the mixing matrix. This *parameter expansion* is what keeps EM moving when the noise is small.
+See Liu, Rubin and Wu (1998), "Parameter expansion to accelerate EM". Its use to turn independent
+sources is fastem's own.
 """
 
 import functools
@@ -10,15 +12,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastem._models.gaussian.family import draw
-from fastem._models.gaussian.layout import SHAPES
+from fastem._formulas import mixture_moments
+from fastem._models.gaussian.components import draw_gaussians
+from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.gaussian.moments import Moments
+from fastem._policy import POLICY
 from fastem._typing import Array
 
-LEAST_VARIANCE = 1e-10  # of a state, where the whole source's is 1
-
-# Here mean field is about four times faster, and its lead grows with the joint states.
-MOST_STATES_BY_DEFAULT = 256
 _MOST_STATES, _MOST_ENTRIES = 2**16, 2**24
 
 
@@ -31,7 +31,12 @@ class Coordinates(NamedTuple):
 
 @dataclass(frozen=True)
 class SharedSources:
-    """K Gaussian states in each of C subspaces. PPCA has one of each."""
+    """K Gaussian states in each of C subspaces. PPCA has one of each.
+
+    For K > 1 see Baek, McLachlan and Flack (2010), "Mixtures of factor analyzers with common factor
+    loadings"; for C > 1, Tipping and Bishop (1999), "Mixtures of probabilistic principal component
+    analyzers".
+    """
 
     weights: Array  # (C, K), adding up to 1 over all
     means: Array  # (C, K, q)
@@ -60,14 +65,14 @@ class SharedSources:
         return np.arange(self.weights.size)[:, None]
 
     def grams(self) -> Array:
-        """Each subspace's share of E s̃ s̃ᵀ, where s̃ = [1, s]."""
+        """Each subspace's E s̃ s̃ᵀ times its weight, where s̃ = [1, s]."""
         return grams_of(self.as_moments(0, 1), len(self.weights))
 
     def as_moments(self, each: float, shared: float = 0) -> Moments:
-        """The moments of weight `each` in every state, and of `shared` among them."""
+        """The moments of rows that weigh `each` in every state, plus `shared` among them all."""
         counts, n_sources = each + shared * self.weights.ravel(), self.means.shape[2]
         scatter = counts[:, None, None] * self.covariances.reshape(-1, n_sources, n_sources)
-        return Moments(SHAPES["full"], counts, self.means.reshape(-1, n_sources), scatter)
+        return Moments(LAYOUTS["full"], counts, self.means.reshape(-1, n_sources), scatter)
 
     def updated(self, moments: Moments) -> tuple[Self, Coordinates]:
         counts, means = moments.counts.reshape(self.weights.shape), moments.means
@@ -78,22 +83,27 @@ class SharedSources:
         return found.standardised()
 
     def standardised(self) -> tuple[Self, Coordinates]:
-        shares = self.weights / self.weights.sum(axis=1, keepdims=True)
-        origin = np.einsum("ck,cki->ci", shares, self.means)
+        fractions = self.weights / self.weights.sum(axis=1, keepdims=True)
+        origin = np.einsum("ck,cki->ci", fractions, self.means)
         means = self.means - origin[:, None]
         second = self.covariances + means[..., None] * means[..., None, :]
-        axes = np.linalg.cholesky(np.einsum("ck,ckij->cij", shares, second))
+        axes = np.linalg.cholesky(np.einsum("ck,ckij->cij", fractions, second))
         inverse = np.linalg.inv(axes)
         covariances = inverse[:, None] @ self.covariances @ inverse[:, None].mT
         values, vectors = np.linalg.eigh(covariances)
-        covariances += (vectors * np.maximum(LEAST_VARIANCE - values, 0)[..., None, :]) @ vectors.mT
+        covariances += (
+            vectors * np.maximum(POLICY.source_variance_floor - values, 0)[..., None, :]
+        ) @ vectors.mT
         found = type(self)(self.weights, means @ inverse.mT, (covariances + covariances.mT) / 2)
         return found, Coordinates(origin, axes)
 
 
 @dataclass(frozen=True)
 class IndependentSources:
-    """Each of q sources has its own mixture of K Gaussians. All arrays are (q, K)."""
+    """Each of q sources has its own mixture of K Gaussians. All arrays are (q, K).
+
+    Attias (1999), "Independent factor analysis".
+    """
 
     weights: Array
     means: Array
@@ -126,13 +136,15 @@ class IndependentSources:
 
     def grams(self) -> Array:
         mean, variance = self.overall()
-        return grams_of(Moments(SHAPES["full"], np.ones(1), mean[None], np.diag(variance)[None]), 1)
+        return grams_of(
+            Moments(LAYOUTS["full"], np.ones(1), mean[None], np.diag(variance)[None]), 1
+        )
 
     def as_moments(self, each: float, shared: float = 0) -> Moments:
         if self.is_exact:
             return self.states.as_moments(each, shared)
         counts, means = each + shared * self.weights.ravel(), self.means.reshape(-1, 1)
-        return Moments(SHAPES["diag"], counts, means, (counts * self.variances.ravel())[:, None])
+        return Moments(LAYOUTS["diag"], counts, means, (counts * self.variances.ravel())[:, None])
 
     def updated(self, moments: Moments) -> tuple[Self, Coordinates]:
         """From the moments of the joint states, or under mean field of each source's own."""
@@ -149,15 +161,17 @@ class IndependentSources:
 
     def _with(self, counts: Array, means: Array, variances: Array) -> Self:
         weights = counts / counts.sum(axis=1, keepdims=True)
-        return type(self)(weights, means, np.maximum(variances, LEAST_VARIANCE), self.is_exact)
+        return type(self)(
+            weights, means, np.maximum(variances, POLICY.source_variance_floor), self.is_exact
+        )
 
     def _pooled(self, counts: Array, means: Array, scatter: Array) -> Self:
         """Merge the joint states that share each source's label. `scatter` is (states, q)."""
         members = self.joint_labels[..., None] == np.arange(self.weights.shape[1])
         totals = np.einsum("s,sik->ik", counts, members)
         pooled = np.einsum("si,sik->ik", counts[:, None] * means, members) / totals
-        gaps = means - pooled[np.arange(len(pooled)), self.joint_labels]
-        scatter = np.einsum("si,sik->ik", scatter + counts[:, None] * gaps**2, members)
+        deviations = means - pooled[np.arange(len(pooled)), self.joint_labels]
+        scatter = np.einsum("si,sik->ik", scatter + counts[:, None] * deviations**2, members)
         return self._with(totals, pooled, scatter / totals)
 
     def _unmixing(self, moments: Moments) -> Array:
@@ -166,10 +180,15 @@ class IndependentSources:
         pooled = self._pooled(counts, moments.means, np.einsum("sii->si", scatter))
         unmixing = np.eye(len(self.weights))
         for i, labels in enumerate(self.joint_labels.T):
-            shares = (labels == np.arange(self.weights.shape[1])[:, None]) * counts
-            gaps = moments.means - (shares @ moments.means / shares.sum(axis=1)[:, None])[labels]
+            fractions = (labels == np.arange(self.weights.shape[1])[:, None]) * counts
+            deviations = (
+                moments.means - (fractions @ moments.means / fractions.sum(axis=1)[:, None])[labels]
+            )
             precisions = 1 / pooled.variances[i, labels] / counts.sum()
-            cost = np.tensordot(precisions, scatter, 1) + (gaps.T * (precisions * counts)) @ gaps
+            cost = (
+                np.tensordot(precisions, scatter, 1)
+                + (deviations.T * (precisions * counts)) @ deviations
+            )
             cofactors = np.linalg.inv(unmixing)[:, i]
             row = np.linalg.solve(cost, cofactors)
             unmixing[i] = row / np.sqrt(row @ cofactors)
@@ -179,20 +198,17 @@ class IndependentSources:
         """What `_unmixing` does for mean field, which keeps no joint moments: a Newton step.
 
         Returns E for A ← A (I + E), given the bound's `slope` in E and each source's Jᵢᵢ. Pairs of
-        sources decouple. The curvature is on the high side, so the step errs on the short.
+        sources decouple. The curvature is on the high side, so the step tends to be too short.
         """
         blurred = self.variances + 1 / (curvature[:, None] + 1e-9)
-        stiffness = np.maximum((self.weights / blurred).sum(axis=1), 1) + 0.05
-        step = (stiffness * slope - slope.T) / (np.outer(stiffness, stiffness) - 1)
+        information = np.maximum((self.weights / blurred).sum(axis=1), 1) + 0.05
+        step = (information * slope - slope.T) / (np.outer(information, information) - 1)
         np.fill_diagonal(step, 0)
         return step / max(1, 4 * np.linalg.norm(step, 2))
 
     def overall(self) -> tuple[Array, Array]:
         """Each source's mean and variance."""
-        mean = (self.weights * self.means).sum(axis=1)
-        return mean, (self.weights * (self.variances + (self.means - mean[:, None]) ** 2)).sum(
-            axis=1
-        )
+        return mixture_moments(self.weights.T, self.means.T, self.variances.T)
 
     def standardised(self) -> tuple[Self, Coordinates]:
         mean, variance = self.overall()
@@ -204,7 +220,9 @@ class IndependentSources:
         """n sources, and each one's label."""
         deviations, no_loadings = np.sqrt(self.variances)[..., None], np.empty((1, 0, 1))
         mixtures = zip(self.weights, self.means[..., None], deviations, strict=True)
-        sources, labels = zip(*(draw(*each, no_loadings, n, rng) for each in mixtures), strict=True)
+        sources, labels = zip(
+            *(draw_gaussians(*each, no_loadings, n, rng) for each in mixtures), strict=True
+        )
         return np.concatenate([each.T for each in sources]).T, np.transpose(labels)
 
 
@@ -213,11 +231,19 @@ Sources = SharedSources | IndependentSources
 
 def grams_of(states: Moments, n_subspaces: int) -> Array:
     """Σ w s̃ s̃ᵀ over each subspace's states."""
-    grams = states.shape.outer(
+    grams = states.layout.outer(
         states.counts, np.column_stack([np.ones(len(states.means)), states.means])
     )
     grams[:, 1:, 1:] += states.scatter
     return grams.reshape(n_subspaces, -1, *grams.shape[1:]).sum(axis=1)
+
+
+def is_enumerated(inference: str, n_sources: int, n_components: int) -> bool:
+    """Whether this choice of "auto", "exact" or "mean_field" sums over the joint states."""
+    if inference == "exact":
+        check_state_count(n_sources, n_components)
+    is_few = int(n_components) ** int(n_sources) <= POLICY.most_exact_states
+    return is_few if inference == "auto" else inference == "exact"
 
 
 def check_state_count(n_sources: int, n_components: int) -> None:

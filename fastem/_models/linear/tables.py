@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from fastem._data.arrays import batches, float_type, per_count
-from fastem._data.validation import TOO_FAR
+from fastem._data.block import Block
+from fastem._data.views import float_type, views
+from fastem._errors import TOO_FAR
+from fastem._formulas import per_count
 from fastem._kernels.micro.mean_field import SourceMixtures
 from fastem._kernels.micro.products import in_quads
 from fastem._kernels.micro.regression import RowOutputs, Subspaces
@@ -17,13 +19,10 @@ from fastem._kernels.passes.affine import affine_pass
 from fastem._kernels.passes.sources import Priors, SourceSums, source_pass
 from fastem._kernels.passes.subspace import States, SubspaceSums, subspace_pass
 from fastem._kernels.runtime.elementary import exp_limit
-from fastem._models.gaussian.layout import SHAPES
+from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.gaussian.moments import Moments
 from fastem._models.linear.sources import IndependentSources, Sources, grams_of
 from fastem._typing import FLOAT64, Array
-
-if TYPE_CHECKING:
-    from fastem._models.linear.params import Linear
 
 _LOG_EPS = math.log(np.finfo(FLOAT64).eps)
 
@@ -33,10 +32,29 @@ _MOST_SIGNAL = 1e3
 
 
 @dataclass(frozen=True)
+class Structure:
+    """The parameters of C subspaces, which share one softmax over their sources' states."""
+
+    mixing: Array  # (C, D, q)
+    means: Array  # (C, D)
+    noise: Array  # (C, D): variances
+    sources: Sources
+
+    def whitened_axes(self) -> tuple[Array, Array, Array]:
+        """The SVD of each mixing matrix, in units of the noise."""
+        whitened = self.mixing / np.sqrt(self.noise)[..., None]
+        Q, lengths, rotation = np.linalg.svd(whitened, full_matrices=False)
+        # Rounding would give a column of zeros a length, which tiny noise would magnify.
+        lengths *= np.arange(lengths.shape[1]) < self.mixing.any(axis=1).sum(axis=1)[:, None]
+        return Q, lengths, rotation
+
+
+@dataclass(frozen=True)
 class LinearSums:
-    """Sums over rows for each subspace, with z = x − mean and s̃ = [1, s]. Gaps add nothing."""
+    """Sums over rows for each subspace, with z = x − mean and s̃ = [1, s]. NaN adds nothing."""
 
     objective: float
+    weight: float
     sources: Moments  # of s in each state
     squares: Array  # (C, D): Σ w z²
     cross: Array  # (C, D, 1 + q): Σ w z E s̃ᵀ
@@ -44,7 +62,9 @@ class LinearSums:
 
     def scaled(self, factor: float) -> Self:
         arrays = (each * factor for each in (self.squares, self.cross, self.grams))
-        return type(self)(self.objective * factor, self.sources.scaled(factor), *arrays)
+        return type(self)(
+            self.objective * factor, self.weight * factor, self.sources.scaled(factor), *arrays
+        )
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -56,8 +76,8 @@ def affine(X: Array, origin: Array | float, matrix: Array, offset: Array | float
     """(X − origin) matrix + offset, rounded to the precision of X."""
     out = np.empty((len(X), matrix.shape[1]), float_type(X))
     origin, offset = np.full(len(matrix), origin, FLOAT64), np.full(out.shape[1], offset, FLOAT64)
-    for rows, batch in batches(X, out.dtype):
-        if not affine_pass(batch, origin, matrix, offset, out[rows]):
+    for rows, view in views(X, out.dtype):
+        if not affine_pass(view, origin, matrix, offset, out[rows]):
             raise ValueError(TOO_FAR)
     return out
 
@@ -68,7 +88,7 @@ def _groups(sources: Sources) -> Array:
 
 
 def _logs_and_cutoffs(weights: Array) -> tuple[Array, Array]:
-    """A share is skipped below rounding error times its state's weight, as in any mixture."""
+    """A responsibility is skipped below rounding error times its weight, as in any mixture."""
     with np.errstate(divide="ignore"):
         logs = np.log(weights)
     return logs, np.maximum(logs + _LOG_EPS, exp_limit(FLOAT64))
@@ -89,7 +109,7 @@ def _screens(Q: Array, R: Array) -> tuple[Array, Array]:
 class SubspaceTables:
     """Tables for the subspace pass. Given state k, y = R s + N(0, I) and s ~ N(m, V)."""
 
-    def __init__(self, params: "Linear") -> None:
+    def __init__(self, params: Structure) -> None:
         states, (_, n_features, n_sources) = params.sources.states, params.mixing.shape
         deviations = np.sqrt(params.noise)[..., None]
         # The SVD, not QR, so that Σ is graded and factors accurately at any noise level.
@@ -127,16 +147,17 @@ class SubspaceTables:
     def run(self, strips: Array | View, weights: Array, out: RowOutputs) -> Any:
         return subspace_pass(strips, weights, self.subspaces, self.states, out)
 
-    def in_source_terms(self, sums: SubspaceSums, unit: float) -> LinearSums:
-        objective, counts, first, second = sums.states
+    def in_source_terms(self, sums: SubspaceSums, block: Block) -> LinearSums:
+        (objective, counts, (first, second)), unit = sums.states, block.weight_unit
         shifts = per_count(first, counts[:, None])
         gains = self.gains.reshape(second.shape)
         means = self.prior_means.reshape(first.shape) + (gains @ shifts[..., None])[..., 0]
-        scatter = gains @ (second - SHAPES["full"].outer(counts, shifts)) @ gains.mT
+        scatter = gains @ (second - LAYOUTS["full"].outer(counts, shifts)) @ gains.mT
         scatter += counts[:, None, None] * self.spreads.reshape(second.shape)
-        moments = Moments(SHAPES["full"], counts * unit, means, scatter * unit)
+        moments = Moments(LAYOUTS["full"], counts * unit, means, scatter * unit)
         return LinearSums(
             objective * unit,
+            block.total_weight,
             moments,
             sums.squares * unit,
             np.concatenate([sums.linear[..., None], sums.cross], axis=2) * unit,
@@ -147,7 +168,7 @@ class SubspaceTables:
 class PrecisionTables:
     """Tables for the source pass."""
 
-    def __init__(self, params: "Linear", has_missing: bool) -> None:
+    def __init__(self, params: Structure, has_missing: bool) -> None:
         mixing, sources = params.mixing, params.sources
         gains = mixing / params.noise[..., None]
         rows, columns = self.triangle = np.tril_indices(mixing.shape[2])
@@ -169,12 +190,12 @@ class PrecisionTables:
                 cutoffs.min(axis=0),
             )
             return
-        states, shape = sources.states, SHAPES["full"]
+        states, layout = sources.states, LAYOUTS["full"]
         means = states.means.reshape(-1, mixing.shape[2])
-        factors = shape.factor(states.covariances.reshape(*means.shape, -1))
+        factors = layout.factor(states.covariances.reshape(*means.shape, -1))
         log_weights, cutoffs = _logs_and_cutoffs(states.weights.ravel())
-        constants = log_weights + shape.log_determinants(factors, means.shape[1])
-        precisions = np.ascontiguousarray(shape.precisions(factors)[:, rows, columns])
+        constants = log_weights + layout.log_determinants(factors, means.shape[1])
+        precisions = np.ascontiguousarray(layout.precisions(factors)[:, rows, columns])
         self.sources = Priors(constants, means, precisions, cutoffs, _groups(sources))
 
     def run(self, strips: Array | View, weights: Array, out: RowOutputs) -> Any:
@@ -182,18 +203,20 @@ class PrecisionTables:
             strips, weights, self.subspaces, self.outers, self.has_missing, self.sources, out
         )
 
-    def in_source_terms(self, sums: SourceSums, unit: float) -> LinearSums:
+    def in_source_terms(self, sums: SourceSums, block: Block) -> LinearSums:
+        unit = block.weight_unit
         is_exact = isinstance(self.sources, Priors)
-        shape = SHAPES["full" if is_exact else "diag"]
+        layout = LAYOUTS["full" if is_exact else "diag"]
         n_each = self.sources.means.shape[1] if is_exact else 1
         own = _as_grams(sums.states * unit, n_each)
         counts = own[:, 0, 0]
         shifts = per_count(own[:, 0, 1:], counts[:, None])
-        scatter = own[:, 1:, 1:] - SHAPES["full"].outer(counts, shifts)
+        scatter = own[:, 1:, 1:] - LAYOUTS["full"].outer(counts, shifts)
         means = self.sources.means.reshape(shifts.shape) + shifts
         return LinearSums(
             sums.objective * unit,
-            Moments(shape, counts, means, scatter if is_exact else scatter[:, 0]),
+            block.total_weight,
+            Moments(layout, counts, means, scatter if is_exact else scatter[:, 0]),
             sums.squares * unit,
             sums.cross * unit,
             _as_grams(sums.columns * unit, sums.cross.shape[2] - 1),
@@ -209,6 +232,6 @@ def _as_grams(columns: Array, n_sources: int) -> Array:
     return columns[..., index]
 
 
-def _subspaces(params: "Linear", gains: Array, loadings: Array) -> Subspaces:
+def _subspaces(params: Structure, gains: Array, loadings: Array) -> Subspaces:
     means, precisions = (np.ascontiguousarray(each) for each in (params.means, 1 / params.noise))
     return Subspaces(means, precisions, in_quads(gains), in_quads(loadings))

@@ -2,34 +2,25 @@
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from fastem._kernels.micro.strips import View
-from fastem._typing import Array, DType
+from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
-# Numbers to a batch. Ctrl-C acts between batches; those that need converting stay in cache.
+# The numbers in one view. Ctrl-C acts between views, and those that are converted stay in cache.
 _VIEW_SIZE, _COPY_SIZE = 2**24, 2**18
 
 
 def float_type(*arrays: Array) -> DType:
     """float32 if all of the arrays are, and otherwise float64."""
     narrow = all(array.dtype.kind == "f" and array.itemsize == 4 for array in arrays)
-    return np.dtype(np.float32 if narrow else np.float64)
+    return FLOAT32 if narrow else FLOAT64
 
 
-def weighted_sum(values: Array, weights: Array | None) -> float:
-    """In float64. A row of weight zero adds nothing, even if its value is infinite."""
-    if weights is not None:
-        values = np.where(weights > 0, values, 0) * weights
-    return float(values.sum(dtype=np.float64))
+def readable_type(X: Array) -> DType:
+    """X's own dtype if Numba can read it, and otherwise float64."""
+    return X.dtype if X.dtype.isnative and X.dtype.char not in "eg" else FLOAT64
 
 
-def per_count(sums: Array, counts: Array) -> Array:
-    """sums / counts, and 0 where nothing was counted."""
-    return sums / np.where(counts > 0, counts, 1)
-
-
-def batches(
+def views(
     X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None
 ) -> Iterator[tuple[slice, View]]:
     """X in the form that kernels read: in place if possible, or else converted piece by piece."""
@@ -45,7 +36,7 @@ def batches(
 
 
 def as_view(X: Array, start: int = 0, n_rows: int | None = None) -> View:
-    """Rows of an aligned array of floats in C or Fortran order."""
+    """Rows of an aligned array in C or Fortran order."""
     steps = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
     values = X.ravel(order="K")[start * steps[0] :]
     values.flags.writeable = False

@@ -25,10 +25,11 @@ from sklearn.metrics import adjusted_rand_score
 import fastem
 from examples.bernoulli_digits import bernoulli
 from examples.student_mixture import StudentMixture
-from fastem._data import chunked, sources
-from tests.conftest import unconverged
-from tests.reference import SHAPES, assert_close, blobs, explicit_start, with_gaps
-from tests.test_inputs import fitted_state, peak_bytes
+from fastem._data import opening, sources
+from fastem._policy import POLICY
+from tests.conftest import peak_bytes, unconverged
+from tests.estimators import TABLE, fitted_state, having, make
+from tests.reference import SHAPES, assert_close, blobs, explicit_start, with_missing
 
 pytestmark = unconverged
 
@@ -45,7 +46,7 @@ STEPS = {"tol": 0, "max_iter": 6, "random_state": 0}
 def small_chunks(monkeypatch):
     monkeypatch.setattr(sources, "_SLICE_SIZE", 2000)
     monkeypatch.setattr(sources, "_LEAST_SIZE", 2000)
-    monkeypatch.setattr(chunked, "_LEAST_MEMMAP_BYTES", 0)
+    monkeypatch.setattr(opening, "_LEAST_MEMMAP_BYTES", 0)
 
 
 def memmap(rows, weights, folder):
@@ -100,25 +101,19 @@ COIN = dataclasses.replace(
 )
 
 MODELS = {
+    **{name: make(name, init_params=LABELS, **STEPS) for name in TABLE},
     **{shape: fastem.GaussianMixture(**explicit_start(X, 3, shape), **STEPS) for shape in SHAPES},
-    "labels": fastem.GaussianMixture(3, init_params=LABELS, prior="auto", **STEPS),
-    "means": fastem.GaussianMixture(3, means_init=X[::1000], **STEPS),
-    "default start": fastem.GaussianMixture(3, **STEPS),
-    "variational": fastem.BayesianGaussianMixture(n_components=3, init_params=LABELS, **STEPS),
-    "PPCA": fastem.PPCA(2, **STEPS),
-    "subspaces": fastem.MixtureOfPPCA(3, 2, init_params=LABELS, **STEPS),
-    "shared sources": fastem.MixtureSourcePPCA(2, 3, init_params=LABELS, **STEPS),
-    "independent sources": fastem.IndependentFactorAnalysis(2, **STEPS),
-    "selector": fastem.MixtureSelector(3, "tied", random_state=0, tol=1e-3),
-    "k-means": fastem.KMeans(4, init=np.r_[X[::1000], X[:1] + 50], tol=0),
-    "soft k-means": fastem.SoftKMeans(3, init=X[::1000], **STEPS),
-    "family": fastem.FamilyMixture(COIN, 3, init_params=LABELS, **STEPS),
+    "means": make("full", means_init=X[::1000], **STEPS),
+    "default start": make("full", **STEPS),
+    "k-means": make("k-means", 4, init=np.r_[X[::1000], X[:1] + 50], tol=0),
+    "family": make("family", family=COIN, init_params=LABELS, **STEPS),
 }
 
 
 def flat(value):
-    parts = value if isinstance(value, tuple) else [value]
-    return np.concatenate([np.ravel(np.asarray(part, float)) for part in parts])
+    if isinstance(value, dict | tuple):
+        return np.concatenate([*map(flat, value.values() if isinstance(value, dict) else value)])
+    return np.ravel(np.asarray(value, float))
 
 
 def check_same(name, source, rows, weights, folder):
@@ -149,12 +144,12 @@ def test_every_model(name, source, tmp_path):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
 def test_every_source(source, weights, tmp_path):
-    check_same("labels", source, X, weights, tmp_path)
+    check_same("MAP", source, X, weights, tmp_path)
 
 
-@pytest.mark.parametrize("name", list(MODELS)[:13])
+@pytest.mark.parametrize("name", [*having("NaN"), "means", "default start"])
 def test_missing_values(name, tmp_path):
-    rows = with_gaps(X, 0.1)
+    rows = with_missing(X, 0.1)
     rows[:1000, 2], rows[2300:] = np.nan, X[2300:]
     rows[0] = np.nan
     check_same(name, "pairs", rows, WEIGHTS + (np.arange(3000) == 0), tmp_path)
@@ -169,7 +164,7 @@ def test_a_users_own_model(source, tmp_path):
     assert_close(found.bounds, expected.bounds, 1e-10)
 
 
-def test_float32_stays_so_unless_a_block_is_wider():
+def test_float32_stays_so_unless_a_chunk_is_wider():
     parts = np.split((X - 100).astype(np.float32), CUTS)
     model = fastem.GaussianMixture(3, random_state=0)
     assert model.fit(parts).means_.dtype == model.score_samples(parts).dtype == np.float32
@@ -181,7 +176,7 @@ def test_float32_stays_so_unless_a_block_is_wider():
     "model", [fastem.GaussianMixture(8), fastem.KMeans(8), fastem.MixtureOfPPCA(8)], ids=repr
 )
 def test_a_sorted_source_is_sampled_all_over(model, weighted, monkeypatch):
-    monkeypatch.setattr(chunked, "_SAMPLE_ROWS", 1000)
+    monkeypatch.setitem(vars(POLICY), "chunked_sample_rows", 1000)
     rows, labels = blobs(20_000, 6, 8, separation=30)
     rows, labels = rows[np.argsort(labels)], np.sort(labels)
     parts, weights = np.split(rows, 40), 1 + labels if weighted else None
@@ -204,11 +199,11 @@ def test_a_sorted_source_is_sampled_all_over(model, weighted, monkeypatch):
     [(lambda part: part * np.inf, "infinity"), (lambda part: part[:, :3], "3 features")],
 )
 @pytest.mark.parametrize("name", ["full", "PPCA", "k-means"])
-def test_a_bad_block_is_named_and_changes_nothing(name, spoil, cause, wrap):
+def test_a_bad_chunk_is_named_and_changes_nothing(name, spoil, cause, wrap):
     model, parts = clone(MODELS[name]).fit(X), np.split(X, 6)
     before, parts[4] = fitted_state(model), spoil(parts[4])
     for method in (model.fit, model.score):
-        with pytest.raises(ValueError, match=f"block 4, from row 2000.*{cause}"):
+        with pytest.raises(ValueError, match=f"chunk 4, from row 2000.*{cause}"):
             method(wrap(parts))
     np.testing.assert_equal(fitted_state(model), before)
 
@@ -218,7 +213,7 @@ def test_columns_keep_their_names_and_order():
     model = fastem.PPCA(2).fit([pa.RecordBatch.from_pandas(frame) for frame in frames])
     assert model.feature_names_in_.tolist() == list("abcd")
     assert_close(model.transform(frames), model.transform(pd.concat(frames)), 1e-12)
-    with pytest.raises(ValueError, match=r"block 2.*columns"):
+    with pytest.raises(ValueError, match=r"chunk 2.*columns"):
         model.fit([*frames[:2], frames[2][list("dcba")]])
     with pytest.raises(ValueError, match="same order"):
         model.transform(dd.from_pandas(frames[0][list("dcba")]))
@@ -234,7 +229,7 @@ def test_a_source_that_can_be_read_only_once_is_refused():
         fastem.GaussianMixture().fit(lambda: once)
 
 
-def test_the_next_block_is_read_while_this_one_is_computed():
+def test_the_next_chunk_is_read_while_this_one_is_computed():
     asked = [threading.Event() for _ in range(6)]
 
     def batches():
@@ -257,7 +252,7 @@ def test_the_next_block_is_read_while_this_one_is_computed():
 
 def test_a_memmap_is_not_copied(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_SLICE_SIZE", 2**18)
-    monkeypatch.setattr(chunked, "_SAMPLE_ROWS", 5000)
+    monkeypatch.setitem(vars(POLICY), "chunked_sample_rows", 5000)
     rows = memmap(np.tile(X, (500, 1)), None, tmp_path)[0]
     model = fastem.GaussianMixture(3, max_iter=2, random_state=0)
     assert peak_bytes(model.fit, rows) < rows.nbytes / 8
@@ -265,7 +260,7 @@ def test_a_memmap_is_not_copied(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["default start", "variational", "subspaces", "family"])
-def test_a_callback_sees_fitted_copies_and_can_stop(name):
+def test_a_fit_resumes_from_a_callbacks_copy(name):
     seen, rows = [], X > 100 if name == "family" else X
     model = clone(MODELS[name]).set_params(n_init=2)
     model.fit(rows, callback=lambda twin: seen.append(twin) or twin.n_iter_ == 3)

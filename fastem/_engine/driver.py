@@ -1,0 +1,162 @@
+"""The course of every fit: precision, starts, sorting, the loop, callbacks and Ctrl-C."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic
+
+import numpy as np
+
+from fastem._data.dataset import Dataset
+from fastem._engine.loop import Loop, has_nan
+from fastem._engine.protocol import Fittable, Initial, Params, Result, Start, Step, StopReason
+from fastem._errors import NaNError, NeedsFloat64
+from fastem._kernels.runtime.threads import fitting
+from fastem._typing import FLOAT32, FLOAT64, DType, T
+
+# A smaller gain for each row is lost in float32's rounding, so stopping would be left to luck.
+_LEAST_FLOAT32_TOL = 1e-6
+
+
+@dataclass(frozen=True)
+class Fit(Generic[Params]):
+    """One run of EM, finished or not, with all that an estimator needs to describe it."""
+
+    model: Any
+    data: Dataset
+    result: Result[Params]
+    dtype: DType = FLOAT64  # the precision in which to report the parameters
+    statistics: Any = None  # those from which the last M-step found the parameters
+    score: float = -math.inf  # this and the next are from `Fittable.conclude`
+    conclusion: Any = None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C. `result` ends at the last whole iteration, and `finished` are earlier starts.
+
+    If an estimator was being fitted, it is left as it was, and `estimator` is a copy of it that has
+    the best parameters so far.
+    """
+
+    def __init__(
+        self,
+        result: Result[Any],
+        finished: Sequence[Result[Any]] = (),
+        make_estimator: Callable[[], Any] | None = None,
+    ) -> None:
+        super().__init__(f"EM was interrupted after {len(result.bounds)} whole iterations.")
+        self.result, self.finished, self._make_estimator = result, list(finished), make_estimator
+
+    @functools.cached_property
+    def estimator(self) -> Any:
+        # It is made only on request, since the labels of k-means take a pass over the rows.
+        return self._make_estimator() if self._make_estimator else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.result, self.finished), {"estimator": self.estimator}
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Params]):
+    """A fit whose arguments have been checked."""
+
+    build_model: Callable[[Dataset], Fittable[Params]]  # floors and priors follow the data
+    starts: Sequence[Start]  # EM runs from each, and the best run is kept
+    loop: Loop
+    bound: float = -math.inf  # for a warm start, that of the last iteration before it
+    present: Callable[[Fit[Params]], Any] = lambda fit: None  # makes a fitted estimator
+    callback: Callable[[Any], Any] | None = None  # gets one after each iteration; True stops
+
+
+def fit(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Params]:
+    """The best run from the plan's starts."""
+
+    def attempt(data: Dataset) -> Fit[Params]:
+        is_too_fine = 0 < plan.loop.tol < _LEAST_FLOAT32_TOL
+        best = _best_run(plan, data.widened() if is_too_fine else data, rng)
+        return replace(best, dtype=data.dtype)
+
+    return in_enough_precision(attempt, data, rng)
+
+
+def in_enough_precision(
+    attempt: Callable[[Dataset], T], data: Dataset, rng: np.random.RandomState
+) -> T:
+    """Try in the rows' own precision. If the model outgrows float32, do it all again in float64."""
+    with fitting():
+        data = data.in_safe_precision()
+        if data.dtype == FLOAT32:
+            state = rng.get_state(legacy=False)
+            try:
+                return attempt(data)
+            except NeedsFloat64:
+                # The second attempt waits until the handler has ended, because the traceback holds
+                # the packed float32 rows.
+                rng.set_state(state)
+        return attempt(data.widened())
+
+
+def run(model: Fittable[Params], data: Dataset, initial: Initial, loop: Loop) -> Result[Params]:
+    """One plain run, such as a start makes on the way to its own result."""
+    params, sorted_data = initial
+    return loop.run(model, model.arrange(sorted_data or data, params), params)
+
+
+class _Progress(Generic[Params]):
+    """Follows one run, so that its last whole iteration can be shown or kept at any time."""
+
+    def __init__(self, plan: Plan[Params], model: Any, data: Dataset, params: Params) -> None:
+        self.plan, self.model, self.data = plan, model, data
+        self.params, self.statistics = params, None
+        self.bounds: list[float] = []
+
+    def __call__(self, step: Step[Params]) -> bool:
+        self.params, self.statistics = step.after, step.statistics
+        self.bounds.append(step.bound)
+        plan = self.plan
+        if plan.loop.callback and plan.loop.callback(step):
+            return True
+        return bool(plan.callback and plan.callback(plan.present(self.so_far("callback"))))
+
+    def so_far(self, stop_reason: StopReason) -> Fit[Params]:
+        """It reports float64 parameters, so that a fit that resumes from them loses nothing."""
+        result = Result(self.params, self.bounds.copy(), stop_reason)
+        return Fit(self.model, self.data, result, FLOAT64, self.statistics, result.bound)
+
+
+def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Params]:
+    model, loop = plan.build_model(data), plan.loop
+    finished: list[Result[Params]] = []
+    best = progress = None
+    try:
+        for start in plan.starts:
+            params, sorted_data = start(model, data, rng)
+            progress = _Progress(plan, model, data, params)
+            blocks = model.arrange(sorted_data or data, params)
+            result = replace(loop, callback=progress).run(model, blocks, params, plan.bound)
+            if has_nan(result.params):
+                raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
+            # A run that was stopped while hot has a bound that cannot be compared with the others.
+            has_cooled = len(result.bounds) >= len(loop.temperatures) + min(1, loop.max_iter)
+            if has_cooled or best is None:
+                ending = model.conclude(blocks, result)
+                best = _better(
+                    best, Fit(model, data, result, FLOAT64, progress.statistics, *ending)
+                )
+                finished.append(result)
+            del blocks, sorted_data  # so that only one packed copy of the rows exists at a time
+            if result.stop_reason == "callback":
+                return replace(best, result=replace(best.result, stop_reason="callback"))
+    except KeyboardInterrupt as interrupt:
+        if progress is None:
+            raise
+        latest = progress.so_far("interrupted")
+        make_estimator = functools.partial(plan.present, _better(best, latest))
+        raise Interrupted(latest.result, finished, make_estimator) from interrupt
+    assert best is not None
+    return best
+
+
+def _better(earlier: Fit[Params] | None, later: Fit[Params]) -> Fit[Params]:
+    return later if earlier is None or later.score > earlier.score else earlier

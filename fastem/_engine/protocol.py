@@ -1,0 +1,98 @@
+"""What the engine asks of a model, of its data and of a start; and what it gives back."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from fastem._data.dataset import Dataset
+
+Params = TypeVar("Params")
+StopReason = Literal["converged", "max_iter", "callback", "interrupted"]
+
+
+class Blocks(Protocol):
+    """Weighted rows, which a model sees one block at a time. A `Dataset` is the usual kind."""
+
+    @property
+    def total_weight(self) -> float: ...
+
+    def reduce(self, function: Callable[[Any], Any]) -> Any:
+        """The sum of `function` over the blocks."""
+
+
+@dataclass(frozen=True)
+class Step(Generic[Params]):
+    """One finished iteration. The bound is that of `before`, per unit of weight."""
+
+    before: Params
+    statistics: Any
+    after: Params
+    bound: float
+    gain: float  # over the iteration before; infinite for the first at each temperature
+    iteration: int  # from 1
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Result(Generic[Params]):
+    """A finished fit: `params`, each iteration's `bounds`, the last `bound`, and `converged`."""
+
+    params: Params
+    bounds: list[float]  # per unit of weight, at the start of each iteration
+    stop_reason: StopReason
+
+    @property
+    def bound(self) -> float:
+        return self.bounds[-1] if self.bounds else -math.inf
+
+    @property
+    def converged(self) -> bool:
+        return self.stop_reason == "converged"
+
+
+class Fittable(ABC, Generic[Params]):
+    """A model, as the engine sees it. Its methods are pure: they change none of their arguments.
+
+    EM is coordinate ascent on the bound `statistics.objective − penalty(params)`. See Neal and
+    Hinton (1998), "A view of the EM algorithm that justifies incremental, sparse, and other
+    variants".
+    """
+
+    @abstractmethod
+    def arrange(self, data: Dataset, params: Params, is_once: bool = False) -> Blocks:
+        """The blocks that `e_step` takes, sorted to suit `params` unless read only once."""
+
+    @abstractmethod
+    def e_step(self, params: Params, block: Any) -> Any:
+        """Statistics that support `+`, and whose `objective` is the block's part of the bound."""
+
+    @abstractmethod
+    def m_step(self, params: Params, statistics: Any) -> Params:
+        """Parameters that are no worse, though not necessarily the best."""
+
+    def penalty(self, params: Params) -> float:
+        """0 for maximum likelihood, −log prior for MAP, KL(q(θ) ‖ prior) for variational Bayes."""
+        return 0.0
+
+    def conclude(self, blocks: Any, result: Result[Params]) -> tuple[float, Any]:
+        """The score by which a run is compared with others, and anything found along with it."""
+        return result.bound, None
+
+
+class Initial(NamedTuple):
+    """What a start gives."""
+
+    params: Any
+    sorted_data: Dataset | None = None  # if the start had to sort the rows, that is not done again
+
+
+Start = Callable[[Any, Dataset, np.random.RandomState], Initial]  # the first argument is the model
+
+
+def given(params: Any) -> Start:
+    """The start at these parameters."""
+    return lambda model, data, rng: Initial(params)

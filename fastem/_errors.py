@@ -1,0 +1,25 @@
+"""Errors and warnings that several layers raise."""
+
+import inspect
+import warnings
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent / "_")[:-1]  # with its last separator
+
+TOO_FAR = "A row of X is so far from the model that its density overflows float64."
+
+
+class NaNError(FloatingPointError, ValueError):
+    """The bound, or the final parameters, turned NaN."""
+
+
+class NeedsFloat64(Exception):
+    """float32 cannot hold this model. The driver catches this, and runs the fit in float64."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn on behalf of the user's own line, however deep in the package this is called."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

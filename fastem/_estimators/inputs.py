@@ -1,0 +1,94 @@
+"""Users' X, checked and made into a dataset or a table; and the names of its columns."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import validate_data
+
+from fastem._data.chunked import Chunked
+from fastem._data.dataset import Dataset
+from fastem._data.frames import column_names
+from fastem._data.in_memory import InMemory
+from fastem._data.missing import first_observed
+from fastem._data.sources import Source
+from fastem._data.validation import as_table, check_cells, check_sample_weight
+from fastem._typing import Array
+
+
+def column_attributes(X: Any) -> dict[str, Any]:
+    """`n_features_in_`, and `feature_names_in_` if scikit-learn takes X's names for such."""
+    blank = BaseEstimator()
+    validate_data(blank, X, skip_check_array=True)
+    return vars(blank)
+
+
+def check_names(estimator: BaseEstimator, X: Any) -> None:
+    """scikit-learn's check of X's columns, which would not say which one is out of order."""
+    try:
+        validate_data(estimator, X, reset=False, skip_check_array=True)
+    except ValueError as error:
+        names = column_names(X) or (), getattr(estimator, "feature_names_in_", ())
+        for place, (found, wanted) in enumerate(zip(*names, strict=False)):
+            if found != wanted:
+                raise ValueError(f"{error}Column {place} is {found!r}, not {wanted!r}.") from None
+        raise
+
+
+def rows_to_fit(
+    X: Any, sample_weight: ArrayLike | None, name: str, takes_missing: bool, min_rows: int
+) -> tuple[InMemory, Any]:
+    """The dataset, and something that has its columns. `name` is the estimator's, for errors."""
+    table = as_table(X, name, min_rows)
+    has_missing = check_cells(table, takes_missing)
+    rows = InMemory.of(table, check_sample_weight(sample_weight, len(table)), None, has_missing)
+    if has_missing:
+        _refuse_unobserved(np.isnan(first_observed(table, rows.relative_weights)), X, rows)
+    return rows, table if column_names(X) is None else X
+
+
+def chunks_to_fit(source: Source, takes_missing: bool, min_rows: int) -> tuple[Chunked, Any]:
+    """Likewise for a source, which this reads once."""
+    shape = np.shape(source.head)
+    if len(shape) != 2 or shape[1] == 0:
+        raise ValueError(f"Expected 2D chunks of rows, but a row has shape {shape[1:]}.")
+    column_attributes(source.head)  # some names are refused, which need not wait for the reading
+    data = Chunked.of(source, source.reader(takes_missing=takes_missing))
+    if data.n_rows < min_rows:
+        raise ValueError(f"X has {data.n_rows} sample, and a minimum of {min_rows} is required.")
+    _refuse_unobserved(data.statistics.counts == 0, source.head, data)
+    return data, source.head
+
+
+def _refuse_unobserved(is_unobserved: Array, X: Any, data: Dataset) -> None:
+    if is_unobserved.any():
+        name = (column_names(X) or range(data.n_features))[is_unobserved.argmax()]
+        where = "" if data.n_weighted == data.n_rows else " in any row that has weight"
+        raise ValueError(f"Column {name!r} of X has no observed value{where}. Drop it.")
+
+
+def table_to_score(
+    estimator: BaseEstimator, X: Any, width: int, takes_missing: bool
+) -> tuple[Array, bool]:
+    """X for a fitted model, and whether it has missing values. A `width` of 0 is unknown."""
+    name, is_frame = type(estimator).__name__, column_names(X) is not None
+    if is_frame:
+        check_names(estimator, X)
+    table = as_table(X, name)
+    has_missing = check_cells(table, takes_missing)
+    if not is_frame and hasattr(estimator, "feature_names_in_"):
+        check_names(estimator, table)
+    if width and table.shape[1] != width:
+        raise ValueError(
+            f"X has {table.shape[1]} features, but {name} is expecting {width} features as input."
+        )
+    return table, has_missing
+
+
+def check_same_size(names: str, current: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if current != wanted:
+        raise ValueError(
+            f"A warm_start or partial_fit needs the ({names}) of the current model, {current}, but "
+            f"got {wanted}."
+        )

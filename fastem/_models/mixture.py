@@ -1,0 +1,165 @@
+"""A mixture is weights and a family: p(x) = Σₖ πₖ p(x | k).
+
+Dempster, Laird and Rubin (1977), "Maximum likelihood from incomplete data via the EM algorithm".
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from fastem._data.block import Block
+from fastem._data.dataset import Dataset
+from fastem._data.views import readable_type, views
+from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
+from fastem._errors import NeedsFloat64
+from fastem._kernels.passes.scoring import Outputs, scoring_pass
+from fastem._kernels.runtime.elementary import exp_limit
+from fastem._models.family import C, ComponentFamily
+from fastem._models.weights import LEAST_COUNT, Dirichlet, WeightRule
+from fastem._typing import FLOAT32, FLOAT64, Array, DType
+
+# How many times too high a component's cutoff may turn out to have been.
+_TOLERATED_FALL = 100
+
+
+@dataclass(frozen=True)
+class MixtureParams(Generic[C]):
+    """The parameters of a mixture, and all that it says of rows."""
+
+    proportions: Array | Dirichlet  # the weights, or in variational Bayes their distribution
+    components: C
+
+    @property
+    def weights(self) -> Array:
+        found = self.proportions
+        return found.mean() if isinstance(found, Dirichlet) else found
+
+    @functools.cached_property
+    def log_weights(self) -> Array:
+        """What is added to each component's log density, to give its score."""
+        if isinstance(self.proportions, Dirichlet):
+            return self.proportions.expected_logs() + self.components.log_bias
+        with np.errstate(divide="ignore"):
+            return np.log(self.proportions) + self.components.log_bias
+
+    @property
+    def n_features(self) -> int:
+        return self.components.n_features
+
+    @property
+    def n_parameters(self) -> int:
+        return len(self.weights) - 1 + self.components.n_parameters
+
+    def infer(self, X: Array, wanted: str, dtype: DType = FLOAT64, is_strict: bool = True) -> Array:
+        """For each row, its "labels", "responsibilities", "scores" or "evidence": its log density.
+
+        A row with no density has no label or responsibilities. That is an error if `is_strict`.
+        """
+        n_components = len(self.log_weights)
+        negligible = math.log(np.finfo(dtype).eps / n_components)
+        cutoff = {"labels": -1, "evidence": negligible}.get(wanted, exp_limit(dtype))
+        cutoffs = np.full(n_components, -np.inf if wanted == "scores" else cutoff, dtype)
+        scorer = self.components.scorer(self.log_weights, cutoffs)
+        outputs = Outputs.allocate(len(X), n_components, dtype, wanted)
+        found, has_failed, has_missing = getattr(outputs, wanted), False, False
+        for rows, view in views(X, readable_type(X) if scorer.by_row else dtype):
+            flags = scoring_pass(view, scorer, Outputs(*(each[rows] for each in outputs)))
+            has_failed, has_missing = has_failed or flags[0], has_missing or flags[1]
+        if wanted == "scores":
+            found += scorer.offset
+        if has_missing:
+            has_failed |= self.components.infer_incomplete(self, X, wanted, cutoff, found)
+        if has_failed and dtype == FLOAT32:
+            return self.infer(X, wanted, FLOAT64, is_strict)
+        if has_failed and is_strict and wanted in ("labels", "responsibilities"):
+            raise ValueError(self.components.why_no_density)
+        return found
+
+    def rough_labels(self, X: Array, dtype: DType) -> Array:
+        """Labels for sorting or splitting rows, where any will do for a row with no density."""
+        return self.infer(X, "labels", dtype, is_strict=False)
+
+    def surprise(self, X: Array, dtype: DType = FLOAT64) -> Array:
+        """Minus the log of each row's largest responsibility."""
+        step = max(256, 2**20 // len(self.log_weights))
+        parts = (X[start : start + step] for start in range(0, len(X), step))
+        largest = [self.infer(part, "responsibilities", dtype).max(axis=1) for part in parts]
+        return -np.log(np.concatenate(largest))
+
+    def draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        return self.components.draw(self.weights, n_rows, rng)
+
+    def impute(self, X: Array, deviations: Array | None, rng: np.random.Generator | None) -> None:
+        """Replace NaN in X with conditional means, or with draws if there is an `rng`."""
+        self.components.impute(self, X, deviations, rng)
+
+
+@dataclass(frozen=True)
+class Mixture(Stepwise[MixtureParams[C]]):
+    family: ComponentFamily[C]
+    weights: WeightRule
+
+    is_averaged = True
+
+    def arrange(self, data: Dataset, params: MixtureParams[C], is_once: bool = False) -> Dataset:
+        if self.family.by_row:
+            return data.unconverted()
+        if is_once:
+            return data
+        labeller = functools.partial(params.rough_labels, dtype=data.dtype)
+        return data.ordered_by(labeller if len(params.weights) > 1 else None)
+
+    def e_step(self, params: MixtureParams[C], block: Block) -> Any:
+        statistics = pruned_e_step(self.family, params, block)
+        if not math.isfinite(statistics.objective):
+            if block.dtype == FLOAT32:
+                raise NeedsFloat64
+            raise ValueError(params.components.why_no_density)
+        return statistics
+
+    def m_step(self, params: MixtureParams[C] | None, statistics: Any) -> MixtureParams[C]:
+        """With no `params`, it gives the first ones, from the statistics of a split of the rows."""
+        proportions = self.weights.update(params.weights if params else None, statistics.counts)
+        components = self.family.update(params.components if params else None, statistics)
+        return MixtureParams(proportions, components)
+
+    def penalty(self, params: MixtureParams[C]) -> float:
+        return self.weights.penalty(params.proportions) + self.family.penalty(params.components)
+
+    @property
+    def implies_statistics(self) -> bool:
+        return self.family.implies_statistics
+
+    def implied_statistics(self, params: MixtureParams[C]) -> Any:
+        return self.family.implied_statistics(params.components, params.weights)
+
+    def least_memory(self, params: MixtureParams[C], statistics: Any) -> float:
+        surviving = surviving_memory(statistics.counts, self.family.n_spanned(params.components))
+        return max(params.components.n_parameters / 2, surviving)
+
+    def restore(self, params: MixtureParams[C], arrays: Arrays) -> Any:
+        return self.family.restore(params.components, len(params.weights), arrays)
+
+
+def pruned_e_step(family: ComponentFamily[C], params: MixtureParams[C], block: Block) -> Any:
+    """The family's E-step, which may skip only the responsibilities that rounding would lose.
+
+    One is skipped when it is below rounding error times its component's weight, so that all those
+    skipped add up to no more than the rounding of that component's count. Only a block with most
+    of the rows can tell how small a count has become. Any other skips only what could not matter
+    even to an empty component. This rule is fastem's own.
+    """
+    least, dtype = LEAST_COUNT * block.weight_unit / block.total_weight, block.dtype
+    log_eps, log_weights = math.log(np.finfo(dtype).eps), params.log_weights
+    expected = log_weights.clip(math.log(least), 0 if block.holds_most else math.log(least))
+    for _ in range(2):  # again if a count fell so far that what was skipped could matter
+        cutoffs = np.maximum(expected + log_eps, exp_limit(dtype)).astype(dtype)
+        statistics = family.e_step(params.components, log_weights, cutoffs, block)
+        found = np.log(statistics.counts / block.total_weight + least)
+        if not (found <= expected - math.log(_TOLERATED_FALL)).any():
+            break
+        expected = np.minimum(expected, found)
+    return statistics

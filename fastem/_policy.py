@@ -1,0 +1,171 @@
+"""Every constant that decides which answer a user gets, and the reason for each.
+
+Constants that only affect speed or rounding stay beside their code. All of these are read when they
+are used, so a benchmark can vary one with `unittest.mock.patch.dict(vars(POLICY), name=value)`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    # Floors
+
+    # scikit-learn's `reg_covar`, which "auto" scales down for features of small variance.
+    variance_floor: float = 1e-6
+    # Noise below this share of a feature's variance is lost when the signal is subtracted.
+    noise_floor: float = 1e-12
+    # Within one state of a source of variance 1. It keeps the state's precision finite.
+    source_variance_floor: float = 1e-10
+    # Beyond this many joint states, mean field is over four times faster than exact inference.
+    most_exact_states: int = 256
+
+    # Collapse
+
+    # A covariance needs this much more weight than the dimensions it must span, counted in rows.
+    spare_rows: float = 0.5
+    # A direction is flat once the floor makes up this share of its variance.
+    flat_share: float = 0.9
+    # A short run ends before a collapse is complete, so a start is suspected much sooner.
+    suspect_share: float = 0.1
+    # Nats for each row and flat feature. Shrinking onto the floor gains about half as many.
+    collapse_penalty: float = 15
+    # A flat component with more rows than this is a real point mass, and pays no penalty.
+    point_mass_rows: int = 200
+
+    # The rows that a start sees
+
+    # Up to this many rows are sorted and merged, so that weights and copies give the same start.
+    # A start's luck matters most on few rows, and sorting many by value is slow.
+    most_rows_to_merge: int = 500
+    # A sample of chunked data has this many rows, or this many cells if that is fewer: 64 MiB.
+    chunked_sample_rows: int = 2**17
+    chunked_sample_cells: int = 2**23
+    # A rough look at the clusters needs this many rows for each, and this many in all.
+    pilot_rows_per_cluster: int = 32
+    least_pilot_rows: int = 1024
+    # This many rows place a centre to a tenth of a deviation. A smaller sample would save nothing.
+    sample_rows_per_cluster: int = 128
+    least_sample_rows: int = 4096
+
+    # The local search of k-means
+
+    # These two bound the search's cost. A few of Lloyd's steps show whether a move helped.
+    search_rounds: int = 20
+    search_steps: int = 10
+    # Finding a missed cluster gains about one cluster's inertia. Under this share of that, a round
+    # has found nothing, and the next one moves `search_shrinkage` as many centres.
+    search_least_gain: float = 0.02
+    search_shrinkage: float = 2 / 3
+    # The first round moves a few centres, and more where there are more to be misplaced.
+    search_first_moves: int = 4
+    search_clusters_per_move: int = 10
+    # A new centre starts this far towards an outlying row: enough to part it from its parent.
+    search_split_step: float = 0.1
+
+    # Splitting rows among a mixture's components: scikit-learn's limits for k-means.
+    split_steps: int = 300
+    split_tol: float = 1e-4
+
+    # Short runs from candidate starts
+
+    # The candidates may cost as many rows' work as this many fits, plus a few milliseconds' worth
+    # of multiply-adds. More than `most_candidates` seldom finds a better optimum.
+    candidate_budget: float = 1.5
+    free_work: float = 1.6e8
+    most_candidates: int = 8
+    # A tiny problem has few optima. It gets 2K − 3 candidates, and one more for this many rows.
+    rows_per_extra_candidate: int = 500
+    # A covariance needs more rows than a centre does, and at least two for each parameter.
+    candidate_rows_per_component: int = 256
+    # EM will move the cells anyway, so k-means need not converge.
+    candidate_split_steps: int = 10
+    # Candidates only have to be ranked. The winner then takes as many steps again, more finely.
+    candidate_steps: int = 20
+    candidate_tol: float = 1e-3
+    winner_tol: float = 1e-5
+    # Nats a row. Within this the earlier candidate wins, so that rounding reorders no components.
+    candidate_tie: float = 1e-4
+    # When this many candidates tie for the lead, more would find the same optimum.
+    enough_agreeing: int = 4
+    # The spread within clusters depends on the units of the clustering, so it is found twice.
+    unit_rounds: int = 2
+    # The deviation of the log of a random candidate's variances: enough to change what leads.
+    unit_stretch: float = 2
+    # If a winner's collapse penalty grows by more than this factor, its lead came from a collapse.
+    collapse_growth: float = 1.1
+
+    # Filling missing values before a start
+
+    # Spare components keep the filled values within the true clusters. Each needs a few rows.
+    filling_components_per_cluster: int = 3
+    filling_rows_per_component: int = 4
+    # Small components would collapse without a high floor, as a share of each feature's variance.
+    filling_floor: float = 1e-3
+    # The filled values serve only the start, so a rough fit will do.
+    filling_steps: int = 20
+    filling_tol: float = 1e-2
+    # An automatic prior needs the covariance of incomplete rows, to about a percent.
+    prior_steps: int = 50
+    prior_tol: float = 1e-5
+
+    # The linear models' starts
+
+    # Filled values make PPCA's closed form rough, and a little EM mends it.
+    ppca_steps: int = 20
+    ppca_tol: float = 1e-3
+    # The rows from which a cell's subspace is found: this many, or more for many sources.
+    subspace_rows: int = 512
+    subspace_rows_per_source: int = 20
+    # With as many sources as features, any noise fits. This share of the least variance is neither
+    # so small that EM stalls, nor so large that it hides a source.
+    free_noise_share: float = 0.02
+    # A column of zeros would stay so for ever, so each starts at this share of the noise or more.
+    least_signal: float = 0.01
+    # FastICA only has to land in the right basin, which EM then descends.
+    ica_rows: int = 20_000
+    ica_steps: int = 100
+    ica_tol: float = 1e-3
+    # Likewise for each source's own mixture. The floor keeps a state from starting as a spike.
+    source_rows: int = 4096
+    source_steps: int = 50
+    source_tol: float = 1e-4
+    source_floor: float = 1e-3
+
+    # Annealed soft k-means
+
+    # Where β times the data's squared reach is below this, no rows can be told apart.
+    least_stiffness: float = 1e-3
+    # Merged centres would never part, so between stages they get this many deviations of noise.
+    annealing_jitter: float = 0.1
+
+    # The search over sizes
+
+    # Starts are ranked at this tolerance, and only the best goes on to the user's.
+    ranking_tol: float = 1e-4
+    # Besides a fresh start, a size gets this many that split components of the size before.
+    n_split_starts: int = 2
+    # One Gaussian needs EM only if values are missing, and then only to show what is flat.
+    whole_fit_steps: int = 20
+
+    # Stepwise EM
+
+    # The running statistics remember at least this many rows, however small the batches are.
+    least_memory: int = 500
+    # They also remember this many of the smallest component's rows, for each dimension that it
+    # spans, so that it does not collapse; unless it has under `dead_share` of an equal weight.
+    surviving_rows: int = 10
+    dead_share: float = 0.003
+    # The memory grows as a power of the rows seen. Convergence needs one over ½ (Cappé and
+    # Moulines 2009). Where an average removes the noise, a lower one leaves a poor start sooner.
+    memory_power: float = 0.6
+    averaged_memory_power: float = 0.3
+    # That average weights rows by a power of their place, so it spans about the last fifth.
+    averaging_power: int = 5
+
+
+POLICY = Policy()
+
+
+def pilot_size(n_clusters: int) -> int:
+    return max(POLICY.least_pilot_rows, POLICY.pilot_rows_per_cluster * n_clusters)

@@ -1,0 +1,93 @@
+"""Where a Gaussian mixture starts, whatever form its rows take."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
+from fastem._engine.driver import run
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Initial
+from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.family import maximum_likelihood
+from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.moments import Moments, pooled_moments
+from fastem._models.gaussian.priors import unbiased
+from fastem._models.mixture import MixtureParams
+from fastem._policy import POLICY
+from fastem._starts.collapse import broadened
+from fastem._starts.filling import filled, mean_filled
+from fastem._starts.samples import merged
+from fastem._starts.short_runs import ShortRuns
+from fastem._starts.split import Cells, Split, cell_moments, viable
+from fastem._typing import Array
+
+
+@dataclass(frozen=True)
+class GaussianStart:
+    """An M-step from the cells of a split. Any values that the user gave replace what it finds."""
+
+    method: Split | ShortRuns | None  # with none, the rest comes from the prior's mode
+    weights: Array | None = None
+    means: Array | None = None
+    factors: Array | None = None  # of the precisions
+    is_first_batch: bool = False
+
+    def __call__(self, model: Any, data: Dataset, rng: np.random.RandomState) -> Initial:
+        """`model` is a `Mixture` of any of the Gaussian families."""
+        layout = model.family.layout
+        weights, means, factors = self._given(model)
+        if weights is not None and means is not None and factors is not None:
+            return Initial(MixtureParams(weights, Gaussians(layout, means, factors)))
+        moments, sorted_rows = self._cells(data, layout, rng)
+        moments = broadened(moments, data) if self.is_first_batch else moments
+        if factors is None:
+            gaussians = model.family.update(None, moments)
+        else:  # the cells' own covariances are not used, so they need not even be regular
+            gaussians = Gaussians(layout, model.family.estimate(moments)[0], factors)
+        gaussians = gaussians if means is None else replace(gaussians, means=means)
+        proportions = model.weights.update(None, moments.counts) if weights is None else weights
+        return Initial(MixtureParams(proportions, gaussians), sorted_rows)
+
+    def _given(self, model: Any) -> list[Any]:
+        given = [self.weights, self.means, self.factors]
+        if self.method is not None:
+            return given
+        means, covariances = model.family.prior.mode()
+        mode = model.weights.prior.peak(), means, model.family.layout.factor(covariances)
+        return [usual if own is None else own for own, usual in zip(given, mode, strict=True)]
+
+    def _cells(self, data: Dataset, layout: Layout, rng: np.random.RandomState) -> Cells:
+        """A random split is made of a filled sample, and a given one of all the rows."""
+        assert self.method is not None
+        method, size = self.method, self.method.n_components
+        if isinstance(method, Split) and not method.is_random:
+            data = method.attach(data)
+            if isinstance(data, InMemory) and not data.has_missing:
+                return method.cells(data, layout, rng)
+            moments = data.reduce_chunks(functools.partial(_moments_of_chunk, method, layout, rng))
+            return Cells(viable(moments, method.means, data), None)
+        rows = filled(merged(data.sample(size, rng), size), size, rng)
+        cells = method.cells(rows, layout, rng)
+        return cells if rows is data else Cells(cells.moments, None)
+
+
+def _moments_of_chunk(
+    split: Split, layout: Layout, rng: np.random.RandomState, chunk: InMemory
+) -> Moments:
+    rows = mean_filled(chunk)
+    labels = split.labels(rows, layout, rng)[0]
+    return cell_moments(rows, layout, labels, split.n_components).moments
+
+
+def overall_covariance(data: Dataset, layout: Layout) -> Array:
+    """The unbiased covariance of all rows, as one component's. Missing values make it take EM."""
+    if not data.has_missing:
+        return unbiased(pooled_moments(data, layout).scatter / data.total_weight, data.total_weight)
+    model, start = maximum_likelihood(data, layout), GaussianStart(Split(1, "kmeans"))
+    initial = start(model, data, np.random.RandomState(0))
+    result = run(model, data, initial, Loop(POLICY.prior_steps, POLICY.prior_tol))
+    return unbiased(result.params.components.covariances, data.total_weight)
