@@ -80,8 +80,8 @@ def pool_means(
     Chan, Golub and LeVeque (1983), "Algorithms for computing the sample variance". Means may have
     one axis more than counts. Where neither group has any weight, the first one's mean stays.
     """
-    share, difference = per_count(other_counts, counts + other_counts), other_means - means
-    return means + (share * difference.T).T, difference, counts * share
+    fraction, difference = per_count(other_counts, counts + other_counts), other_means - means
+    return means + (fraction * difference.T).T, difference, counts * fraction
 
 
 def mixture_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ class Policy:
 
     # scikit-learn's `reg_covar`, which "auto" scales down for features of small variance.
     variance_floor: float = 1e-6
-    # Noise below this share of a feature's variance is lost when the signal is subtracted.
+    # Noise below this fraction of a feature's variance is lost when the signal is subtracted.
     noise_floor: float = 1e-12
     # Within one state of a source of variance 1. It keeps the state's precision finite.
     source_variance_floor: float = 1e-10
@@ -24,10 +24,10 @@ class Policy:
 
     # A covariance needs this much more weight than the dimensions it must span, counted in rows.
     spare_rows: float = 0.5
-    # A direction is flat once the floor makes up this share of its variance.
-    flat_share: float = 0.9
+    # A direction is flat once the floor makes up this fraction of its variance.
+    flat_fraction: float = 0.9
     # A short run ends before a collapse is complete, so a start is suspected much sooner.
-    suspect_share: float = 0.1
+    suspect_fraction: float = 0.1
     # Nats for each row and flat feature. Shrinking onto the floor gains about half as many.
     collapse_penalty: float = 15
     # A flat component with more rows than this is a real point mass, and pays no penalty.
@@ -53,7 +53,7 @@ class Policy:
     # These two bound the search's cost. A few of Lloyd's steps show whether a move helped.
     search_rounds: int = 20
     search_steps: int = 10
-    # Finding a missed cluster gains about one cluster's inertia. Under this share of that, a round
+    # Finding a missed cluster gains about one cluster's inertia. Under this fraction of that, a round
     # has found nothing, and the next one moves `search_shrinkage` as many centres.
     search_least_gain: float = 0.02
     search_shrinkage: float = 2 / 3
@@ -100,7 +100,7 @@ class Policy:
     # Spare components keep the filled values within the true clusters. Each needs a few rows.
     filling_components_per_cluster: int = 3
     filling_rows_per_component: int = 4
-    # Small components would collapse without a high floor, as a share of each feature's variance.
+    # Small components would collapse without a high floor, as a fraction of each feature's variance.
     filling_floor: float = 1e-3
     # The filled values serve only the start, so a rough fit will do.
     filling_steps: int = 20
@@ -117,10 +117,10 @@ class Policy:
     # The rows from which a cell's subspace is found: this many, or more for many sources.
     subspace_rows: int = 512
     subspace_rows_per_source: int = 20
-    # With as many sources as features, any noise fits. This share of the least variance is neither
+    # With as many sources as features, any noise fits. This fraction of the least variance is neither
     # so small that EM stalls, nor so large that it hides a source.
-    free_noise_share: float = 0.02
-    # A column of zeros would stay so for ever, so each starts at this share of the noise or more.
+    free_noise_fraction: float = 0.02
+    # A column of zeros would stay so for ever, so each starts at this fraction of the noise or more.
     least_signal: float = 0.01
     # FastICA only has to land in the right basin, which EM then descends.
     ica_rows: int = 20_000
@@ -153,9 +153,9 @@ class Policy:
     # The running statistics remember at least this many rows, however small the batches are.
     least_memory: int = 500
     # They also remember this many of the smallest component's rows, for each dimension that it
-    # spans, so that it does not collapse; unless it has under `dead_share` of an equal weight.
+    # spans, so that it does not collapse; unless it has under `dead_fraction` of an equal weight.
     surviving_rows: int = 10
-    dead_share: float = 0.003
+    dead_fraction: float = 0.003
     # The memory grows as a power of the rows seen. Convergence needs one over ½ (Cappé and
     # Moulines 2009). Where an average removes the noise, a lower one leaves a poor start sooner.
     memory_power: float = 0.6

@@ -84,11 +84,9 @@ def weighted_moments(
         raise ValueError(
             f"covariance_type must be one of {list(LAYOUTS)}, not {covariance_type!r}."
         )
-    table, given, layout = (
-        check_table(X),
-        _check_responsibilities(resp, "resp"),
-        LAYOUTS[covariance_type],
-    )
+    table = check_table(X)
+    given = _check_responsibilities(resp, "resp")
+    layout = LAYOUTS[covariance_type]
     if len(given) != len(table):
         raise ValueError(f"resp has {len(given)} rows, but X has {len(table)}.")
     layout.check_size(given.shape[1], table.shape[1])

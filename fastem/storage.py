@@ -19,15 +19,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from fastem._estimators.base import Estimator
-from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
-from fastem._estimators.family_mixture import FamilyMixture
-from fastem._estimators.gaussian_mixture import GaussianMixture
-from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
-from fastem._estimators.kmeans import KMeans
 from fastem._estimators.migrations import FORMAT, Refusal, check_format, migrated
-from fastem._estimators.mixture_source_ppca import MixtureSourcePPCA
-from fastem._estimators.ppca import PPCA, MixtureOfPPCA
-from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.sklearn_private import (
     KMEANS_SCRATCH,
     SETTINGS,
@@ -35,27 +27,10 @@ from fastem._estimators.sklearn_private import (
     requests_as_data,
     requests_from_data,
 )
-from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._models.families.user import Family
 from fastem._models.gaussian.priors import ConjugatePrior
 from fastem._typing import Array
 
-_CLASSES: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        BayesianGaussianMixture,
-        ConjugatePrior,
-        FamilyMixture,
-        GaussianMixture,
-        IndependentFactorAnalysis,
-        KMeans,
-        MixtureOfPPCA,
-        MixtureSelector,
-        MixtureSourcePPCA,
-        PPCA,
-        SoftKMeans,
-    )
-}
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _DAMAGE = (
     ArithmeticError,
@@ -75,7 +50,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
     Functions are not saved: give `load` a `FamilyMixture`'s `family`, or a callable `init`.
     """
-    if not isinstance(model, BaseEstimator) or type(model) not in _CLASSES.values():
+    if not isinstance(model, BaseEstimator) or type(model) not in _classes().values():
         raise TypeError(f"Only fastem's own estimators can be saved, not {type(model)}.")
     arrays: dict[str, Any] = {}
     text = json.dumps({"format": FORMAT, "model": _encode(model, "model", arrays)})
@@ -109,6 +84,15 @@ def load(path: str | os.PathLike[str], **functions: Any) -> Any:
     return model
 
 
+def _classes(base: Any = Estimator) -> dict[str, type]:
+    """The only classes that a file may name: our own estimators, and the prior."""
+    found: dict[str, type] = {"ConjugatePrior": ConjugatePrior}
+    for kind in base.__subclasses__():
+        if kind.__module__.partition(".")[0] == "fastem":
+            found |= {kind.__name__: kind} | _classes(kind)
+    return found
+
+
 def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     """`value` for JSON, with its arrays moved to `arrays`. `name` is the attribute it is in."""
 
@@ -132,7 +116,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         return {"random_state": _encode(value.get_state(legacy=False), name, arrays)}
     if kind is MetadataRequest:
         return {"requests": requests_as_data(value)}
-    if kind in _CLASSES.values():
+    if isinstance(value, BaseEstimator | ConjugatePrior) and kind in _classes().values():
         state = {
             key: _encode(part, key.lstrip("@+"), arrays) for key, part in _fields(value).items()
         }
@@ -205,10 +189,10 @@ def _decode(
         case [("requests", methods)]:
             return requests_from_data(methods)
         case [("object", [name, state])]:
-            if name not in _CLASSES:
+            if name not in _classes():
                 raise Refusal(f"This version has no class {name!r}. Upgrade fastem.")
             fields = {key: inner(part) for key, part in state.items()}
-            return _with_fields(_CLASSES[name], fields, saved_format)
+            return _with_fields(_classes()[name], fields, saved_format)
         case [("function", name)]:
             if name not in functions:
                 raise Refusal(f"Its {name} is code, which files do not hold: pass {name}= too.")

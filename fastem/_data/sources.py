@@ -114,10 +114,8 @@ def joined(chunks: list[InMemory]) -> InMemory:
         )
         for name in {name for chunk in chunks for name in chunk.extras}
     }
-    X, has_missing = (
-        np.concatenate([each.X for each in chunks]),
-        any(each.has_missing for each in chunks),
-    )
+    X = np.concatenate([each.X for each in chunks])
+    has_missing = any(each.has_missing for each in chunks)
     return InMemory(X, extras, chunks[0].first_row, dtype=float_type(X), has_missing=has_missing)
 
 

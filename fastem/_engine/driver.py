@@ -81,19 +81,20 @@ def fit(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Pa
 
 
 def in_enough_precision(
-    attempt: Callable[[Dataset], T], data: Dataset, rng: np.random.RandomState
+    attempt: Callable[[Dataset], T], data: Dataset, rng: np.random.RandomState | None
 ) -> T:
     """Try in the rows' own precision. If the model outgrows float32, do it all again in float64."""
     with fitting():
         data = data.in_safe_precision()
         if data.dtype == FLOAT32:
-            state = rng.get_state(legacy=False)
+            state = rng and rng.get_state(legacy=False)
             try:
                 return attempt(data)
             except NeedsFloat64:
                 # The second attempt waits until the handler has ended, because the traceback holds
                 # the packed float32 rows.
-                rng.set_state(state)
+                if rng and state:
+                    rng.set_state(state)
         return attempt(data.widened())
 
 

@@ -46,7 +46,7 @@ class Stepwise(Fittable[Params]):
 
 def surviving_memory(weights: Array, n_dimensions: int = 1) -> float:
     """Rows enough that the smallest component, unless it is all but dead, does not collapse."""
-    smallest = max(weights.min() / weights.sum(), POLICY.dead_share / len(weights))
+    smallest = max(weights.min() / weights.sum(), POLICY.dead_fraction / len(weights))
     return POLICY.surviving_rows * n_dimensions / smallest
 
 
@@ -97,9 +97,9 @@ def take_step(
     model reports the parameters of their average, which is steadier.
     """
 
-    def blend(old: Any, new: Any, share: float) -> Any:
-        kept = old.scaled((1 - share) * total_weight / old.weight)
-        return kept + new.scaled(share * total_weight / new.weight)
+    def blend(old: Any, new: Any, fraction: float) -> Any:
+        kept = old.scaled((1 - fraction) * total_weight / old.weight)
+        return kept + new.scaled(fraction * total_weight / new.weight)
 
     if state.running:
         recent, average = (
@@ -113,11 +113,13 @@ def take_step(
         return None
     bound = new.objective / batch.total_weight - model.penalty(params) / total_weight
 
-    share_of_all = batch.total_weight / state.weight
+    fraction_of_all = batch.total_weight / state.weight
     least_memory = model.least_memory(params, average or new)
-    step = step_size or _default_step(share_of_all, state.n_rows, least_memory, model.is_averaged)
+    step = step_size or _default_step(
+        fraction_of_all, state.n_rows, least_memory, model.is_averaged
+    )
     if recent is None:
-        if step < 1 and share_of_all < 1:
+        if step < 1 and fraction_of_all < 1:
             raise ValueError(
                 "This model has no running statistics, since its attributes were assigned or its "
                 "fit kept none. Refit it with warm_start=True, or give one large batch with "
@@ -126,7 +128,7 @@ def take_step(
         recent = average = new
     recent = blend(recent, new, step)
     if model.is_averaged and not step_size:
-        average = blend(average, recent, 1 - max(0, 1 - share_of_all) ** POLICY.averaging_power)
+        average = blend(average, recent, 1 - max(0, 1 - fraction_of_all) ** POLICY.averaging_power)
     else:
         average = recent
     state = state.with_running(recent, average) if model.keeps_statistics else state
@@ -134,10 +136,10 @@ def take_step(
 
 
 def _default_step(
-    share_of_all: float, n_rows: int, least_memory: float, is_averaged: bool
+    fraction_of_all: float, n_rows: int, least_memory: float, is_averaged: bool
 ) -> float:
-    """The batch's share in statistics whose memory starts at `least_memory` rows, and grows."""
+    """The batch's weight in statistics whose memory starts at `least_memory` rows, and grows."""
     memory = max(least_memory, POLICY.least_memory)
     power = POLICY.averaged_memory_power if is_averaged else POLICY.memory_power
     memory *= max(1, n_rows / memory) ** power
-    return min(1, share_of_all * n_rows / memory)
+    return min(1, fraction_of_all * n_rows / memory)

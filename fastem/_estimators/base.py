@@ -95,7 +95,7 @@ class Estimator(BaseEstimator):
         X, y, sample_weight
             As for `fit`. The first batch gives the start, so it must be like the whole.
         step_size : float, optional
-            The batch's share in the running statistics. By default it shrinks as rows are seen.
+            The batch's weight in the running statistics. By default it shrinks as rows are seen.
         total_weight : float, optional
             The weight of the whole data, against which a prior is weighed. By default that of
             all rows so far, which is too much if rows come more than once.
@@ -103,11 +103,12 @@ class Estimator(BaseEstimator):
         _check_step(step_size, total_weight)
         is_first = not hasattr(self, self._parameter_attributes[0])
         batch, columns, state = self._next_batch(X, sample_weight, is_first)
-        total, rng = float(total_weight or state.weight), check_random_state(self.random_state)
+        total = float(total_weight or state.weight)
+        rng = check_random_state(self.random_state) if is_first else None  # seeding is slow
 
         def attempt(batch: Dataset) -> tuple[Any, Update | None, Dataset]:
             rows = batch if self._steps_in_float32 else batch.widened()
-            if is_first:
+            if rng is not None:
                 start, model = self._first_batch_start(rows, rng), self._model(rows)
                 params = start(model, rows, rng).params
             else:

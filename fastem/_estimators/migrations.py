@@ -21,10 +21,8 @@ def _name_kmeans_statistics(state: State) -> None:
     """They were each cluster's weight and its centre in float64."""
     if "cluster_centers_" in state and "running_statistics_" in state:
         counts, centres = state["running_statistics_"]
-        sums, dtype = (
-            {"counts": counts, "means": centres},
-            np.asarray(state["cluster_centers_"]).dtype,
-        )
+        sums = {"counts": counts, "means": centres}
+        dtype = np.asarray(state["cluster_centers_"]).dtype
         parameters = {"cluster_centers_": centres.astype(dtype)}
         state["running_statistics_"] = {"recent": sums, "average": sums, "parameters": parameters}
 

@@ -74,7 +74,7 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         "heldout" is the mean log-likelihood of rows kept out of the search. The winner is then
         fitted to all rows.
     validation_fraction : float, default=0.25
-        The share of rows held out. Weights that are all whole numbers are split as copies.
+        The fraction of rows held out. Weights that are all whole numbers are split as copies.
     tol : float, default=1e-6
         As for `GaussianMixture`, whose default would stop too soon for fits to be compared.
     max_iter : int, default=5000

@@ -80,6 +80,8 @@ def as_for_mixtures(*names: str) -> dict[str, list[Any]]:
 
 def overridden_steps(kind: type) -> list[str]:
     """The private methods of scikit-learn's model that a user's subclass replaces."""
+    if kind.__module__ == "fastem":
+        return []
     packages = [(base.__module__.partition(".")[0], base) for base in kind.__mro__]
     known = "sklearn", "fastem", "abc", "builtins"
     users = {name for package, base in packages if package not in known for name in vars(base)}

@@ -78,10 +78,6 @@ class Partition:
         """The last `assign`'s labels, in the dataset's order. Weightless rows get any label."""
         return self._block.in_given_order(self._pass.state.labels.astype(np.int32))
 
-    def errors(self) -> Array:
-        """Likewise, each row's squared distance from its centre."""
-        return self._block.in_given_order(self._pass.state.errors).astype(np.float64)
-
     def assign(self, centres: Array) -> Clusters:
         if self._may_sort and self._sorting_is_due():
             self._sort()

@@ -122,7 +122,7 @@ class Mixture(Stepwise[MixtureParams[C]]):
 
     def m_step(self, params: MixtureParams[C] | None, statistics: Any) -> MixtureParams[C]:
         """With no `params`, it gives the first ones, from the statistics of a split of the rows."""
-        proportions = self.weights.update(params.weights if params else None, statistics.counts)
+        proportions = self.weights.update(params and params.proportions, statistics.counts)
         components = self.family.update(params.components if params else None, statistics)
         return MixtureParams(proportions, components)
 

@@ -69,7 +69,7 @@ class StickBreaking(Dirichlet):
 
 class WeightRule(ABC):
     @abstractmethod
-    def update(self, current: Array | None, counts: Array) -> Array | Dirichlet:
+    def update(self, current: Any, counts: Array) -> Array | Dirichlet:
         """The M-step, given each component's total responsibility. A start has no `current`."""
 
     def penalty(self, proportions: Any) -> float:
@@ -85,7 +85,7 @@ class MaximumLikelihood(WeightRule):
     def for_data(cls, data: Dataset) -> Self:
         return cls(LEAST_COUNT * data.weight_unit)
 
-    def update(self, current: Array | None, counts: Array) -> Array:
+    def update(self, current: Any, counts: Array) -> Array:
         counts = counts + self.least_count
         return counts / counts.sum()
 
@@ -95,7 +95,7 @@ class PosteriorMode(WeightRule):
     prior: Dirichlet
     least_count: float
 
-    def update(self, current: Array | None, counts: Array) -> Array:
+    def update(self, current: Any, counts: Array) -> Array:
         excess = self.prior.updated(counts).concentration - 1
         return MaximumLikelihood(self.least_count).update(current, excess)
 
@@ -107,7 +107,7 @@ class PosteriorMode(WeightRule):
 class WholePosterior(WeightRule):
     prior: Dirichlet
 
-    def update(self, current: Array | None, counts: Array) -> Dirichlet:
+    def update(self, current: Any, counts: Array) -> Dirichlet:
         return self.prior.updated(counts)
 
     def penalty(self, proportions: Dirichlet) -> float:
@@ -120,7 +120,7 @@ class Held(WeightRule):
 
     rule: WeightRule
 
-    def update(self, current: Array | None, counts: Array) -> Array | Dirichlet:
+    def update(self, current: Any, counts: Array) -> Array | Dirichlet:
         return self.rule.update(None, counts) if current is None else current
 
     def penalty(self, proportions: Any) -> float:

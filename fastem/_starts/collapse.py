@@ -30,10 +30,12 @@ def count_flat(gaussians: Gaussians, floor: Array | float) -> Array:
     variances = layout.diagonal(gaussians.covariances)
     floor = floor + 2 * max(gaussians.raised.largest, LEAST_RAISE) * variances
     if layout.is_diagonal:
-        shares = floor / variances
+        fractions = floor / variances
     else:
-        shares = np.linalg.svd(np.sqrt(floor)[..., None] * gaussians.factors, compute_uv=False) ** 2
-    return (shares > POLICY.flat_share).sum(axis=-1)
+        fractions = (
+            np.linalg.svd(np.sqrt(floor)[..., None] * gaussians.factors, compute_uv=False) ** 2
+        )
+    return (fractions > POLICY.flat_fraction).sum(axis=-1)
 
 
 def has_collapsed(
@@ -54,7 +56,9 @@ def collapse_penalty(params: GaussianParams, data: Dataset, floor: Array | float
     `count_flat` does: features whose variance, given all the others, is nearing the floor.
     """
     layout = params.components.layout
-    is_suspect = layout.precision_diagonal(params.components.factors) * floor > POLICY.suspect_share
+    is_suspect = (
+        layout.precision_diagonal(params.components.factors) * floor > POLICY.suspect_fraction
+    )
     n_suspect = data.n_features * np.atleast_2d(is_suspect).mean(axis=1)
     n_rows = layout.pool(params.weights * data.n_weighted)
     # What is flat in every component is flat in the data, and is no sign of collapse.

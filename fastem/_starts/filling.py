@@ -28,10 +28,8 @@ def filled(rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> InMem
     )
     if n_clusters == 1 or n_components < 2:
         return mean_filled(rows)
-    size, layout = (
-        sample_size(rows.n_weighted, n_components, POLICY.sample_rows_per_cluster),
-        LAYOUTS["diag"],
-    )
+    size = sample_size(rows.n_weighted, n_components, POLICY.sample_rows_per_cluster)
+    layout = LAYOUTS["diag"]
     sample = rows if size == rows.n_weighted else rows.subset(draw_rows(rows, size, rng), None)
     sample = sample.widened()
     floor = POLICY.filling_floor * rows.statistics.variance + 1e-30  # a column may be constant

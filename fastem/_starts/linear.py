@@ -76,10 +76,8 @@ class SharedStart:
     method: Split | ShortRuns
 
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
-        rows, layout = (
-            _starting_rows(data, self.method.n_components, rng, self.method),
-            LAYOUTS["full"],
-        )
+        rows = _starting_rows(data, self.method.n_components, rng, self.method)
+        layout = LAYOUTS["full"]
         params = _polished_ppca(model, rows, self.n_sources)
         scores = InMemory(params.infer(rows.X, "sources"), rows.extras, dtype=rows.dtype)
         moments = self.method.cells(scores, layout, rng).moments
@@ -173,7 +171,7 @@ def _principal_subspaces(
     units = natural_units(_noise_layout(noise), noise.variance)
     axes = [principal_axes(spread.root / units, n_sources) for spread in spreads]
     variance = weights @ [
-        each.noise() or POLICY.free_noise_share * each.variances[-1] for each in axes
+        each.noise() or POLICY.free_noise_fraction * each.variances[-1] for each in axes
     ]
     variance = max(variance, (noise.floor / units**2).min())
     mixing = (

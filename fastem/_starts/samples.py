@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastem._data.in_memory import InMemory
-from fastem._models.lloyd import Partition
+from fastem._models.kmeans import neighbours
 from fastem._policy import POLICY, pilot_size
 from fastem._starts.seeds import draw_rows, plus_plus_centres
 from fastem._typing import Array
@@ -50,11 +50,11 @@ def representatives(
         kept = np.flatnonzero(weights)
         return None if size == rows.n_rows else (kept, weights[kept])
     pilot = rows.subset(draw_rows(rows, pilot_size(n_clusters), rng), None)
-    partition = Partition(rows, n_clusters)
-    counts = partition.assign(plus_plus_centres(pilot, n_clusters, rng)).counts / rows.weight_unit
-    errors = weights * partition.errors()
+    found = neighbours(rows, plus_plus_centres(pilot, n_clusters, rng), "labels", "errors")
+    counts = np.bincount(found.labels, weights, n_clusters)
+    errors = weights * np.where(weights > 0, found.errors, 0)  # a weightless row's may be infinite
     # Half of the sample is spread evenly over the clusters, and half follows the errors.
-    chances = weights * (size / 2 / n_clusters / np.maximum(counts, 1e-300))[partition.labels()]
+    chances = weights * (size / 2 / n_clusters / np.maximum(counts, 1e-300))[found.labels]
     chances += errors * (size / 2 / (errors.sum() or 1))
     kept = np.flatnonzero(np.random.default_rng(rng.randint(2**31)).random(len(chances)) < chances)
     if len(kept) < n_clusters:  # a few rows hold nearly all of the weight

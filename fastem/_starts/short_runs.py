@@ -47,10 +47,8 @@ class ShortRuns:
         chosen = representatives(standardised, self.n_components, rows_each, rng)
         sample = rows if chosen is None else rows.subset(*chosen)
 
-        model, floor = (
-            maximum_likelihood(sample, layout),
-            Floor.for_data(rows, layout, "auto").value,
-        )
+        model = maximum_likelihood(sample, layout)
+        floor = Floor.for_data(rows, layout, "auto").value
         candidates: list[GaussianParams] = []
         merits, to_beat = [], -np.inf
         for split in self._splits(sample, layout, n_candidates, rng):

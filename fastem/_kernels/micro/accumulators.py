@@ -24,7 +24,7 @@ from fastem._kernels.runtime.compiler import inlined
 from fastem._kernels.runtime.processor import HAS_32_REGISTERS, PARTS, QUAD
 from fastem._kernels.runtime.scratch import Room
 from fastem._kernels.runtime.simd import load, total
-from fastem._typing import Array, Vector
+from fastem._typing import Array, DType, Vector
 
 
 @inlined
@@ -69,20 +69,21 @@ def moment_accumulator(origins: Array, kind: int) -> Accumulator:
     second: (K, D, D) products, (1, D, D) pooled ones, (K, D) squares, or (K, D) with the distances
     in the first column.
     """
-    (n_components, n_features), dtype = origins.shape, origins.dtype
+    return _blank_accumulator(*origins.shape, origins.dtype, kind)._replace(tables=origins)
+
+
+@functools.lru_cache(maxsize=64)
+def _blank_accumulator(n_components: int, n_features: int, dtype: DType, kind: int) -> Accumulator:
     # A long tile spreads the cost of summing across lanes, and a short one stays near the core.
     tile = (64 if kind < PRODUCTS or not HAS_32_REGISTERS else 32) // PARTS
     n_panels = 0 if kind < PRODUCTS else whole_quads(n_features) // QUAD + 1
     sums = moment_rooms(n_components, n_features, kind)
+    add_diagonal = add_squares if kind == SQUARES else add_first_moments
     return Accumulator(
         add=add_distances if kind == DISTANCES else enlist_strip,
-        flush=add_products
-        if kind >= PRODUCTS
-        else add_squares
-        if kind == SQUARES
-        else add_first_moments,
+        flush=add_products if kind >= PRODUCTS else add_diagonal,
         tile=tile,
-        tables=origins,
+        tables=None,
         scratch=(list_rooms(n_components, tile, dtype), panel_room((n_panels,), QUAD, tile, dtype)),
         sums=sums,
         collect=functools.partial(collect_moments, n_features, kind),

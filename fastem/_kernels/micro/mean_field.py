@@ -122,10 +122,8 @@ def _shift(scratch: Scratch, sources: SourceMixtures, i: int, k: int) -> Vector:
 def _update_source(scratch: Scratch, sources: SourceMixtures, i: int, means: Array) -> Vector:
     """Update source i's responsibilities and mean, and return its cavity's log evidence."""
     n_states = sources.means.shape[1]
-    cavity_mean, responsibilities = (
-        load(scratch.vectors[_CAVITY_MEAN], i),
-        scratch.tables[RESPONSIBILITIES, i * n_states :],
-    )
+    cavity_mean = load(scratch.vectors[_CAVITY_MEAN], i)
+    responsibilities = scratch.tables[RESPONSIBILITIES, i * n_states :]
     for k in range(n_states):
         error, entry = cavity_mean - sources.means[i, k], i * n_states + k
         cost = error * error * load(scratch.tables[_STATE_PRECISION], entry)
@@ -164,11 +162,9 @@ def _settle(pull: Array, sources: SourceMixtures, scratch: Scratch, means: Array
         store(vectors[_BASE], i, base)
     largest_change = evidence = fill(pull, 1)
     for _ in range(_MOST_SWEEPS):
-        is_moving, largest_change, evidence = (
-            largest_change > _SETTLED,
-            fill(pull, 0),
-            fill(pull, 0),
-        )
+        is_moving = largest_change > _SETTLED
+        largest_change = fill(pull, 0)
+        evidence = fill(pull, 0)
         for i in range(n_sources):
             store(sites, i, fill(pull, 0))
             others = load(vectors[_BASE], i)

@@ -219,11 +219,9 @@ def _add_corner(strips: Array, component: _Component, j: int, panels: Array) -> 
     m0, m1, m2, m3 = _quad_of(component.origin, j, QUAD)
     zero = f0 = f1 = f2 = f3 = s22 = s32 = s33 = fill_part(strips, 0)
     for index in range(len(component.places)):
-        place, weight, at = (
-            component.places[index],
-            load_part(component.weights, index),
-            index * QUAD,
-        )
+        place = component.places[index]
+        weight = load_part(component.weights, index)
+        at = index * QUAD
         f0 += _stage(_centred(strips, place, j, m0), weight, panels, j, at)
         f1 += _stage(_centred(strips, place, j + 1, m1), weight, panels, j, at + 1)
         e2 = _centred(strips, place, j + 2, m2)
@@ -289,10 +287,8 @@ def _add_products(strips: Array, component: _Component, panels: Array) -> None:
 
 @inlined
 def _component(active: ActiveLists, origins: Array, sums: Sums, k: int) -> _Component:
-    places, second = (
-        active.places[k, : active.lengths[k]],
-        sums.second[min(k, len(sums.second) - 1)],
-    )
+    places = active.places[k, : active.lengths[k]]
+    second = sums.second[min(k, len(sums.second) - 1)]
     return _Component(places, active.weights[k], origins[k], sums.first[k], second)
 
 

@@ -127,10 +127,8 @@ def add_cross(
         j1, j2, j3 = min(j0 + 1, last), min(j0 + 2, last), min(j0 + 3, last)
         m0, m1, m2, m3 = mean[j0], mean[j1], mean[j2], mean[j3]
         for group in range(sums.shape[1] // PARTS):
-            panel, later = (
-                panels[group],
-                prefetch_offset(ahead, ~group) + j0 * PARTS * REGISTER_BYTES,
-            )
+            panel = panels[group]
+            later = prefetch_offset(ahead, ~group) + j0 * PARTS * REGISTER_BYTES
             s0 = s1 = s2 = s3 = fill(strips, 0)
             for index in range(len(places)):
                 place, columns = places[index], load(panel, index)

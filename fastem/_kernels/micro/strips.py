@@ -107,10 +107,8 @@ def fetch_rows(strips: Strips, s: int, slot: int, slab: Slab) -> int:
     view, place = strips.unpacked, slab.thread * strips.tile_step + slot
     rows = strips.packed[place]
     for lane in range(len(rows)):
-        row, source = (
-            rows[lane],
-            view.values[min(s * len(rows) + lane, view.n_rows - 1) * view.row_step :],
-        )
+        row = rows[lane]
+        source = view.values[min(s * len(rows) + lane, view.n_rows - 1) * view.row_step :]
         if view.feature_step == 1:  # apart, so that this loop is vectorised
             for j in range(len(row)):
                 row[j] = source[j]

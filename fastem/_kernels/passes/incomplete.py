@@ -376,10 +376,8 @@ def incomplete_pass(
         live=Room((n_components,), np.uintp),
     )
     n_panels = height // QUAD + 1 if kind >= PRODUCTS else 0
-    lists, panels = (
-        list_rooms(n_components, tile, dtype),
-        panel_room((n_panels,), QUAD, tile, dtype),
-    )
+    lists = list_rooms(n_components, tile, dtype)
+    panels = panel_room((n_panels,), QUAD, tile, dtype)
     scratch = schedule.scratch((work_rooms, lists, panels, vectors(tile * n_components, height)))
     # The feature that stands for "none" is added to, and must not be subnormal.
     scratch[-1][:, : tile * n_components, n_features] = 0
@@ -400,9 +398,7 @@ def incomplete_pass(
         fills,
     )
     objective, moments, lower = add_slabs(sums)
-    found, lower = (
-        collect_moments(n_features, kind, float(objective[0]), moments),
-        lower[:, :n_features, :n_features],
-    )
+    found = collect_moments(n_features, kind, float(objective[0]), moments)
+    lower = lower[:, :n_features, :n_features]
     found.values[1][:] += lower[:, 0] if is_diagonal else lower + np.tril(lower, -1).mT
     return found

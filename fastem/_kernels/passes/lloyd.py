@@ -166,11 +166,9 @@ def _enter_gains(gains: Array, slab_counts: Array, clusters: ClusterSums) -> tup
         is_depleted |= counts[k] < 1e-4 * peaks[k]
         for j in range(clusters.centres.shape[1] if counts[k] > 0 else 0):
             clusters.means[k, j] += gains[0, k, j] / counts[k]
-    inertia, n_moved, n_measured = (
-        slab_counts[:, 0].sum(),
-        slab_counts[:, 1].sum(),
-        slab_counts[:, 2].sum(),
-    )
+    inertia = slab_counts[:, 0].sum()
+    n_moved = slab_counts[:, 1].sum()
+    n_measured = slab_counts[:, 2].sum()
     return inertia, int(n_moved), int(n_measured), n_empty, is_depleted
 
 

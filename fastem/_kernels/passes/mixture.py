@@ -102,15 +102,16 @@ def mixture_pass(
     )
     sums = schedule.accumulators((Room((1,)), accumulator.sums))
     read = fetch_rows if scorer.by_row else fetch
+    worker = _kernel(read, scorer.score, accumulator.add, accumulator.flush, accumulator.tile)
     schedule.run(
-        _kernel(read, scorer.score, accumulator.add, accumulator.flush, accumulator.tile),
+        worker,
         as_strips(rows, dtype, schedule, accumulator.tile, scorer.by_row),
         weights,
         given if isinstance(given, np.ndarray) else weights[:0],
         given if isinstance(given, View) else None,
         (scorer.tables, scorer.cutoffs, scorer.offset),
         accumulator.tables,
-        schedule.scratch(scratch),
+        schedule.lasting_scratch(worker, scratch),
         sums,
     )
     objective, totals = add_slabs(sums)

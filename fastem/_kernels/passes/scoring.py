@@ -100,11 +100,12 @@ def scoring_pass(view: View, scorer: Scorer, out: Outputs) -> tuple[bool, bool]:
         Room((n_components,), np.uintp),
     )
     flags = np.zeros(2, bool)
+    worker = _kernel(fetch_rows if scorer.by_row else fetch, scorer.score)
     schedule.run(
-        _kernel(fetch_rows if scorer.by_row else fetch, scorer.score),
+        worker,
         as_strips(view, dtype, schedule, 1, scorer.by_row),
         (scorer.tables, scorer.cutoffs, scorer.offset),
-        schedule.scratch(scratch),
+        schedule.lasting_scratch(worker, scratch),
         out,
         flags,
     )

@@ -22,10 +22,8 @@ def _try_candidates(
     for s in range(slab.start, slab.stop):
         nearest, weight = load(closest, s), load(weights, s)
         for turn in range((len(trials) + WAYS - 1) // WAYS):
-            chosen, ahead = (
-                four_from(turn * WAYS, len(trials)),
-                prefetch_offset(strips.strides[0], turn),
-            )
+            chosen = four_from(turn * WAYS, len(trials))
+            ahead = prefetch_offset(strips.strides[0], turn)
             found = squared_distances(strips[s], trials, None, chosen, ahead)
             if turn == 0:
                 nearest = minimum(found[0], nearest)

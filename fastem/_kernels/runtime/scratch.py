@@ -1,5 +1,6 @@
 """Memory for kernels, which allocate nothing: each pass declares what it needs, as `Room`s."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -31,11 +32,12 @@ def vectors(*shape: int, dtype: DTypeLike = np.float64) -> Room:
 
 def each(function: Callable[[Any], Any], nested: Any) -> Any:
     """The results for every room or array, in tuples that are nested as those were."""
-    if isinstance(nested, Room | np.ndarray):
+    if type(nested) in (Room, np.ndarray):
         return function(nested)
     return getattr(nested, "_make", tuple)([each(function, part) for part in nested])
 
 
+@functools.lru_cache(maxsize=64)
 def bytes_in(rooms: Any) -> int:
     if isinstance(rooms, Room):
         return math.prod(rooms.shape) * np.dtype(rooms.dtype).itemsize

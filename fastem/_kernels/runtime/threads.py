@@ -23,7 +23,7 @@ from threadpoolctl import ThreadpoolController
 from fastem._kernels.runtime.closures import bind, call
 from fastem._kernels.runtime.compiler import inlined, kernel
 from fastem._kernels.runtime.processor import aligned
-from fastem._kernels.runtime.scratch import Room, each
+from fastem._kernels.runtime.scratch import Room, bytes_in, each
 from fastem._kernels.runtime.simd import Typed
 from fastem._typing import Array
 
@@ -33,6 +33,7 @@ _MOST_ACCUMULATOR_BYTES = 2**30
 # Outside a fit, the caller may use BLAS next, and our idle threads would spin in its way.
 _LONE_WORK = 20_000_000
 _SCRATCH_PADDING = 2**16  # bytes. A stride prefetcher runs many strides ahead, and crosses pages.
+_MOST_LASTING_BYTES = 2**19
 _WAVE_WORK = 4e9  # for one thread: a few tenths of a second. Ctrl-C acts between waves of slabs.
 
 
@@ -67,17 +68,16 @@ class Schedule:
         The parts lie far enough apart that no prefetcher strays from one into another. That
         lengthens the room's own first axis, so a kernel must never read a size from it.
         """
+        return _allocate(rooms, self.n_threads)
 
-        def allocate(room: Room) -> Array:
-            length, *others = room.shape
-            row_bytes = math.prod(others, start=np.dtype(room.dtype).itemsize)
-            padding = -(-_SCRATCH_PADDING // row_bytes) if self.n_threads > 1 else 0
-            array = aligned((self.n_threads, length + padding, *others), room.dtype)
-            if room.is_zeroed:
-                array[:, :length] = 0
-            return array
+    def lasting_scratch(self, worker: Any, rooms: Any) -> Any:
+        """Likewise, but small rooms are kept for this thread's next pass with the same `worker`.
 
-        return each(allocate, rooms)
+        Allocating them would take much of a short pass. The worker must leave zeroed rooms zero.
+        """
+        if bytes_in(rooms) > _MOST_LASTING_BYTES:
+            return self.scratch(rooms)
+        return _kept(rooms, self.n_threads, worker, threading.get_ident())
 
     def accumulators(self, rooms: Any) -> Any:
         """Zeros for each `Room`, with a part for each slab along a new first axis."""
@@ -107,6 +107,24 @@ class Schedule:
     def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
         for number in range(self.n_slabs):
             worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
+
+
+def _allocate(rooms: Any, n_threads: int) -> Any:
+    def allocate(room: Room) -> Array:
+        length, *others = room.shape
+        row_bytes = math.prod(others, start=np.dtype(room.dtype).itemsize)
+        padding = -(-_SCRATCH_PADDING // row_bytes) if n_threads > 1 else 0
+        array = aligned((n_threads, length + padding, *others), room.dtype)
+        if room.is_zeroed:
+            array[:, :length] = 0
+        return array
+
+    return each(allocate, rooms)
+
+
+@functools.lru_cache(maxsize=8)
+def _kept(rooms: Any, n_threads: int, *owners: Any) -> Any:
+    return _allocate(rooms, n_threads)
 
 
 @inlined

@@ -86,10 +86,8 @@ class Floor:
 
     def _raised(self, means: Array, covariances: Array, earlier: Raise) -> Gaussians:
         """Only matrices get here, since a floor makes any variance positive. It changes them."""
-        matrices, variances = (
-            covariances.reshape(-1, *covariances.shape[-2:]),
-            self.layout.diagonal(covariances),
-        )
+        matrices = covariances.reshape(-1, *covariances.shape[-2:])
+        variances = self.layout.diagonal(covariances)
         before, largest = variances.copy(), earlier.largest
         if 2 * sum(self.factor(matrix) is None for matrix in matrices) > len(matrices):
             # The columns themselves are redundant. Unequal floors would then be all that the

@@ -116,10 +116,8 @@ def _sums(block: Block, source: Responsibilities, origins: Array, kind: int) -> 
     if isinstance(source, GaussianTables):
         return mixture_pass(block.rows, block.weights, gaussian_scorer(source), accumulator)
     # Nothing will be scored. A blank scorer of the fit's own form lets both share a compiled pass.
-    form, cutoffs = (
-        TRIANGULAR if kind >= PRODUCTS else DIAGONAL,
-        np.full(len(origins), -1, block.dtype),
-    )
+    form = TRIANGULAR if kind >= PRODUCTS else DIAGONAL
+    cutoffs = np.full(len(origins), -1, block.dtype)
     blank = GaussianTables(form, 0.0, cutoffs, origins, origins[None], origins[0], cutoffs)
     return mixture_pass(
         block.rows, block.weights, gaussian_scorer(blank)._replace(work=0), accumulator, source

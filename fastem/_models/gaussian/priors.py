@@ -95,10 +95,8 @@ class PartialPrior:
         A prior keeps covariances from collapsing, so the automatic floor is dropped, unless that
         covariance was needed and is singular.
         """
-        size, floor = (
-            (len(self.mean_precision), data.n_features),
-            Floor.for_data(data, self.layout, reg_covar),
-        )
+        size = (len(self.mean_precision), data.n_features)
+        floor = Floor.for_data(data, self.layout, reg_covar)
         means = np.broadcast_to(data.statistics.mean if self.means is None else self.means, size)
         scale, is_singular = self.scale, False
         if scale is None:

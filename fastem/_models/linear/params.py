@@ -41,10 +41,8 @@ class LinearParams(Structure):
 
     def count_parameters(self, is_diagonal: bool) -> int:
         """The free ones: all, less those that a change of the sources' coordinates would undo."""
-        (n_subspaces, n_features, n_sources), n_states = (
-            self.mixing.shape,
-            self.sources.weights.shape[1],
-        )
+        (n_subspaces, n_features, n_sources) = self.mixing.shape
+        n_states = self.sources.weights.shape[1]
         each = n_features * (1 + n_sources) + (n_features if is_diagonal else 1)
         if isinstance(self.sources, IndependentSources) and n_states > 1:
             return each + 3 * n_sources * (n_states - 1)
