@@ -53,8 +53,8 @@ class Policy:
     # These two bound the search's cost. A few of Lloyd's steps show whether a move helped.
     search_rounds: int = 20
     search_steps: int = 10
-    # Finding a missed cluster gains about one cluster's inertia. Under this fraction of that, a round
-    # has found nothing, and the next one moves `search_shrinkage` as many centres.
+    # Finding a missed cluster gains about one cluster's inertia. Under this fraction of that, a
+    # round has found nothing, and the next one moves `search_shrinkage` as many centres.
     search_least_gain: float = 0.02
     search_shrinkage: float = 2 / 3
     # The first round moves a few centres, and more where there are more to be misplaced.
@@ -100,7 +100,7 @@ class Policy:
     # Spare components keep the filled values within the true clusters. Each needs a few rows.
     filling_components_per_cluster: int = 3
     filling_rows_per_component: int = 4
-    # Small components would collapse without a high floor, as a fraction of each feature's variance.
+    # Small components would collapse without a high floor, a fraction of each feature's variance.
     filling_floor: float = 1e-3
     # The filled values serve only the start, so a rough fit will do.
     filling_steps: int = 20
@@ -117,10 +117,10 @@ class Policy:
     # The rows from which a cell's subspace is found: this many, or more for many sources.
     subspace_rows: int = 512
     subspace_rows_per_source: int = 20
-    # With as many sources as features, any noise fits. This fraction of the least variance is neither
-    # so small that EM stalls, nor so large that it hides a source.
+    # With as many sources as features, any noise fits. This fraction of the least variance is
+    # neither so small that EM stalls, nor so large that it hides a source.
     free_noise_fraction: float = 0.02
-    # A column of zeros would stay so for ever, so each starts at this fraction of the noise or more.
+    # A column of zeros would stay so for ever, so none starts below this fraction of the noise.
     least_signal: float = 0.01
     # FastICA only has to land in the right basin, which EM then descends.
     ica_rows: int = 20_000

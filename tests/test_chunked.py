@@ -309,3 +309,22 @@ def test_lazy_labels_can_be_pickled():
     rows = blobs(500, 3, 2)[0]
     model = pickle.loads(pickle.dumps(fastem.KMeans(2).fit(da.from_array(rows, 100))))
     np.testing.assert_array_equal(model.labels_.compute(), model.predict(rows))
+
+
+@pytest.mark.parametrize("name", ["k-means", "soft k-means", "default start"])
+def test_ctrl_c_in_any_reading_after_the_start_keeps_the_work_and_reads_no_more(name):
+    readings, last = [], None
+
+    def batches():
+        readings.append(None)
+        if last is not None and len(readings) >= last:
+            raise KeyboardInterrupt
+        return np.split(X, 3)
+
+    expected = clone(MODELS[name]).fit(batches).score(X)
+    last = len(readings)
+    readings.clear()
+    with pytest.raises(fastem.em.Interrupted) as caught:
+        clone(MODELS[name]).fit(batches)
+    assert caught.value.estimator.score(X) == pytest.approx(expected, rel=1e-3)
+    assert len(readings) == last

@@ -70,6 +70,8 @@ FORMS = {
     "unmasked": np.ma.array(X),
     **{dtype: X.astype(dtype) for dtype in ("uint8", "int64", "float16", "longdouble", "object")},
     "pandas": pd.DataFrame(X, columns=list("abc")).astype({"a": "int32", "b": "Int64"}),
+    "narrow pandas": pd.DataFrame(X).astype({0: "int16", 1: "UInt8", 2: "int16"}),
+    "ordered": pd.DataFrame(X).astype(pd.CategoricalDtype(np.unique(X), ordered=True)),
     "polars": pl.DataFrame(X, schema=list("abc")),
 }
 

@@ -8,13 +8,14 @@ from sklearn import mixture
 
 import fastem
 from fastem import plot
-from tests.estimators import TABLE, make
+from tests.estimators import having, make
 from tests.reference import blobs
 
 X = blobs(600, 4, 3, separation=6)[0]
 
+DRAWN = sorted({*having("marginal"), "k-means", "soft k-means"} - {"mean field", "selector"})
 MODELS = [
-    *(make(name, tol=1e-3) for name in TABLE if name not in ("family", "mean field", "selector")),
+    *(make(name, tol=1e-3) for name in DRAWN),
     mixture.GaussianMixture(3),
 ]
 

@@ -96,6 +96,17 @@ def test_a_familys_statistics_are_kept_and_not_guessed():
     model.params_ = model.params_._replace(heads=np.full((1, 5), 0.5))
     with pytest.raises(ValueError, match="no running statistics"):
         model.partial_fit(X[:10])
+    blank = make("family", 1)
+    blank.weights_, blank.params_ = model.weights_, model.params_
+    with pytest.raises(ValueError, match="no running statistics"):
+        blank.partial_fit(X[:10])
+
+
+@pytest.mark.parametrize("kind", [fastem.GaussianMixture, fastem.KMeans])
+def test_a_subclass_may_give_its_own_state(kind):
+    own = type("Own", (kind,), {"__getstate__": lambda self: dict(vars(self))})
+    model = own(3, random_state=0).partial_fit(X[:500])
+    np.testing.assert_equal(fitted_state(copy.deepcopy(model)), fitted_state(model))
 
 
 @pytest.mark.parametrize("unit", [1, 1e-9])

@@ -6,6 +6,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from fastem._data.views import float_type
 from fastem._typing import Array
 
 
@@ -38,14 +39,15 @@ def frame_values(frame: Any) -> Array:
 
 def _column_values(column: Any) -> Array:
     present = column.drop_nulls()
-    if len(present) and (present.dtype.is_temporal() or present.dtype in (nw.String, nw.Enum)):
+    is_text = present.dtype == nw.Enum and isinstance(present.first(), str)
+    if len(present) and (is_text or present.dtype.is_temporal() or present.dtype == nw.String):
         raise ValueError(
             f"Column {column.name!r} holds {present.dtype}, not numbers. Convert or drop it."
         )
     found = present.to_numpy()
     try:
         found = found if found.dtype.kind in "biuf" else found.astype(object).astype(np.float64)
-        values = np.full(len(column), np.nan, np.promote_types(found.dtype, np.float32))
+        values = np.full(len(column), np.nan, float_type(found))
         values[~column.is_null().to_numpy()] = found
     except (TypeError, ValueError) as error:
         raise ValueError(f"Column {column.name!r} does not hold numbers: {error}") from None

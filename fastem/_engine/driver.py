@@ -1,12 +1,12 @@
 """The course of every fit: precision, starts, sorting, the loop, callbacks and Ctrl-C."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
 from fastem._data.dataset import Dataset
 from fastem._engine.loop import Loop, has_nan
@@ -30,6 +30,7 @@ class Fit(Generic[Params]):
     statistics: Any = None  # those from which the last M-step found the parameters
     score: float = -math.inf  # this and the next are from `Fittable.conclude`
     conclusion: Any = None
+    is_final: bool = True  # if not, describing it must not read a source again
 
 
 class Interrupted(KeyboardInterrupt):
@@ -43,18 +44,13 @@ class Interrupted(KeyboardInterrupt):
         self,
         result: Result[Any],
         finished: Sequence[Result[Any]] = (),
-        make_estimator: Callable[[], Any] | None = None,
+        estimator: BaseEstimator | None = None,
     ) -> None:
         super().__init__(f"EM was interrupted after {len(result.bounds)} whole iterations.")
-        self.result, self.finished, self._make_estimator = result, list(finished), make_estimator
-
-    @functools.cached_property
-    def estimator(self) -> Any:
-        # It is made only on request, since the labels of k-means take a pass over the rows.
-        return self._make_estimator() if self._make_estimator else None
+        self.result, self.finished, self.estimator = result, list(finished), estimator
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.result, self.finished), {"estimator": self.estimator}
+        return type(self), (self.result, self.finished, self.estimator)
 
 
 @dataclass(frozen=True)
@@ -123,7 +119,9 @@ class _Progress(Generic[Params]):
     def so_far(self, stop_reason: StopReason) -> Fit[Params]:
         """It reports float64 parameters, so that a fit that resumes from them loses nothing."""
         result = Result(self.params, self.bounds.copy(), stop_reason)
-        return Fit(self.model, self.data, result, FLOAT64, self.statistics, result.bound)
+        return Fit(
+            self.model, self.data, result, FLOAT64, self.statistics, result.bound, is_final=False
+        )
 
 
 def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Params]:
@@ -153,8 +151,8 @@ def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> 
         if progress is None:
             raise
         latest = progress.so_far("interrupted")
-        make_estimator = functools.partial(plan.present, _better(best, latest))
-        raise Interrupted(latest.result, finished, make_estimator) from interrupt
+        kept = plan.present(replace(_better(best, latest), is_final=False))
+        raise Interrupted(latest.result, finished, kept) from interrupt
     assert best is not None
     return best
 

@@ -87,10 +87,12 @@ def take_step(
     batch: Dataset,
     total_weight: float,
     step_size: float | None,
+    is_first: bool,
 ) -> Update | None:
     """One E-step on the batch and one M-step; or None, if the batch has no values in it.
 
-    `state` already counts the batch. The M-step sees the statistics as if they came from rows of
+    `state` already counts the batch, which gave `params` if it `is_first`.
+    The M-step sees the statistics as if they came from rows of
     `total_weight`, which matters only against a prior.
 
     The E-step follows statistics with a short memory, which leave a poor start quickly. An averaged
@@ -119,7 +121,7 @@ def take_step(
         fraction_of_all, state.n_rows, least_memory, model.is_averaged
     )
     if recent is None:
-        if step < 1 and fraction_of_all < 1:
+        if step_size != 1 and not is_first:
             raise ValueError(
                 "This model has no running statistics, since its attributes were assigned or its "
                 "fit kept none. Refit it with warm_start=True, or give one large batch with "

@@ -24,7 +24,7 @@ from fastem._data.statistics import ColumnStatistics, weighted_sum
 from fastem._data.validation import check_sample_weight
 from fastem._data.views import float_type
 from fastem._engine import driver
-from fastem._engine.driver import Fit, Plan
+from fastem._engine.driver import Fit, Interrupted, Plan
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Start, given
 from fastem._engine.stepwise import State, Stepwise, Update, take_step
@@ -73,7 +73,11 @@ class Estimator(BaseEstimator):
             callback,
         )
         fit = self._carry_out(plan, data, rng)
-        self._adopt(columns | self._describe(fit))
+        try:
+            self._adopt(columns | self._describe(fit))
+        except KeyboardInterrupt as interrupt:  # k-means may still be labelling the rows
+            kept = plan.present(replace(fit, is_final=False))
+            raise Interrupted(fit.result, [], kept) from interrupt
         self._warn_of_params(fit.result.params)
         self._warn_of_fit(fit)
         return self
@@ -115,7 +119,7 @@ class Estimator(BaseEstimator):
                 params = self._resume(rows)
                 model = self._stepwise_model(rows, params, state, total)
             size = step_size and float(step_size)
-            return model, take_step(model, params, state, rows, total, size), batch
+            return model, take_step(model, params, state, rows, total, size, is_first), batch
 
         model, update, rows = driver.in_enough_precision(attempt, batch, rng)
         if update is not None:  # or else every value in the batch was missing
@@ -164,7 +168,8 @@ class Estimator(BaseEstimator):
     # For the few subclasses that differ
 
     _always_float64: ClassVar[bool] = False
-    _steps_in_float32: ClassVar[bool] = False  # a small step is lost in the rounding of a variance
+    # False where a small step of `partial_fit` would be lost in float32's rounding of a variance.
+    _steps_in_float32: ClassVar[bool] = False
 
     def _min_rows(self) -> int:
         return 1

@@ -16,6 +16,7 @@ from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_parameter
 from fastem._data.views import float_type
+from fastem._engine.driver import Fit
 from fastem._errors import warn
 from fastem._estimators.base import Attributes, Estimator
 from fastem._estimators.inputs import check_same_size
@@ -97,6 +98,12 @@ class CentreEstimator(
 
     def _precision(self, table: Array) -> DType:
         return float_type(table, np.asarray(self.cluster_centers_))
+
+    def _describe_clusters(self, fit: Fit[Any], centres: Array) -> Attributes:
+        n_iter = len(fit.result.bounds)
+        if not (fit.is_final or isinstance(fit.data, InMemory)):
+            return {"n_iter_": n_iter} | kmeans_scratch(len(centres))
+        return self._clustered(fit.conclusion or Clustering.of(fit.data, centres), n_iter)
 
     def _clustered(self, found: Clustering, n_iter: int) -> Attributes:
         attributes = {"labels_": found.labels(), "inertia_": found.inertia, "n_iter_": n_iter}

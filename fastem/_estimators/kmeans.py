@@ -168,9 +168,8 @@ class KMeans(CentreEstimator, Parent):
 
     def _record(self, fit: Fit[Array]) -> Attributes:
         """This sets the centres again, since the last assignment may have refilled a cluster."""
-        found = fit.conclusion or Clustering.of(fit.data, fit.result.params)
-        centres = self._export(None, found.centres, fit.dtype)
-        return centres | self._clustered(found, len(fit.result.bounds))
+        centres = fit.conclusion.centres if fit.conclusion else fit.result.params
+        return self._export(None, centres, fit.dtype) | self._describe_clusters(fit, centres)
 
     def _record_step(
         self, update: Update, batch: Dataset, total: float, is_first: bool

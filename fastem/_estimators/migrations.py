@@ -17,9 +17,14 @@ def _add_fixed(state: State) -> None:
         state.setdefault("fixed", ())
 
 
+def _has_unnamed_statistics(state: State) -> bool:
+    """A subclass's own `__getstate__` may leave out the format, though its state is up to date."""
+    return not isinstance(state.get("running_statistics_", {}), dict)
+
+
 def _name_kmeans_statistics(state: State) -> None:
     """They were each cluster's weight and its centre in float64."""
-    if "cluster_centers_" in state and "running_statistics_" in state:
+    if "cluster_centers_" in state and _has_unnamed_statistics(state):
         counts, centres = state["running_statistics_"]
         sums = {"counts": counts, "means": centres}
         dtype = np.asarray(state["cluster_centers_"]).dtype
@@ -29,7 +34,7 @@ def _name_kmeans_statistics(state: State) -> None:
 
 def _name_mixture_statistics(state: State) -> None:
     """They were pairs of counts, means and scatter, and a CRC of the attributes that they gave."""
-    if "means_" in state and "running_statistics_" in state:
+    if "means_" in state and _has_unnamed_statistics(state):
         *pairs, crc = state["running_statistics_"]
         recent, average = (
             dict(zip(("counts", "means", "scatter"), each, strict=True))

@@ -167,8 +167,7 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         except KeyboardInterrupt as interrupt:
             if (leader := standings.leader()) is None:
                 raise KeyboardInterrupt from interrupt  # there is nothing to keep yet
-            make_estimator = functools.partial(present, *leader)
-            raise Interrupted(leader[1].fit.result, [], make_estimator) from interrupt
+            raise Interrupted(leader[1].fit.result, [], present(*leader)) from interrupt
         self._adopt(self._chosen(standings, index, best, columns))
         self.best_estimator_._warn_of_fit(best.fit)
         size = self.best_estimator_.n_components

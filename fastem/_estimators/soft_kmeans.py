@@ -157,7 +157,7 @@ class SoftKMeans(CentreEstimator):
 
     def _record(self, fit: Fit[SoftCentres]) -> Attributes:
         result = fit.result
-        found = self._clustered(Clustering.of(fit.data, result.params.centres), len(result.bounds))
+        found = self._describe_clusters(fit, result.params.centres)
         energies = [-bound * fit.data.total_weight for bound in result.bounds]
         return found | {"free_energies_": energies, "converged_": result.converged}
 

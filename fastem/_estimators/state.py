@@ -12,7 +12,8 @@ from fastem._engine.loop import numbers_in
 from fastem._engine.stepwise import State
 
 _MOMENTS = "feature_means_", "feature_variances_"
-STATE_ATTRIBUTES = "n_samples_seen_", "weight_seen_", *_MOMENTS, "running_statistics_"
+_TOTALS = "n_samples_seen_", "weight_seen_", *_MOMENTS
+STATE_ATTRIBUTES = *_TOTALS, "running_statistics_"
 
 
 def write_state(
@@ -21,7 +22,7 @@ def write_state(
     """Running statistics are kept with a copy of what they gave: the attributes in `names`."""
     assert state.columns is not None
     values = state.n_rows, state.weight, state.columns.mean, state.columns.variance
-    found: dict[str, Any] = dict(zip(STATE_ATTRIBUTES, values, strict=False))
+    found: dict[str, Any] = dict(zip(_TOTALS, values, strict=True))
     if state.running:
         parameters = {name: attributes[name] for name in names}
         found["running_statistics_"] = copy.deepcopy(state.running | {"parameters": parameters})
