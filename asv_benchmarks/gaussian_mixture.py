@@ -17,6 +17,22 @@ class TwentyIterations(_Fit):
         return fastem.GaussianMixture(size[2], covariance_type=shape, **options), X
 
 
+class ToTheOptimum(_Fit):
+    """Overlapping clusters from a given start, on which plain EM takes a hundred steps or more."""
+
+    params = (["full", "diag"], [(30_000, 6, 10), (500_000, 2, 8), (1_000_000, 8, 8)])
+    param_names = ["shape", "rows, features, components"]
+
+    def prepare(self, shape, size):
+        X = clusters(*size)
+        return fastem.GaussianMixture(size[2], covariance_type=shape, means_init=X[: size[2]]), X
+
+    def track_iterations(self, *params):
+        return self.model.n_iter_
+
+    track_iterations.unit = "iterations"
+
+
 class Defaults(_Fit):
     params = ([(272, 2, 2), (100_000, 8, 32)], [3, 15])
     param_names = ["rows, features, components", "separation"]

@@ -17,7 +17,7 @@ import fastem
 warnings.simplefilter("ignore", ConvergenceWarning)  # each call takes just one step
 X = load_iris().data[::8, 2:3]  # 19 petal lengths; Anderson 1935, Fisher 1936
 poor_start = (X[:, 0] > 4.0).astype(int)
-STEPPING = {"init_params": poor_start, "max_iter": 1, "warm_start": True}
+STEPPING = {"init_params": poor_start, "tol": 0, "max_iter": 1, "warm_start": True}
 
 
 def both_models(power):

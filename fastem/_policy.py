@@ -141,12 +141,71 @@ class Policy:
 
     # The search over sizes
 
-    # Starts are ranked at this tolerance, and only the best goes on to the user's.
+    # If `tol` is a number, starts are ranked at this one, and only the best goes on to the user's.
     ranking_tol: float = 1e-4
     # Besides a fresh start, a size gets this many that split components of the size before.
     n_split_starts: int = 2
     # One Gaussian needs EM only if values are missing, and then only to show what is flat.
     whole_fit_steps: int = 20
+
+    # Convergence, for `tol="auto"`
+
+    # A gain is negligible below the largest of these. P / 100 nats is a seventh of a standard error
+    # in each parameter. Half a nat, which the manual promises, is a whole one in one parameter;
+    # a fifth of that is used, since few rows make wide plateaus and cheap steps.
+    negligible_nats: float = 0.1
+    nats_per_parameter: float = 0.01
+    nats_per_row: float = 1e-5
+    # What remains can only be estimated, so the estimate must be this many times smaller.
+    convergence_margin: float = 30
+    # What remains is taken to be this many times a plain step's gain. With the margin, that allows
+    # for over a thousand steps whose gains do not shrink at all.
+    plain_horizon: float = 40
+    # An EM step this many times smaller than the tolerance ends a fit, whatever came before it.
+    still_horizon: float = 1e4
+    # Factor analysis of complete rows stops when its slope in every log variance is below this.
+    factor_slope: float = 1e-5
+    # The number that stands for "auto" in scikit-learn's own loop, as a gain for each row.
+    plain_tol: float = 1e-7
+
+    # Acceleration
+
+    # More moves than this make no fit shorter, since the curvature changes along the way.
+    remembered_moves: int = 12
+    # The EM step is lengthened at most this much in directions whose curvature is not yet known.
+    most_stretch: float = 3
+    # Where the bound curves upwards, the next move includes the last one this many times.
+    plateau_growth: float = 2
+    # A move that lowers the bound is tried once more, with this fraction of what it added to EM's.
+    retry_fraction: float = 0.25
+    # A move keeps this fraction of each count and variance, so that it cannot rush into a collapse.
+    least_kept: float = 0.5
+    most_halvings: int = 6
+    # An inexact step that lowers the bound is cut by `retry_fraction`. Shorter steps than this
+    # many cuts give would only creep up to a point where some row's q jumps.
+    most_shortenings: int = 3
+    # SQUAREM's longest leap grows by this factor when it succeeds, and shrinks when it fails.
+    squarem_growth: float = 4
+
+    # Samples first
+
+    # Each sample is this many times larger than the last, so that all cost little more than one.
+    ladder_ratio: int = 4
+    # With fewer rows for each parameter, a sample leads to optima of its own.
+    rows_per_parameter: int = 20
+    # With fewer than this, its curvature is too unlike the whole's for a correction to pay.
+    corrected_rows_per_parameter: int = 50
+    # A component is drawn as if it had at least this fraction of an equal weight.
+    least_sampled_fraction: float = 0.25
+    # A sample's `tol` is this fraction of its sampling error, which is about P / n nats a row.
+    sample_tol: float = 1 / 16
+    sample_steps: int = 100
+    # A corrected sample is followed for this many steps, or until it has gained as much as this
+    # many plain steps would. Further on it leads to optima of its own.
+    corrected_steps: int = 16
+    corrected_reach: float = 20
+    # It is given up once the whole has this often gained under `retry_fraction` of what it did.
+    most_letdowns: int = 2
 
     # Stepwise EM
 

@@ -41,15 +41,16 @@ class SizeSearch:
     data: Dataset
     layout: Layout
     reg_covar: float | str
-    tol: float
-    max_iter: int
+    loop: Loop
     rng: np.random.RandomState
 
     def run(self, sizes: Sequence[int]) -> Iterator[Candidate | None]:
         """The best fit found for each size, in rising order; None if none could be factored."""
-        smaller, rough_tol = None, max(self.tol, POLICY.ranking_tol)
+        smaller, hasty = None, replace(self.loop, slack=POLICY.convergence_margin)
+        if not hasty.is_auto:
+            hasty = replace(hasty, tol=max(float(hasty.tol), POLICY.ranking_tol))
         for size in sizes:
-            rough = [self._candidate(start, rough_tol) for start in self._starts(size, smaller)]
+            rough = [self._candidate(start, hasty) for start in self._starts(size, smaller)]
             ranked = sorted(
                 filter(None, rough), key=lambda each: (each.is_collapsed, -each.fit.score)
             )
@@ -65,7 +66,7 @@ class SizeSearch:
 
     def polish(self, result: Result[GaussianParams]) -> Candidate | None:
         """Go on from a rough fit, or from one to other rows, to the full tolerance."""
-        found = self._candidate(given(afresh(result.params)), self.tol)
+        found = self._candidate(given(afresh(result.params)), self.loop)
         if found is None:
             return None
         whole = replace(found.fit.result, bounds=result.bounds + found.fit.result.bounds)
@@ -80,10 +81,10 @@ class SizeSearch:
         build = functools.partial(maximum_likelihood, layout=self.layout, reg_covar=self.reg_covar)
         return driver.fit(driver.Plan(build, [start], loop), self.data, self.rng)
 
-    def _candidate(self, start: Start, tol: float) -> Candidate | None:
+    def _candidate(self, start: Start, loop: Loop) -> Candidate | None:
         n_flat_anyway = self._n_flat_anyway
         with contextlib.suppress(SingularError):
-            fit = self._fit(start, Loop(self.max_iter, tol))
+            fit = self._fit(start, loop)
             return Candidate(
                 fit, has_collapsed(fit.result.params, self.data, self._floor, n_flat_anyway)
             )

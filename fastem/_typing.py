@@ -9,6 +9,7 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Seed: TypeAlias = int | np.random.RandomState | None
 T = TypeVar("T")
+Params = TypeVar("Params")  # a model's parameters
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 

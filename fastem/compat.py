@@ -16,7 +16,7 @@ from fastem._estimators.kmeans import KMeans
 from fastem._estimators.linear import LinearEstimator
 from fastem._estimators.ppca import PPCA
 from fastem._estimators.selector import MixtureSelector
-from fastem._estimators.sklearn_private import kmeans_scratch
+from fastem._estimators.sklearn_private import kmeans_scratch, numeric_tol
 from fastem._estimators.soft_kmeans import SoftKMeans
 
 _HOMES = {GaussianMixture: mixture, BayesianGaussianMixture: mixture, KMeans: cluster}
@@ -62,9 +62,12 @@ def to_sklearn(model: Any) -> Any:
     for name in model.get_params(deep=False):
         value = state.pop(name, None)
         is_labels = name == "init_params" and not isinstance(value, str)
-        if hasattr(found, name) and not is_labels and (name, str(value)) != ("reg_covar", "auto"):
+        is_automatic = name in ("reg_covar", "tol") and isinstance(value, str)
+        if hasattr(found, name) and not is_labels and not is_automatic:
             setattr(found, name, value)
     vars(found).update(state)
+    if isinstance(model, GaussianMixture | BayesianGaussianMixture):
+        found.tol = numeric_tol(model)
     if "cluster_centers_" in state:
         vars(found).update(kmeans_scratch(len(found.cluster_centers_)) | state)
     if "mixing_" in state:

@@ -3,16 +3,17 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastem._data.statistics import add
-from fastem._engine.loop import Loop, numbers_in
+from fastem._engine.loop import Loop
+from fastem._engine.nested import numbers_in
 from fastem._engine.protocol import Blocks
 from fastem._typing import Array
-from fastem.em import Model, Table
+from fastem.em import Adapted, Model, Table
 
 __all__ = ["check_model"]
 
@@ -70,7 +71,7 @@ def check_model(
 
     def bounds(params: Any, *parts: tuple[Array, Array]) -> Array:
         data = _Chain([make_data(*part) for part in parts])
-        return np.array(loop.run(cast(Any, model), data, params).bounds)
+        return np.array(loop.run(Adapted(model), data, params).bounds)
 
     def require(errors: Array, contract: str) -> None:
         broken = ~(errors <= tol * (1 + np.abs(whole).max()))

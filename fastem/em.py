@@ -19,11 +19,13 @@ from fastem._data.in_memory import InMemory
 from fastem._data.opening import open_source
 from fastem._data.validation import check_sample_weight
 from fastem._engine import driver
+from fastem._engine.charts import StatisticsChart
 from fastem._engine.driver import Interrupted
 from fastem._engine.loop import FallingBoundWarning, Loop, usual_fall_tol
-from fastem._engine.protocol import Fittable, Initial, Params, Result, Step, given
+from fastem._engine.nested import unflattened
+from fastem._engine.protocol import Fittable, Initial, Result, Step, given
 from fastem._errors import NaNError
-from fastem._typing import FLOAT64, Array, Seed, T
+from fastem._typing import FLOAT64, Array, Params, Seed, T
 
 __all__ = [
     "FallingBoundWarning",
@@ -43,6 +45,9 @@ class Model(Protocol[Params]):
 
     The bound is `statistics.objective − penalty(params)`. The parameters may be anything, and
     include those of q if the E-step is variational.
+
+    A fifth is optional. `natural(params)` gives `Statistics` with the E-step's fields, other than
+    `objective`. Each holds that sum's coefficients in the expected complete log-likelihood.
     """
 
     def initialize(self, data: Any, rng: np.random.RandomState) -> Params:
@@ -89,7 +94,7 @@ def _as_table(rows: InMemory) -> Table:
 
 
 @dataclass(frozen=True)
-class _Adapted(Fittable[Params]):
+class Adapted(Fittable[Params]):
     """A user's model, as the engine sees it."""
 
     model: Model[Params]
@@ -109,6 +114,41 @@ class _Adapted(Fittable[Params]):
     def penalty(self, params: Params) -> float:
         return self.model.penalty(params)
 
+    def chart(self, params: Params, total_weight: float) -> "_NaturalChart | None":
+        return (
+            _NaturalChart(self.model, params, total_weight)
+            if hasattr(self.model, "natural")
+            else None
+        )
+
+
+class _NaturalChart(StatisticsChart[Any]):
+    """The fields that a model's `natural` names, as a vector."""
+
+    def __init__(self, model: Any, params: Any, total_weight: float) -> None:
+        self.model, self.total_weight = model, total_weight
+        self.like = {
+            name: np.array(each, float) for name, each in vars(model.natural(params)).items()
+        }
+
+    def flatten(self, statistics: Any) -> Array:
+        shapes = {
+            name: np.shape(each) for name, each in vars(statistics).items() if name != "objective"
+        }
+        if shapes != {name: each.shape for name, each in self.like.items()}:
+            raise TypeError(f"natural must give fields like those of e_step, which are {shapes}.")
+        return self._vector(statistics) / self.total_weight
+
+    def natural(self, params: Any) -> Array:
+        return self._vector(self.model.natural(params))
+
+    def params_at(self, position: Array, near: Any) -> Any:
+        sums = unflattened(self.like, position * self.total_weight)
+        return self.model.m_step(near, Statistics(objective=0.0, **sums))
+
+    def _vector(self, fields: Any) -> Array:
+        return np.concatenate([getattr(fields, name) for name in self.like], axis=None)
+
 
 def fit(
     model: Model[Params],
@@ -117,8 +157,9 @@ def fit(
     *,
     start: Params | None = None,
     n_init: int = 1,
-    max_iter: int = 100,
-    tol: float = 1e-3,
+    max_iter: int = 2000,
+    tol: float | str = "auto",
+    accelerate: str | bool = "auto",
     temperatures: Sequence[float] = (),
     callback: Callable[[Step[Params]], Any] | None = None,
     fall_tol: float | None = None,
@@ -138,10 +179,14 @@ def fit(
         Parameters to start from, once, in place of `model.initialize`.
     n_init : int, default=1
         The number of starts. The one with the highest bound is returned.
-    max_iter : int, default=100
+    max_iter : int, default=2000
         Not counting those of `temperatures`.
-    tol : float, default=1e-3
-        Stop when the bound, per unit of weight, changes by less than this.
+    tol : float or "auto", default="auto"
+        "auto" goes on until next to nothing is left to gain. A number stops the fit when the
+        bound, per unit of weight, changes by less than that.
+    accelerate : "auto" or bool, default="auto"
+        Extrapolate the steps: by a quasi-Newton method if the model has `natural`, and otherwise
+        by SQUAREM. "auto" does so if `tol` is "auto".
     temperatures : sequence of float, optional
         Anneal: first take one iteration at each of these, passing it to `e_step` as the keyword
         `temperature`.
@@ -166,7 +211,7 @@ def fit(
     Interrupted
         On Ctrl-C. Its `result` has the parameters of the last whole iteration.
     """
-    _check_arguments(model, n_init, max_iter, tol, temperatures)
+    _check_arguments(model, n_init, max_iter, tol, accelerate, temperatures)
     data: Dataset
     if (source := open_source(X, sample_weight, is_table=False)) is None:
         table = Table(X, sample_weight)
@@ -176,18 +221,19 @@ def fit(
     loop = Loop(
         max_iter,
         tol,
+        accelerate=accelerate,
         progress_interval=int(verbose),
         callback=callback,
         temperatures=temperatures,
         fall_tol=usual_fall_tol(head.dtype) if fall_tol is None else fall_tol,
     )
-    starts = [_Adapted.start] * int(n_init) if start is None else [given(start)]
-    plan = driver.Plan(lambda data: _Adapted(model), starts, loop)
+    starts = [Adapted.start] * int(n_init) if start is None else [given(start)]
+    plan = driver.Plan(lambda data: Adapted(model), starts, loop, may_merge=False)
     return driver.fit(plan, data, check_random_state(random_state)).result
 
 
 def _check_arguments(
-    model: Any, n_init: int, max_iter: int, tol: float, temperatures: Sequence[float]
+    model: Any, n_init: int, max_iter: int, tol: Any, accelerate: Any, temperatures: Sequence[float]
 ) -> None:
     for name in ("initialize", "e_step", "m_step", "penalty"):
         is_stub = name != "penalty" and getattr(type(model), name, None) is getattr(Model, name)
@@ -195,7 +241,10 @@ def _check_arguments(
             raise TypeError(f"{type(model).__name__} is not a Model: it has no {name} method.")
     check_scalar(n_init, "n_init", Integral, min_val=1)
     check_scalar(max_iter, "max_iter", Integral, min_val=0)
-    check_scalar(tol, "tol", Real, min_val=0)
+    if not (isinstance(tol, str) and tol == "auto"):
+        check_scalar(tol, "tol", Real, min_val=0)
+    if accelerate not in ("auto", True, False):
+        raise ValueError(f'accelerate must be "auto", True or False, not {accelerate!r}.')
     if not all(0 < temperature < math.inf for temperature in temperatures):
         raise ValueError("temperatures must be positive and finite.")
     if len(temperatures):

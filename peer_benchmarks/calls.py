@@ -71,7 +71,7 @@ def mixtures(X, weights, size):
         ("BayesianGaussianMixture", "full"),
     ):
         label, options = f"{name}[{shape}]", seeded | {"covariance_type": shape}
-        options |= {"max_iter": 10} if "Bayes" in name else {}
+        options |= {"max_iter": 10, "tol": 1e-3} if "Bayes" in name else {}
         ours = getattr(fastem, name)(**options)
         if n_rows * size * (n_features if shape in ("full", "tied") else 1) < 1e8:
             yield from fitting(label, ours, getattr(mixture, name)(**options), X, weights)

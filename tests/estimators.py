@@ -52,12 +52,12 @@ def _gaussian(**options):
 
 
 def _variational(shape):
-    kind = functools.partial(fastem.BayesianGaussianMixture, covariance_type=shape, max_iter=1000)
+    kind = functools.partial(fastem.BayesianGaussianMixture, covariance_type=shape)
     return Entry(lambda size: kind(n_components=size), _VARIATIONAL)
 
 
 def _independent(inference):
-    kind = functools.partial(fastem.IndependentFactorAnalysis, inference=inference, tol=1e-4)
+    kind = functools.partial(fastem.IndependentFactorAnalysis, inference=inference)
     return Entry(lambda size: kind(size - 1, size), _LINEAR)
 
 
@@ -74,14 +74,10 @@ TABLE = {
     "PPCA": Entry(lambda size: fastem.PPCA(min(2, size - 1)), _ONE_GAUSSIAN),
     "factor analysis": Entry(lambda size: fastem.PPCA(1, "diagonal"), _ONE_GAUSSIAN),
     "subspaces": Entry(fastem.MixtureOfPPCA, _LINEAR),
-    "shared sources": Entry(
-        lambda size: fastem.MixtureSourcePPCA(size - 1, size, tol=1e-4), _LINEAR
-    ),
+    "shared sources": Entry(lambda size: fastem.MixtureSourcePPCA(size - 1, size), _LINEAR),
     "independent sources": _independent("exact"),
     "mean field": _independent("mean_field"),
-    "selector": Entry(
-        lambda size: fastem.MixtureSelector(size, ("diag", "full"), tol=1e-3), _SELECTOR
-    ),
+    "selector": Entry(lambda size: fastem.MixtureSelector(size, ("diag", "full")), _SELECTOR),
     "family": Entry(functools.partial(fastem.FamilyMixture, COINS), _FAMILY),
 }
 

@@ -269,7 +269,7 @@ def test_as_q_narrows_both_variational_steps_become_those_of_map(shape):
 @pytest.fixture(params=["map", "variational"])
 def fit(request):
     def fit(X, shape):
-        options = {"n_components": 2, "covariance_type": shape, "random_state": 0}
+        options = {"n_components": 2, "covariance_type": shape, "random_state": 0, "tol": 1e-3}
         if request.param == "map":
             return GaussianMixture(prior="auto", **options).fit(X)
         return BayesianGaussianMixture(**options).fit(X)
@@ -299,7 +299,7 @@ def test_constant_and_redundant_columns(fit, shape, scale, dtype):
 def test_float32_stops_where_float64_does_however_great_the_weight():
     X = datasets.load_iris().data.astype(np.float32)
     single, double = (
-        BayesianGaussianMixture(n_components=3, random_state=0).fit(data, sample_weight=1e4)
+        BayesianGaussianMixture(n_components=3, tol=1e-3, random_state=0).fit(data, None, 1e4)
         for data in (X, X.astype(float))
     )
     assert (single.lower_bounds_, single.means_.dtype) == (double.lower_bounds_, np.float32)

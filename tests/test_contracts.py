@@ -8,7 +8,7 @@ import pytest
 from examples import bernoulli_digits, linear_vae, student_mixture
 from fastem import em
 from fastem._data.in_memory import InMemory
-from fastem._engine.loop import numbers_in
+from fastem._engine.nested import numbers_in
 from fastem.contracts import check_model
 from tests import users_model
 from tests.estimators import TABLE, having, make

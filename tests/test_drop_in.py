@@ -132,13 +132,13 @@ class Biased:
 @pytest.mark.parametrize("name", ["GaussianMixture", "BayesianGaussianMixture"])
 def test_a_subclass_with_its_own_steps_behaves_as_it_did(name, steps):
     ours, theirs = (
-        type("Mine", (steps, getattr(home, name)), {})(n_components=2, random_state=0)
+        type("Mine", (steps, getattr(home, name)), {})(n_components=2, tol=1e-3, random_state=0)
         for home in (fastem, mixture)
     )
     assert_close(
         *(tuple(outputs(each.fit(X), X, COMMON).values()) for each in (ours, theirs)), 1e-9
     )
-    assert ours.reg_covar == "auto"
+    assert ours.reg_covar == ours.set_params(tol="auto").fit(X).tol == "auto"
     with pytest.raises(TypeError, match=r"Mine overrides _.* no sample_weight"):
         ours.fit(X, sample_weight=WEIGHTS)
     with pytest.raises(TypeError, match="no partial_fit"):

@@ -64,7 +64,7 @@ def test_one_row_for_each_component_equals_scikit_learn(shape):
 
 def test_stops_on_the_same_iteration_as_scikit_learn(shape):
     X, _ = blobs(2000, 3, 4)
-    options = explicit_start(X, 4, shape) | {"reg_covar": 1e-6}
+    options = explicit_start(X, 4, shape) | {"reg_covar": 1e-6, "tol": 1e-3}
     ours, theirs = GaussianMixture(**options).fit(X), mixture.GaussianMixture(**options).fit(X)
     assert (ours.n_iter_, ours.converged_) == (theirs.n_iter_, True)
     assert ours.lower_bound_ == pytest.approx(theirs.lower_bound_, abs=1e-10)
@@ -102,7 +102,11 @@ def test_the_bound_never_falls(shape):
 def test_takes_every_argument_of_its_parent():
     theirs = inspect.signature(mixture.GaussianMixture).parameters
     ours = inspect.signature(GaussianMixture).parameters
-    assert [name for name in theirs if ours[name].default != theirs[name].default] == ["reg_covar"]
+    assert [name for name in theirs if ours[name].default != theirs[name].default] == [
+        "tol",
+        "reg_covar",
+        "max_iter",
+    ]
     assert isinstance(GaussianMixture(), mixture.GaussianMixture)
 
 
@@ -254,7 +258,7 @@ def test_warns_when_it_does_not_converge():
 @pytest.mark.parametrize("verbose", [0, 1])
 def test_verbose_shows_a_progress_bar(verbose, capsys):
     model = GaussianMixture(2, verbose=verbose).fit(blobs(200, 2, 2)[0])
-    assert (f"{model.n_iter_}/100" in capsys.readouterr().err) == bool(verbose)
+    assert (f"EM: {model.n_iter_}it" in capsys.readouterr().err) == bool(verbose)
 
 
 def test_pickles_hold_the_model_and_not_the_data():

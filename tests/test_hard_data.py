@@ -23,7 +23,7 @@ def fit(X, n_components, shape="full", **options):
 @pytest.mark.parametrize(("offset", "dtype"), [(2**30, "float64"), (2**15, "float32")])
 def test_an_offset_only_shifts_the_means(offset, dtype, shape):
     X = np.round(blobs(900, 3, 3)[0] * 64) / 64  # so that adding the offset is exact
-    near, far = fit(X, 3, shape), fit((X + offset).astype(dtype), 3, shape)
+    near, far = (fit(each, 3, shape, tol=1e-3) for each in (X, (X + offset).astype(dtype)))
     tolerance = 1e-6 if dtype == "float64" else 5e-3
     assert_close((far.weights_, far.means_ - offset, far.covariances_), parameters(near), tolerance)
 
@@ -65,7 +65,7 @@ def test_a_start_far_from_the_data_loses_nothing(shape):
 
 def test_float32_stays_float32_and_agrees_with_float64(shape):
     X = blobs(50_000, 5, 4)[0].astype(np.float32)
-    options = explicit_start(X, 4, shape)
+    options = explicit_start(X, 4, shape) | {"tol": 1e-3}
     single, double = (GaussianMixture(**options).fit(data) for data in (X, X.astype(float)))
     outputs = *parameters(single), single.predict_proba(X), single.score_samples(X)
     assert {array.dtype.name for array in outputs} == {"float32"}

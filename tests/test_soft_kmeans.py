@@ -35,7 +35,7 @@ def test_is_a_spherical_mixture_with_fixed_weights_and_variance(beta):
 @pytest.mark.parametrize(("beta", "dtype"), [(1e9, "float64"), (1e9, "float32"), (1e60, "float32")])
 def test_a_large_beta_gives_kmeans(beta, dtype):
     X = blobs(2000, 3, 6)[0].astype(dtype)
-    soft, hard = SoftKMeans(6, beta, init=X[:6]).fit(X), KMeans(6, init=X[:6]).fit(X)
+    soft, hard = SoftKMeans(6, beta, init=X[:6]).fit(X), KMeans(6, init=X[:6], tol=0).fit(X)
     np.testing.assert_array_equal(soft.labels_, hard.labels_)
     assert_close(soft.cluster_centers_, hard.cluster_centers_, 1e-6)
     assert -soft.score(X) == pytest.approx(hard.inertia_, rel=1e-5)

@@ -46,14 +46,14 @@ def mean_score(model, rows):
 def test_three_passes_come_near_the_batch_fit(model, fraction):
     rows = UNMIXABLE if isinstance(model, fastem.IndependentFactorAnalysis) else X
     rows = rows if not get_tags(model).input_tags.allow_nan else with_missing(rows, fraction)
-    expected = mean_score(clone(model).fit(rows), rows)
+    expected = mean_score(clone(model).set_params(tol=1e-5).fit(rows), rows)
     assert mean_score(feed(model, rows, 24, 3), rows) > expected - 0.02
     assert model.n_samples_seen_ == 3 * len(X)
 
 
 @unconverged
 def test_whole_steps_on_all_rows_are_plain_em(model):
-    model.fit(X[:500])
+    model.set_params(tol=1e-2).fit(X[:500])
     if hasattr(model, "warm_start"):
         twin = copy.deepcopy(model).set_params(warm_start=True, max_iter=2, tol=0)
     else:

@@ -19,7 +19,7 @@ PRELUDE = """
     X = rng.normal(size=(60_000, 6)) + 2 * rng.integers(3, size=(60_000, 6))
 
     def fingerprint(shape="full", dtype="float64"):
-        model = GaussianMixture(7, covariance_type=shape, tol=0.01, random_state=0)
+        model = GaussianMixture(7, covariance_type=shape, random_state=0)
         data = X.astype(dtype)
         outputs = model.fit(data).covariances_, model.lower_bounds_, model.predict_proba(data)
         outputs += KMeans(40, random_state=0).fit(data).cluster_centers_,

@@ -9,14 +9,19 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from fastem._data.dataset import Dataset
-from fastem._engine.loop import Loop, has_nan
-from fastem._engine.protocol import Fittable, Initial, Params, Result, Start, Step, StopReason
+from fastem._data.thinning import without_repeats
+from fastem._engine.ladder import Ladder
+from fastem._engine.loop import Loop
+from fastem._engine.nested import has_nan
+from fastem._engine.protocol import Blocks, Fittable, Initial, Result, Start, Step, StopReason
 from fastem._errors import NaNError, NeedsFloat64
 from fastem._kernels.runtime.threads import fitting
-from fastem._typing import FLOAT32, FLOAT64, DType, T
+from fastem._typing import FLOAT32, FLOAT64, DType, Params, T
 
 # A smaller gain for each row is lost in float32's rounding, so stopping would be left to luck.
 _LEAST_FLOAT32_TOL = 1e-6
+# So is the last step of a mean that lies more deviations than this from zero.
+_MOST_FLOAT32_OFFSET = 100
 
 
 @dataclass(frozen=True)
@@ -63,17 +68,29 @@ class Plan(Generic[Params]):
     bound: float = -math.inf  # for a warm start, that of the last iteration before it
     present: Callable[[Fit[Params]], Any] = lambda fit: None  # makes a fitted estimator
     callback: Callable[[Any], Any] | None = None  # gets one after each iteration; True stops
+    may_merge: bool = True  # repeated rows into weights, which a user's model might not expect
 
 
 def fit(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Params]:
     """The best run from the plan's starts."""
 
     def attempt(data: Dataset) -> Fit[Params]:
-        is_too_fine = 0 < plan.loop.tol < _LEAST_FLOAT32_TOL
-        best = _best_run(plan, data.widened() if is_too_fine else data, rng)
+        needs_more = data.dtype == FLOAT32 and _is_too_fine(plan.loop, data)
+        best = _best_run(plan, data.widened() if needs_more else data, rng)
         return replace(best, dtype=data.dtype)
 
     return in_enough_precision(attempt, data, rng)
+
+
+def _is_too_fine(loop: Loop, data: Dataset) -> bool:
+    """Whether the last steps of the fit would be lost in float32's rounding."""
+    if not loop.is_auto:
+        return 0 < float(loop.tol) < _LEAST_FLOAT32_TOL
+    columns = data.statistics
+    is_remote = (columns.mean**2 > _MOST_FLOAT32_OFFSET**2 * columns.variance) & (
+        columns.variance > 0
+    )
+    return not loop.is_accelerated or bool(is_remote.any())
 
 
 def in_enough_precision(
@@ -95,9 +112,29 @@ def in_enough_precision(
 
 
 def run(model: Fittable[Params], data: Dataset, initial: Initial, loop: Loop) -> Result[Params]:
-    """One plain run, such as a start makes on the way to its own result."""
+    """One run, such as a start makes on the way to its own result."""
+    return _run(model, data, data, initial, loop)[1]
+
+
+def _run(
+    model: Fittable[Params],
+    data: Dataset,
+    rows: Dataset,
+    initial: Initial,
+    loop: Loop,
+    bound: float = -math.inf,
+) -> tuple[Blocks, Result[Params]]:
+    """`rows` are the data, perhaps with repeats merged."""
     params, sorted_data = initial
-    return loop.run(model, model.arrange(sorted_data or data, params), params)
+    ladder = Ladder.of(model, rows, params) if loop.is_accelerated and loop.max_iter > 2 else None
+    if rows is data and sorted_data is not None:
+        rows = sorted_data
+    # The few passes that follow a corrected sample would not repay packing.
+    is_brief = ladder is not None and ladder.is_corrected and not data.has_missing
+    blocks = model.arrange(rows, params, is_brief)
+    # Weights that are not counts get the strictness of as many rows as they could stand for.
+    n_copies = data.total_weight / min(1, data.totals.lightest)
+    return blocks, loop.run(model, blocks, params, bound, n_copies, ladder)
 
 
 class _Progress(Generic[Params]):
@@ -125,15 +162,18 @@ class _Progress(Generic[Params]):
 
 
 def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Params]:
-    model, loop = plan.build_model(data), plan.loop
+    loop = plan.loop
+    rows = without_repeats(data) if loop.is_accelerated and plan.may_merge else data
+    model = plan.build_model(rows)
     finished: list[Result[Params]] = []
     best = progress = None
     try:
         for start in plan.starts:
-            params, sorted_data = start(model, data, rng)
-            progress = _Progress(plan, model, data, params)
-            blocks = model.arrange(sorted_data or data, params)
-            result = replace(loop, callback=progress).run(model, blocks, params, plan.bound)
+            initial = start(model, data, rng)
+            progress = _Progress(plan, model, data, initial.params)
+            blocks, result = _run(
+                model, data, rows, initial, replace(loop, callback=progress), plan.bound
+            )
             if has_nan(result.params):
                 raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
             # A run that was stopped while hot has a bound that cannot be compared with the others.
@@ -144,7 +184,7 @@ def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> 
                     best, Fit(model, data, result, FLOAT64, progress.statistics, *ending)
                 )
                 finished.append(result)
-            del blocks, sorted_data  # so that only one packed copy of the rows exists at a time
+            del blocks, initial  # so that only one packed copy of the rows exists at a time
             if result.stop_reason == "callback":
                 return replace(best, result=replace(best.result, stop_reason="callback"))
     except KeyboardInterrupt as interrupt:

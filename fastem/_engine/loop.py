@@ -1,21 +1,26 @@
 """The one EM iteration, when to stop repeating it, and what a falling bound means."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from fastem._engine.protocol import Blocks, Fittable, Params, Result, Step
-from fastem._errors import NaNError, warn
+from fastem._data.dataset import Dataset
+from fastem._engine.charts import StatisticsChart
+from fastem._engine.evaluation import Evaluator, Finished, Point
+from fastem._engine.ladder import Ladder
+from fastem._engine.plain import plain_steps, squarem_steps
+from fastem._engine.protocol import Blocks, Fittable, Result, Step
+from fastem._engine.quasi_newton import Curvature, Located, Surface, quasi_newton_steps
+from fastem._errors import warn
 from fastem._kernels.runtime.threads import fitting
-from fastem._typing import DType
+from fastem._policy import POLICY
+from fastem._typing import DType, Params
 
 
 class FallingBoundWarning(RuntimeWarning):
@@ -32,78 +37,145 @@ class Loop:
     """When to stop iterating, and what to do meanwhile."""
 
     max_iter: int
-    tol: float = 0.0  # stop when the bound, per unit of weight, changes by less than this
+    # Stop when the bound, per unit of weight, changes by less than this; or if it is "auto", when
+    # next to nothing seems to remain.
+    tol: float | str = 0.0
     _: KW_ONLY
-    has_converged: Callable[[Step[Any]], bool] | None = None  # a rule in place of `tol`
+    accelerate: bool | str = "auto"  # which is when `tol` is
+    slack: float = 1.0  # how many times more than usual may remain
+    has_converged: Callable[[Step[Any]], bool] | None = (
+        None  # a rule in place of a number for `tol`
+    )
     progress_interval: int = 0  # iterations between updates of the progress bar; 0 for no bar
     callback: Callable[[Step[Any]], Any] | None = None  # returns True to stop
     temperatures: Sequence[float] = ()  # an iteration at each, before `max_iter` at 1
     # A fall of more than this, relative to 1 + the bound's size, gets a warning. That is for steps
     # that users wrote. Our own may fall a little by design, since they add a floor to variances.
     fall_tol: float = math.inf
-    undoes_falls: bool = False  # for inexact steps: end at the last one that raised the bound
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.tol, str)
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.is_auto if isinstance(self.accelerate, str) else bool(self.accelerate)
 
     def run(
-        self, model: Fittable[Params], blocks: Blocks, params: Params, bound: float = -math.inf
+        self,
+        model: Fittable[Params],
+        blocks: Blocks,
+        params: Params,
+        bound: float = -math.inf,
+        n_copies: float | None = None,
+        ladder: Ladder | None = None,
     ) -> Result[Params]:
-        """Iterate from `params`. Give the `bound` of the iteration before to resume a fit."""
+        """Iterate from `params`. An iteration is a step that was kept, on all the rows.
+
+        A warm start gives the `bound` that the last fit ended with. `n_copies` is the number of
+        rows that the blocks stand for, if it is not their weight.
+        """
+        tol = self._tolerance(model, params, n_copies or blocks.total_weight)
+        evaluate, has_warned = Evaluator(model, blocks), False
         bounds: list[float] = []
+        points = self._points(evaluate, params, tol, ladder)
         schedule = itertools.chain(self.temperatures, itertools.repeat(1.0, int(self.max_iter)))
-        last: Step[Params] | None = None
-        has_warned = False
         with fitting(), self._progress_bar() as bar:
             for iteration, temperature in enumerate(schedule, 1):
+                last = evaluate.last
+                try:
+                    point = next(points)
+                except Finished as ending:
+                    return Result(last.before if last else params, bounds, ending.stop_reason)
+                if last is None and not _goes_on(evaluate, point, bound, tol):
+                    bound = -math.inf
                 if temperature != (last.temperature if last else 1):
                     bound = -math.inf  # bounds at two temperatures cannot be compared
-                statistics, found = _evaluate(model, blocks, params, temperature, last)
-                if self.undoes_falls and found < bound:
-                    return Result(last.before if last else params, bounds, "converged")
-                if found - bound < -self.fall_tol * (1 + abs(bound)) and not has_warned:
+                gain = point.bound - bound
+                if gain < -self.fall_tol * (1 + abs(bound)) and not has_warned:
                     has_warned = True
-                    _warn_of_fall(bound - found, iteration - 1)
-                after = model.m_step(params, statistics)
-                last = Step(params, statistics, after, found, found - bound, iteration, temperature)
-                params, bound = after, found
+                    _warn_of_fall(-gain, iteration - 1)
+                _, statistics, bound, params, remaining = point
+                step = Step(point.params, statistics, params, bound, gain, iteration, temperature)
+                evaluate.last = step
                 bounds.append(bound)
                 if bar is not None:
                     bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
                     bar.update()
-                if self.callback and self.callback(last):
+                if self.callback and self.callback(step):
                     return Result(params, bounds, "callback")
-                if iteration > len(self.temperatures) and self.is_done(last):
+                is_cool = iteration > len(self.temperatures)
+                if is_cool and (remaining < tol if self.is_auto else self.is_done(step)):
                     return Result(params, bounds, "converged")
         return Result(params, bounds, "max_iter")
 
     def is_done(self, step: Step[Any]) -> bool:
-        return self.has_converged(step) if self.has_converged else abs(step.gain) < self.tol
+        return self.has_converged(step) if self.has_converged else abs(step.gain) < float(self.tol)
+
+    def _tolerance(self, model: Fittable[Params], params: Params, n_copies: float) -> float:
+        """A gain, per unit of weight, that is not worth having."""
+        if not self.is_auto:
+            return float(self.tol)
+        nats = max(
+            POLICY.negligible_nats, POLICY.nats_per_parameter * model.count_parameters(params)
+        )
+        negligible = max(nats / n_copies, POLICY.nats_per_row) * model.nat(params)
+        return self.slack * negligible / POLICY.convergence_margin
+
+    def _points(
+        self, evaluate: Evaluator, params: Any, tol: float, ladder: Ladder | None
+    ) -> Iterator[Point]:
+        """The points that the fit visits. The first at each temperature follows a plain step."""
+        for temperature in (*self.temperatures, 1):
+            point = evaluate(params, temperature)
+            params = point.after
+            yield point
+        model = evaluate.model
+        if not self.is_accelerated:
+            yield from plain_steps(evaluate, point, tol)
+        elif (chart := model.chart(params, evaluate.blocks.total_weight)) is None:
+            yield from squarem_steps(evaluate, point, tol)
+        else:
+            steps = _charted_steps(Surface(evaluate, chart), point, tol, ladder)
+            yield from (each.point for each in steps)
 
     def _progress_bar(self) -> contextlib.AbstractContextManager[Any]:
         if not self.progress_interval:  # even a disabled bar starts a thread
             return contextlib.nullcontext()
-        total = len(self.temperatures) + self.max_iter
+        total = None if self.is_auto else len(self.temperatures) + self.max_iter
         return tqdm(total=total, desc="EM", miniters=self.progress_interval)
 
 
-def _evaluate(
-    model: Fittable[Params],
-    blocks: Blocks,
-    params: Params,
-    temperature: float,
-    last: Step[Params] | None,
-) -> tuple[Any, float]:
-    """The E-step over all blocks, and the bound per unit of weight."""
-    heat = {} if temperature == 1 else {"temperature": temperature}
-    try:
-        statistics = blocks.reduce(functools.partial(model.e_step, params, **heat))
-    except ValueError as error:  # many functions refuse NaN, but cannot say where it came from
-        if has_nan(params):
-            raise _blame(params, last, math.nan) from error
-        raise
-    objective = float(statistics.objective)
-    bound = (objective - float(model.penalty(params))) / blocks.total_weight
-    if math.isnan(bound):
-        raise _blame(params, last, objective)
-    return statistics, bound
+def _charted_steps(
+    whole: Surface, point: Point, tol: float, ladder: Ladder | None
+) -> Iterator[Located]:
+    # A start need not be the M-step of any statistics, so it has no position.
+    first, curvature = whole.locate(point, np.empty(0)), Curvature()
+    if ladder is None:
+        here = whole.em_step(first, tol)
+    else:
+        here = yield from ladder.steps(whole, first, curvature, tol)
+        blocks = whole.evaluate.blocks
+        assert isinstance(blocks, Dataset)
+        whole.evaluate.blocks = whole.evaluate.model.arrange(blocks, here.point.after)
+    yield from quasi_newton_steps(whole, here, curvature, tol)
+
+
+def _goes_on(evaluate: Evaluator, first: Point, earlier_bound: float, tol: float) -> bool:
+    """Whether a warm start's first bound may be compared with the last fit's.
+
+    That fit may have had other rows, or another model. So if the two are close, the M-step must
+    confirm that little is left: the bound will rise by at least what it gains.
+    """
+    if not abs(first.bound - earlier_bound) < tol:
+        return True
+    model, weight = evaluate.model, evaluate.blocks.total_weight
+    chart = model.chart(first.params, weight)
+    if not isinstance(chart, StatisticsChart):
+        return False
+    statistics, change = chart.read(first.params, first.statistics, first.after)
+    penalty_change = model.penalty(first.after) - model.penalty(first.params)
+    return change @ statistics - penalty_change / weight < tol
 
 
 def _warn_of_fall(fall: float, iteration: int) -> None:
@@ -112,34 +184,3 @@ def _warn_of_fall(fall: float, iteration: int) -> None:
         "made it worse, or e_step's objective is not the one that m_step improves.",
         FallingBoundWarning,
     )
-
-
-def _blame(params: Any, last: Step[Any] | None, objective: float) -> NaNError:
-    """The error for a bound of NaN, which names the step where NaN first appeared."""
-    n_done = last.iteration if last else 0
-    if not has_nan(params):
-        source = "e_step" if math.isnan(objective) else "penalty"
-        return NaNError(f"The bound is NaN, because {source} gave NaN in iteration {n_done + 1}.")
-    if last and has_nan(last.statistics):
-        return NaNError(f"The bound is NaN, because e_step gave NaN in iteration {n_done}.")
-    source = f"m_step in iteration {n_done}" if last else "the start"
-    return NaNError(f"The bound is NaN, because {source} gave parameters with NaN in them.")
-
-
-def has_nan(params: Any) -> bool:
-    return any(np.any(numbers != numbers) for numbers in numbers_in(params))
-
-
-def numbers_in(value: Any, depth: int = 6) -> Iterator[Any]:
-    """The numbers and arrays inside containers and objects, down to a depth that ends cycles."""
-    if isinstance(value, int | float | np.number | np.ndarray):
-        yield value
-        return
-    if isinstance(value, Mapping | tuple | list):
-        parts = value.values() if isinstance(value, Mapping) else value
-    elif dataclasses.is_dataclass(value):
-        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    else:
-        parts = () if callable(value) else getattr(value, "__dict__", {}).values()
-    for part in parts if depth else ():
-        yield from numbers_in(part, depth - 1)

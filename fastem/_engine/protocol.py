@@ -4,14 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from fastem._data.dataset import Dataset
+from fastem._engine.charts import Chart
+from fastem._typing import Array, DType, Params
 
-Params = TypeVar("Params")
-StopReason = Literal["converged", "max_iter", "callback", "interrupted"]
+StopReason = Literal["converged", "max_iter", "stalled", "callback", "interrupted"]
 
 
 class Blocks(Protocol):
@@ -30,7 +31,7 @@ class Step(Generic[Params]):
 
     before: Params
     statistics: Any
-    after: Params
+    after: Params  # the M-step's result. An accelerated fit goes on from somewhere beyond it.
     bound: float
     gain: float  # over the iteration before; infinite for the first at each temperature
     iteration: int  # from 1
@@ -81,6 +82,30 @@ class Fittable(ABC, Generic[Params]):
     def conclude(self, blocks: Any, result: Result[Params]) -> tuple[float, Any]:
         """The score by which a run is compared with others, and anything found along with it."""
         return result.bound, None
+
+    def is_exact(self, params: Params) -> bool:
+        """If not, a step that lowers the bound is shortened, for which `chart` must give one."""
+        return True
+
+    # For `tol="auto"` and for acceleration
+
+    takes_samples = False  # whether it has `rarity`, and no parameters for single rows
+
+    def count_parameters(self, params: Params) -> int:
+        """The free ones. The more there are, the less closely a fit need converge."""
+        return 0
+
+    def nat(self, params: Params) -> float:
+        """One nat of log-likelihood, in the bound's units."""
+        return 1.0
+
+    def chart(self, params: Params, total_weight: float) -> Chart[Params] | None:
+        """Coordinates around `params`, for the quasi-Newton method. With none, SQUAREM is used."""
+        return None
+
+    def rarity(self, params: Params, X: Array, dtype: DType) -> Array:
+        """For each row, how many times likelier than usual a sample should be to take it."""
+        raise NotImplementedError
 
 
 class Initial(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 
 from fastem._data.dataset import Dataset
 from fastem._data.statistics import ColumnStatistics
-from fastem._engine.protocol import Fittable, Params
+from fastem._engine.protocol import Fittable
 from fastem._policy import POLICY
-from fastem._typing import Array
+from fastem._typing import Array, Params
 
 Arrays = dict[str, Any]  # statistics as plain data, which can be saved
 

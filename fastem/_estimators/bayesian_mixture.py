@@ -42,7 +42,7 @@ _PRIOR_NAMES = (
 @with_mixture_steps
 @constrained(
     **constraints_of(mixture.BayesianGaussianMixture)
-    | as_for_mixtures("reg_covar", "init_params", "refine")
+    | as_for_mixtures("reg_covar", "init_params", "refine", "tol", "accelerate")
 )
 class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture):
     """A mixture of Gaussians, fitted by variational Bayes. Surplus components switch off.
@@ -54,8 +54,9 @@ class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture
     ----------
     n_components : int, default=1
         The most that may be used.
-    tol : float, default=1e-3
-        Stop when the whole bound, not its mean over rows, changes by less than this.
+    tol : float or "auto", default="auto"
+        "auto" converges: it goes on until more steps would gain next to nothing. A number stops the
+        fit when the whole bound, not its mean over rows, changes by less than that.
     reg_covar : float or "auto", default="auto"
         Added to the variances of each component's rows. "auto" adds nothing unless there is no
         `covariance_prior` and the data's covariance is singular. See `GaussianMixture`.
@@ -71,7 +72,7 @@ class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture
     refine : "auto" or bool, default="auto"
         Improve a "kmeans" start by the local search of `KMeans`.
     covariance_type, max_iter, n_init, init_params, random_state, warm_start, verbose, \
-verbose_interval
+verbose_interval, accelerate
         As for `GaussianMixture`.
 
     Attributes
@@ -102,9 +103,9 @@ covariance_prior_
         *,
         n_components: int = 1,
         covariance_type: str = "full",
-        tol: float = 1e-3,
+        tol: float | str = "auto",
         reg_covar: float | str = "auto",
-        max_iter: int = 100,
+        max_iter: int = 2000,
         n_init: int = 1,
         init_params: str | ArrayLike = "kmeans",
         weight_concentration_prior_type: str = "dirichlet_process",
@@ -118,6 +119,7 @@ covariance_prior_
         verbose: int = 0,
         verbose_interval: int = 10,
         refine: str | bool = "auto",
+        accelerate: str | bool = "auto",
     ) -> None:
         super().__init__(
             n_components=n_components,
@@ -139,6 +141,7 @@ covariance_prior_
             verbose_interval=verbose_interval,
         )
         self.refine = refine
+        self.accelerate = accelerate
 
     def score_samples(self, X: Any, *, predictive: bool = False) -> Array:
         """The log density of each row under the mixture that `sample` draws from.

@@ -37,7 +37,8 @@ class DensityEstimator(Estimator):
     """Its `_params` can `infer` and `draw`, as `MixtureParams` can."""
 
     # Arguments that every subclass has; and those that it has if it starts from a `_split`.
-    tol: float
+    tol: float | str
+    accelerate: str | bool
     max_iter: int
     warm_start: bool
     verbose: int
@@ -175,7 +176,12 @@ class DensityEstimator(Estimator):
         return params
 
     def _loop(self, data: Dataset) -> Loop:
-        return Loop(self.max_iter, self.tol, progress_interval=bool(self.verbose))
+        return Loop(
+            self.max_iter,
+            self.tol,
+            accelerate=self.accelerate,
+            progress_interval=bool(self.verbose),
+        )
 
     def _check_row_count(self, data: Dataset) -> None:
         if data.n_weighted < self.n_components:
@@ -219,6 +225,12 @@ class DensityEstimator(Estimator):
             warn(
                 "Best performing initialization did not converge. Try different init parameters, "
                 "or increase max_iter, tol, or check for degenerate data.",
+                ConvergenceWarning,
+            )
+        if fit.result.stop_reason == "stalled":
+            warn(
+                "Mean field's steps no longer raise its bound, however they are shortened. "
+                'inference="exact" has no such limit.',
                 ConvergenceWarning,
             )
 

@@ -25,7 +25,7 @@ from fastem._typing import FLOAT64, Array, DType, Seed
 @constrained(
     family=[Family],
     **as_for_mixtures("n_components", "tol", "max_iter", "n_init", "init_params"),
-    **as_for_mixtures("random_state", "warm_start", "verbose", "refine"),
+    **as_for_mixtures("random_state", "warm_start", "verbose", "refine", "accelerate"),
 )
 class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
     """A mixture of components from a `Family` of your own, on a fused, parallel pass.
@@ -35,7 +35,7 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
     Parameters
     ----------
     family : Family
-    n_components, tol, max_iter, n_init, init_params, random_state, warm_start, verbose
+    n_components, tol, max_iter, n_init, init_params, random_state, warm_start, verbose, accelerate
         As for `GaussianMixture`.
     refine : "auto" or bool, default="auto"
         Improve a "kmeans" start by the local search of `KMeans`.
@@ -59,14 +59,15 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
         family: Family,
         n_components: int = 1,
         *,
-        tol: float = 1e-3,
-        max_iter: int = 100,
+        tol: float | str = "auto",
+        max_iter: int = 2000,
         n_init: int = 1,
         init_params: str | ArrayLike = "kmeans",
         random_state: Seed = None,
         warm_start: bool = False,
         verbose: int = 0,
         refine: str | bool = "auto",
+        accelerate: str | bool = "auto",
     ) -> None:
         self.family = family
         self.n_components = n_components
@@ -78,6 +79,7 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
         self.warm_start = warm_start
         self.verbose = verbose
         self.refine = refine
+        self.accelerate = accelerate
 
     def _model(self, data: Dataset) -> Mixture[UserComponents]:
         return Mixture(UserFamily(self.family, data.n_features), MaximumLikelihood.for_data(data))

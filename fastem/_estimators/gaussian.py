@@ -71,8 +71,13 @@ class GaussianEstimator(DensityEstimator):
         return replace(start, is_first_batch=True)
 
     def _loop(self, data: Dataset) -> Loop:
-        tol = self.tol / self._bound_unit(data.total_weight)
-        return Loop(self.max_iter, tol, progress_interval=self.verbose and self.verbose_interval)
+        tol = (
+            self.tol
+            if isinstance(self.tol, str)
+            else self.tol / self._bound_unit(data.total_weight)
+        )
+        interval = self.verbose and self.verbose_interval
+        return replace(super()._loop(data), tol=tol, progress_interval=interval)
 
     def _bound_so_far(self, data: Dataset) -> float:
         """As in scikit-learn, a warm start's first iteration is compared with the last fit's."""

@@ -73,7 +73,7 @@ def conditional(self: _GaussianDensity, features: Any, values: ArrayLike) -> "Ga
 @with_mixture_steps
 @constrained(
     **constraints_of(mixture.GaussianMixture)
-    | as_for_mixtures("reg_covar", "init_params", "refine"),
+    | as_for_mixtures("reg_covar", "init_params", "refine", "tol", "accelerate"),
     prior=[None, *one_of("auto"), ConjugatePrior],
     fixed=[str, Collection, None],
 )
@@ -81,19 +81,21 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     """A mixture of Gaussians, fitted by maximum likelihood or, with a prior, by MAP-EM.
 
     A subclass of `sklearn.mixture.GaussianMixture` with all of its arguments, attributes and
-    methods. From the same start and `reg_covar` the two agree to rounding. NaN in X is a
-    missing value.
+    methods. From the same start, and with numbers for `tol` and `reg_covar`, the two agree to
+    rounding. NaN in X is a missing value.
 
     Parameters
     ----------
     n_components : int, default=1
     covariance_type : {"full", "tied", "diag", "spherical"}, default="full"
-    tol : float, default=1e-3
-        Stop when the weighted mean log-likelihood changes by less than this.
+    tol : float or "auto", default="auto"
+        "auto" converges: it goes on until more steps would gain next to nothing. A number stops the
+        fit when the weighted mean log-likelihood changes by less than that.
     reg_covar : float or "auto", default="auto"
         Added to every variance. "auto" is 1e-6 × min(1, the feature's variance), or 1e-6 for a
         constant feature, and is raised with a warning where a covariance cannot be factored.
-    max_iter : int, default=100
+    max_iter : int, default=2000
+        The most iterations. One is a step on all the rows that was kept.
     n_init : int, default=1
         The number of random starts. The fit with the highest likelihood is kept.
     init_params : str or array of shape (n_samples,), default="kmeans"
@@ -120,6 +122,9 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     fixed : str or collection of str, default=()
         Any of "weights", "means" and "covariances", to be held at their starting values. `bic`
         and `aic` do not count them.
+    accelerate : "auto" or bool, default="auto"
+        Extrapolate EM's steps, and fit a large table on samples first. "auto" does so if `tol` is
+        "auto". Without it, every iteration is one plain step.
 
     Attributes
     ----------
@@ -150,9 +155,9 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         n_components: int = 1,
         *,
         covariance_type: str = "full",
-        tol: float = 1e-3,
+        tol: float | str = "auto",
         reg_covar: float | str = "auto",
-        max_iter: int = 100,
+        max_iter: int = 2000,
         n_init: int = 1,
         init_params: str | ArrayLike = "kmeans",
         weights_init: ArrayLike | None = None,
@@ -165,6 +170,7 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         refine: str | bool = "auto",
         prior: str | ConjugatePrior | None = None,
         fixed: str | Collection[str] = (),
+        accelerate: str | bool = "auto",
     ) -> None:
         super().__init__(
             n_components,
@@ -185,6 +191,7 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         self.refine = refine
         self.prior = prior
         self.fixed = fixed
+        self.accelerate = accelerate
 
     @classmethod
     def from_parameters(

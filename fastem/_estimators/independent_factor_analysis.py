@@ -1,7 +1,6 @@
 """`IndependentFactorAnalysis`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_mixing_weights, check_parameter
-from fastem._engine.loop import Loop
 from fastem._engine.protocol import Start
 from fastem._estimators.base import Attributes
 from fastem._estimators.linear import (
@@ -47,9 +45,7 @@ class IndependentFactorAnalysis(LinearEstimator):
     inference : {"auto", "exact", "mean_field"}, default="auto"
         "exact" sums over all n_components ** n_sources joint states, and "auto" does so while
         there are at most 256. Mean field gives a lower bound on each score.
-    tol : float, default=1e-5
-    max_iter : int, default=1000
-    n_init, random_state, warm_start, verbose
+    tol, accelerate, max_iter, n_init, random_state, warm_start, verbose
         As for `GaussianMixture`.
 
     Attributes
@@ -74,12 +70,13 @@ class IndependentFactorAnalysis(LinearEstimator):
         *,
         noise: str = "isotropic",
         inference: str = "auto",
-        tol: float = 1e-5,
-        max_iter: int = 1000,
+        tol: float | str = "auto",
+        max_iter: int = 2000,
         n_init: int = 1,
         random_state: Seed = None,
         warm_start: bool = False,
         verbose: int = 0,
+        accelerate: str | bool = "auto",
     ) -> None:
         self.n_sources = n_sources
         self.n_components = n_components
@@ -91,6 +88,7 @@ class IndependentFactorAnalysis(LinearEstimator):
         self.random_state = random_state
         self.warm_start = warm_start
         self.verbose = verbose
+        self.accelerate = accelerate
 
     @classmethod
     def from_parameters(
@@ -120,9 +118,6 @@ class IndependentFactorAnalysis(LinearEstimator):
         self._check_row_count(data)
         size = self._count_sources(data), int(self.n_components)
         return [IndependentStart(*size, self._is_exact(data))] * int(self.n_init)
-
-    def _loop(self, data: Dataset) -> Loop:
-        return replace(super()._loop(data), undoes_falls=not self._is_exact(data))
 
     def _by_label(self, found: Array, wanted: str) -> Array:
         return (

@@ -22,7 +22,7 @@ from fastem._models.linear.sources import Sources
 from fastem._typing import FLOAT64, Array, DType
 
 CONSTRAINTS = {
-    **as_for_mixtures("tol", "max_iter", "random_state", "warm_start", "verbose"),
+    **as_for_mixtures("tol", "accelerate", "max_iter", "random_state", "warm_start", "verbose"),
     "noise": one_of("isotropic", "diagonal"),
 }
 SPLIT_CONSTRAINTS = CONSTRAINTS | as_for_mixtures("n_components", "n_init", "init_params", "refine")

@@ -52,9 +52,15 @@ def _name_mixture_statistics(state: State) -> None:
         }
 
 
+def _add_accelerate(state: State) -> None:
+    """Every estimator but `KMeans` has it. With a number for `tol`, as all had, it is off."""
+    if "tol" in state and "algorithm" not in state:
+        state.setdefault("accelerate", "auto")
+
+
 # For each format, the steps that turn its state into the next one's.
 _MIGRATIONS: dict[int, list[Callable[[State], None]]] = {
-    1: [_add_fixed, _name_kmeans_statistics, _name_mixture_statistics],
+    1: [_add_fixed, _add_accelerate, _name_kmeans_statistics, _name_mixture_statistics],
 }
 
 

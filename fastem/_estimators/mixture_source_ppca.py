@@ -35,9 +35,7 @@ class MixtureSourcePPCA(LinearEstimator):
         By default, as many as there are features.
     n_components : int, default=2
     noise : {"isotropic", "diagonal"}, default="isotropic"
-    tol : float, default=1e-5
-    max_iter : int, default=1000
-    n_init, init_params, random_state, warm_start, verbose, refine
+    tol, accelerate, max_iter, n_init, init_params, random_state, warm_start, verbose, refine
         As for `GaussianMixture`. Rows are first split by their principal components.
 
     Attributes
@@ -61,14 +59,15 @@ class MixtureSourcePPCA(LinearEstimator):
         n_components: int = 2,
         *,
         noise: str = "isotropic",
-        tol: float = 1e-5,
-        max_iter: int = 1000,
+        tol: float | str = "auto",
+        max_iter: int = 2000,
         n_init: int = 1,
         init_params: str | ArrayLike = "kmeans",
         random_state: Seed = None,
         warm_start: bool = False,
         verbose: int = 0,
         refine: str | bool = "auto",
+        accelerate: str | bool = "auto",
     ) -> None:
         self.n_sources = n_sources
         self.n_components = n_components
@@ -81,6 +80,7 @@ class MixtureSourcePPCA(LinearEstimator):
         self.warm_start = warm_start
         self.verbose = verbose
         self.refine = refine
+        self.accelerate = accelerate
 
     @classmethod
     def from_parameters(

@@ -21,6 +21,7 @@ from fastem._estimators.sklearn_private import constrained, integers
 from fastem._models.linear.closed_form import fit_complete, has_spread
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import SharedSources
+from fastem._policy import POLICY
 from fastem._starts.linear import PrincipalStart, SubspacesStart
 from fastem._typing import Array, Seed
 
@@ -38,10 +39,11 @@ class PPCA(LinearEstimator):
         The number of sources. By default, as many as there are features.
     noise : {"isotropic", "diagonal"}, default="isotropic"
         One variance for all features, or one for each, which is factor analysis.
-    tol : float, default=1e-5
-        EM stops when the mean log-likelihood changes by less than this. Factor analysis of
-        complete rows stops when its slope in every log variance is below this.
-    max_iter : int, default=1000
+    tol : float or "auto", default="auto"
+        As for `GaussianMixture`. Factor analysis of complete rows stops when its slope in every log
+        variance is below this, or below 1e-5.
+    max_iter, accelerate
+        As for `GaussianMixture`.
     random_state : int or RandomState, optional
         The default seed of `sample`.
     warm_start : bool, default=False
@@ -69,11 +71,12 @@ class PPCA(LinearEstimator):
         n_components: int | None = None,
         noise: str = "isotropic",
         *,
-        tol: float = 1e-5,
-        max_iter: int = 1000,
+        tol: float | str = "auto",
+        max_iter: int = 2000,
         random_state: Seed = None,
         warm_start: bool = False,
         verbose: int = 0,
+        accelerate: str | bool = "auto",
     ) -> None:
         self.n_components = n_components
         self.noise = noise
@@ -82,6 +85,7 @@ class PPCA(LinearEstimator):
         self.random_state = random_state
         self.warm_start = warm_start
         self.verbose = verbose
+        self.accelerate = accelerate
 
     @classmethod
     def from_parameters(
@@ -114,7 +118,7 @@ class PPCA(LinearEstimator):
         is_diagonal = self.noise == "diagonal"
         if not has_spread(data) or (is_diagonal and self._is_warm()):
             return super()._carry_out(plan, data, rng)
-        limits = self.max_iter, self.tol
+        limits = self.max_iter, POLICY.factor_slope if isinstance(self.tol, str) else self.tol
         result, columns = fit_complete(data, self._count_sources(data), is_diagonal, *limits)
         fit = Fit(None, data.with_statistics(columns), result)
         if plan.callback:
@@ -146,9 +150,7 @@ class MixtureOfPPCA(LinearEstimator):
         The dimension of each subspace.
     noise : {"isotropic", "diagonal"}, default="isotropic"
         "diagonal" makes it a mixture of factor analysers.
-    tol : float, default=1e-4
-    max_iter : int, default=1000
-    n_init, init_params, random_state, warm_start, verbose
+    tol, accelerate, max_iter, n_init, init_params, random_state, warm_start, verbose
         As for `GaussianMixture`.
     refine : "auto" or bool, default="auto"
         Improve a "kmeans" start by the local search of `KMeans`.
@@ -174,14 +176,15 @@ class MixtureOfPPCA(LinearEstimator):
         n_sources: int = 1,
         *,
         noise: str = "isotropic",
-        tol: float = 1e-4,
-        max_iter: int = 1000,
+        tol: float | str = "auto",
+        max_iter: int = 2000,
         n_init: int = 1,
         init_params: str | ArrayLike = "kmeans",
         random_state: Seed = None,
         warm_start: bool = False,
         verbose: int = 0,
         refine: str | bool = "auto",
+        accelerate: str | bool = "auto",
     ) -> None:
         self.n_components = n_components
         self.n_sources = n_sources
@@ -194,6 +197,7 @@ class MixtureOfPPCA(LinearEstimator):
         self.warm_start = warm_start
         self.verbose = verbose
         self.refine = refine
+        self.accelerate = accelerate
 
     @classmethod
     def from_parameters(

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._engine.driver import Interrupted
+from fastem._engine.loop import Loop
 from fastem._errors import warn
 from fastem._estimators.base import Attributes, Callback, Estimator
 from fastem._estimators.gaussian_mixture import GaussianMixture
@@ -33,7 +34,7 @@ from fastem._selection import Candidate, SizeSearch, Standings, hold_out
 from fastem._typing import Array, Seed
 
 _MOST_CANDIDATES = 10_000
-_AS_MIXTURE = "tol", "reg_covar", "random_state"
+_AS_MIXTURE = "tol", "accelerate", "reg_covar", "random_state"
 
 
 def _listed(given: Any) -> list[Any]:
@@ -75,11 +76,9 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         fitted to all rows.
     validation_fraction : float, default=0.25
         The fraction of rows held out. Weights that are all whole numbers are split as copies.
-    tol : float, default=1e-6
-        As for `GaussianMixture`, whose default would stop too soon for fits to be compared.
     max_iter : int, default=5000
         For each stage of each fit.
-    reg_covar, random_state
+    tol, accelerate, reg_covar, random_state
         As for `GaussianMixture`.
     verbose : "auto" or bool, default="auto"
         Show a progress bar. "auto" shows one once the search has taken five seconds.
@@ -114,11 +113,12 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         criterion: str = "bic",
         *,
         validation_fraction: float = 0.25,
-        tol: float = 1e-6,
+        tol: float | str = "auto",
         max_iter: int = 5000,
         reg_covar: float | str = "auto",
         random_state: Seed = None,
         verbose: str | bool = "auto",
+        accelerate: str | bool = "auto",
     ) -> None:
         self.n_components = n_components
         self.covariance_type = covariance_type
@@ -129,6 +129,7 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         self.reg_covar = reg_covar
         self.random_state = random_state
         self.verbose = verbose
+        self.accelerate = accelerate
 
     def fit(
         self,
@@ -221,7 +222,8 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         return possible, [str(name) for name in dict.fromkeys(types)]
 
     def _search(self, data: Dataset, name: str, rng: np.random.RandomState) -> SizeSearch:
-        return SizeSearch(data, LAYOUTS[name], self.reg_covar, self.tol, int(self.max_iter), rng)
+        loop = Loop(int(self.max_iter), self.tol, accelerate=self.accelerate)
+        return SizeSearch(data, LAYOUTS[name], self.reg_covar, loop, rng)
 
     def _winner(
         self, standings: Standings, data: Dataset, rng: np.random.RandomState

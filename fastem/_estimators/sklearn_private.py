@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.cluster import KMeans
+from sklearn.mixture import BayesianGaussianMixture
 from sklearn.mixture._base import BaseMixture
 from sklearn.utils import _safe_indexing
 from sklearn.utils._param_validation import Interval, StrOptions
@@ -22,6 +23,7 @@ from fastem._data.validation import check_sample_weight, check_table
 from fastem._engine.protocol import Step
 from fastem._errors import warn
 from fastem._models.gaussian.layout import LAYOUTS
+from fastem._policy import POLICY
 from fastem._typing import Array
 
 Class = TypeVar("Class", bound=type)
@@ -68,6 +70,8 @@ MIXTURE |= {
     "reg_covar": [*MIXTURE["reg_covar"], *one_of("auto")],
     "init_params": [*MIXTURE["init_params"], "array-like"],
     "refine": [*one_of("auto"), "boolean"],
+    "tol": [*MIXTURE["tol"], *one_of("auto")],
+    "accelerate": [*one_of("auto"), "boolean"],
 }
 
 
@@ -129,15 +133,22 @@ def _no_partial_fit(estimator: BaseEstimator, *arguments: Any, **options: Any) -
 
 
 @contextlib.contextmanager
-def _numeric_floor(mixture: BaseMixture, X: Any) -> Iterator[None]:
-    """scikit-learn's steps need `reg_covar` to be a number."""
-    given = mixture.reg_covar
-    if isinstance(given, str):
+def _with_numbers(mixture: BaseMixture, X: Any) -> Iterator[None]:
+    """scikit-learn's steps need `reg_covar` and `tol` to be numbers."""
+    given = mixture.reg_covar, mixture.tol
+    if isinstance(mixture.reg_covar, str):
         mixture.reg_covar = float(LAYOUTS["diag"].auto_floor(np.var(X, 0, float)).min())
+    mixture.tol = numeric_tol(mixture)
     try:
         yield
     finally:
-        mixture.reg_covar = given
+        mixture.reg_covar, mixture.tol = given
+
+
+def numeric_tol(mixture: BaseMixture) -> float:
+    """One with which scikit-learn's loop converges. Its variational bound is a total."""
+    is_total = isinstance(mixture, BayesianGaussianMixture)
+    return (1e-3 if is_total else POLICY.plain_tol) if isinstance(mixture.tol, str) else mixture.tol
 
 
 def _fit_mixture(
@@ -147,7 +158,7 @@ def _fit_mixture(
     ours = {name: getattr(mixture, name, None) or None for name in ("prior", "fixed")}
     _refuse(mixture, sample_weight=sample_weight, callback=callback, **ours, starting_labels=labels)
     check_arguments(mixture)
-    with _numeric_floor(mixture, check_table(X)):
+    with _with_numbers(mixture, check_table(X)):
         BaseMixture.fit_predict(mixture, X)
     return mixture
 
@@ -163,7 +174,7 @@ def with_mixture_steps(kind: Any) -> Any:
     def with_floor(step: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(step)
         def method(self: BaseMixture, X: Any, *arguments: Any, **options: Any) -> None:
-            with _numeric_floor(self, X):
+            with _with_numbers(self, X):
                 step(self, X, *arguments, **options)
 
         return method

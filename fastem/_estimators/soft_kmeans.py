@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fastem._estimators.base import Attributes
 from fastem._estimators.centres import CentreEstimator
 from fastem._estimators.kmeans import KMeans
 from fastem._estimators.sklearn_private import (
+    as_for_mixtures,
     between,
     constrained,
     constraints_of,
@@ -26,14 +28,16 @@ from fastem._estimators.sklearn_private import (
 )
 from fastem._models.kmeans import Clustering, centres_still, lloyd, lloyd_loop
 from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel, matching_beta
+from fastem._policy import POLICY
 from fastem._starts.centres import AnnealedStart
 from fastem._typing import Array, DType, Seed
 
-_AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "tol", "verbose", "random_state", "refine"
+_AS_KMEANS = "n_clusters", "init", "n_init", "max_iter", "verbose", "random_state", "refine"
 
 
 @constrained(
     **constraints_of(KMeans, *_AS_KMEANS),
+    **as_for_mixtures("tol", "accelerate"),
     beta=[*between(0, None), *one_of("auto")],
     anneal=integers(0, 1000),
 )
@@ -52,12 +56,15 @@ class SoftKMeans(CentreEstimator):
     anneal : int, default=0
         First fit at β / 2^anneal, then at twice that, and so on, which can undo a poor start.
         The result is kept only if it beats a direct fit.
-    init, n_init, max_iter, random_state, refine
+    init, n_init, random_state, refine
         As for `KMeans`. The start with the lowest free energy is kept.
     verbose : int, default=0
         Show a progress bar for each start.
-    tol : float, default=1e-4
-        Stop when the centres' squared movement is at most this times the features' mean variance.
+    tol : float or "auto", default="auto"
+        "auto" converges. A number stops the fit when the centres' squared movement is at most that
+        times the features' mean variance.
+    max_iter, accelerate
+        As for `GaussianMixture`.
 
     Attributes
     ----------
@@ -77,6 +84,7 @@ class SoftKMeans(CentreEstimator):
     """
 
     beta_: float
+    tol: Any
 
     _other_attributes = "beta_", "labels_", "inertia_", "free_energies_", "n_iter_", "converged_"
 
@@ -88,11 +96,12 @@ class SoftKMeans(CentreEstimator):
         anneal: int = 0,
         init: Any = "k-means++",
         n_init: int | str = "auto",
-        max_iter: int = 300,
-        tol: float = 1e-4,
+        max_iter: int = 2000,
+        tol: float | str = "auto",
         verbose: int = 0,
         random_state: Seed = None,
         refine: str | bool = "auto",
+        accelerate: str | bool = "auto",
     ) -> None:
         self.n_clusters = n_clusters
         self.beta = beta
@@ -104,6 +113,7 @@ class SoftKMeans(CentreEstimator):
         self.verbose = verbose
         self.random_state = random_state
         self.refine = refine
+        self.accelerate = accelerate
 
     def predict_proba(self, X: Any) -> Array:
         """Each centre's responsibility for each row."""
@@ -138,15 +148,21 @@ class SoftKMeans(CentreEstimator):
     def _beta(self, data: Dataset, centres: Array) -> float:
         if not isinstance(self.beta, str):
             return float(self.beta)
-        hard = lloyd(data, centres, lloyd_loop(data, self.max_iter, self.tol))
+        tol = POLICY.split_tol if isinstance(self.tol, str) else self.tol
+        hard = lloyd(data, centres, lloyd_loop(data, self.max_iter, tol))
         return matching_beta(data, hard.inertia)
 
     def _loop(self, data: Dataset) -> Loop:
+        loop = Loop(
+            self.max_iter, "auto", accelerate=self.accelerate, progress_interval=bool(self.verbose)
+        )
+        if isinstance(self.tol, str):
+            return loop
         are_still = centres_still(data, self.tol)
-        return Loop(
-            self.max_iter,
+        return replace(
+            loop,
+            tol=0,
             has_converged=lambda step: are_still(step.before.centres, step.after.centres),
-            progress_interval=bool(self.verbose),
         )
 
     def _export(self, model: Any, params: SoftCentres, dtype: DType) -> Attributes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastem._data.statistics import ColumnStatistics
 from fastem._data.validation import check_parameter
-from fastem._engine.loop import numbers_in
+from fastem._engine.nested import numbers_in
 from fastem._engine.stepwise import State
 
 _MOMENTS = "feature_means_", "feature_variances_"

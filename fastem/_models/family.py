@@ -13,6 +13,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.validation import check_parameter
+from fastem._engine.charts import Chart, StatisticsChart
 from fastem._engine.stepwise import Arrays
 from fastem._errors import TOO_FAR
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer, no_scorer
@@ -98,6 +99,10 @@ class ComponentFamily(ABC, Generic[C]):
         """As for `Stepwise`."""
         raise NotImplementedError
 
+    def chart(self, model: Any, params: Any, total_weight: float) -> Chart[Any] | None:
+        """As for `Fittable`, where `model` is the `Mixture` of this family."""
+        return None
+
     def n_spanned(self, components: C) -> int:
         """The dimensions that a component's rows must span for its parameters to be defined."""
         return 1
@@ -141,6 +146,26 @@ class WeightedSums:
         return {"counts": self.counts, "sums": self.sums}
 
 
+@dataclass(frozen=True)
+class SumsChart(StatisticsChart[Any]):
+    """`WeightedSums` as a vector, with a row for each component: its count, and then its sums."""
+
+    model: Any
+    n_components: int
+    total_weight: float
+
+    def flatten(self, statistics: WeightedSums) -> Array:
+        return np.column_stack([statistics.counts, statistics.sums]).ravel() / self.total_weight
+
+    def natural(self, params: Any) -> Array:
+        constants, coefficients = self.model.family.natural(params.components)
+        return np.column_stack([params.log_weights + constants, coefficients]).ravel()
+
+    def params_at(self, position: Array, near: Any) -> Any:
+        rows = position.reshape(self.n_components, -1) * self.total_weight
+        return self.model.m_step(near, WeightedSums(0.0, rows[:, 0], rows[:, 1:]))
+
+
 class SummedFamily(ComponentFamily[C]):
     """The usual family, whose statistics are the `WeightedSums` from one run of the pass."""
 
@@ -161,6 +186,17 @@ class SummedFamily(ComponentFamily[C]):
         accumulator = self.accumulator(None, n_components, block)
         raw = mixture_pass(block.rows, block.weights, scorer, accumulator, block.extras[name])
         return WeightedSums.of(raw, block)
+
+    def natural(self, components: C) -> tuple[Array, Array] | None:
+        """c (K,) and η (like `sums`), where log p(x | k) = c[k] + η[k] · t + a term without k.
+
+        With them a fit takes the quasi-Newton method, and samples first.
+        """
+        return None
+
+    def chart(self, model: Any, params: Any, total_weight: float) -> Chart[Any] | None:
+        has_natural = self.natural(params.components) is not None
+        return SumsChart(model, len(params.weights), total_weight) if has_natural else None
 
     def guess(self, X: Array, labels: Array, n_components: int) -> C | None:
         """Components for labelled rows, if `update` cannot find the first ones from sums."""

@@ -12,12 +12,12 @@ from fastem._data.in_memory import InMemory
 from fastem._data.statistics import weighted_sum
 from fastem._data.validation import check_parameter
 from fastem._engine.loop import Loop
-from fastem._engine.protocol import Params, Result
+from fastem._engine.protocol import Result
 from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
 from fastem._errors import NeedsFloat64
 from fastem._kernels.passes.nearest import Neighbours, nearest_pass
 from fastem._models.lloyd import Clusters, Partition
-from fastem._typing import FLOAT32, FLOAT64, Array, DType
+from fastem._typing import FLOAT32, FLOAT64, Array, DType, Params
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ import numpy as np
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._data.views import readable_type, views
+from fastem._engine.charts import Chart
 from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
 from fastem._errors import NeedsFloat64
 from fastem._kernels.passes.scoring import Outputs, scoring_pass
 from fastem._kernels.runtime.elementary import exp_limit
 from fastem._models.family import C, ComponentFamily
+from fastem._models.rarity import rarity
 from fastem._models.weights import LEAST_COUNT, Dirichlet, WeightRule
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
@@ -82,6 +84,10 @@ class MixtureParams(Generic[C]):
         """Labels for sorting or splitting rows, where any will do for a row with no density."""
         return self.infer(X, "labels", dtype, is_strict=False)
 
+    def rarity(self, X: Array, dtype: DType) -> Array:
+        labels = functools.partial(self.rough_labels, X, dtype)
+        return rarity(self.infer(X, "evidence", dtype), X.shape[1], self.weights, labels)
+
     def surprise(self, X: Array, dtype: DType = FLOAT64) -> Array:
         """Minus the log of each row's largest responsibility."""
         step = max(256, 2**20 // len(self.log_weights))
@@ -102,7 +108,7 @@ class Mixture(Stepwise[MixtureParams[C]]):
     family: ComponentFamily[C]
     weights: WeightRule
 
-    is_averaged = True
+    is_averaged = takes_samples = True
 
     def arrange(self, data: Dataset, params: MixtureParams[C], is_once: bool = False) -> Dataset:
         if self.family.by_row:
@@ -128,6 +134,15 @@ class Mixture(Stepwise[MixtureParams[C]]):
 
     def penalty(self, params: MixtureParams[C]) -> float:
         return self.weights.penalty(params.proportions) + self.family.penalty(params.components)
+
+    def count_parameters(self, params: MixtureParams[C]) -> int:
+        return params.n_parameters
+
+    def chart(self, params: MixtureParams[C], total_weight: float) -> Chart[Any] | None:
+        return self.family.chart(self, params, total_weight)
+
+    def rarity(self, params: MixtureParams[C], X: Array, dtype: DType) -> Array:
+        return params.rarity(X, dtype)
 
     @property
     def implies_statistics(self) -> bool:

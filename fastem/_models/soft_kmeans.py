@@ -11,6 +11,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._engine.charts import ParameterChart
 from fastem._errors import NeedsFloat64
 from fastem._models.gaussian.components import GaussianParams, Gaussians
 from fastem._models.gaussian.family import Gaussian
@@ -19,7 +20,8 @@ from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.kmeans import CentreModel
 from fastem._models.lloyd import Clusters
 from fastem._models.mixture import MixtureParams, pruned_e_step
-from fastem._typing import FLOAT32, FLOAT64, Array
+from fastem._models.rarity import rarity
+from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 # Only the means are wanted. Beside an infinite floor, no variance is ever worth a second pass.
 _FAMILY = Gaussian(Floor(LAYOUTS["spherical"], FLOAT64, np.inf))
@@ -45,6 +47,8 @@ class SoftCentres:
 class SoftKMeansModel(CentreModel[SoftCentres]):
     """The bound is minus the free energy."""
 
+    takes_samples = True
+
     def centres(self, params: SoftCentres) -> Array:
         return params.centres
 
@@ -63,6 +67,44 @@ class SoftKMeansModel(CentreModel[SoftCentres]):
 
     def m_step(self, params: SoftCentres, statistics: Clusters) -> SoftCentres:
         return replace(params, centres=statistics.means)
+
+    def count_parameters(self, params: SoftCentres) -> int:
+        return params.centres.size
+
+    def nat(self, params: SoftCentres) -> float:
+        return 1 / params.beta
+
+    def chart(self, params: SoftCentres, total_weight: float) -> "_CentreChart":
+        return _CentreChart(params.centres, total_weight)
+
+    def rarity(self, params: SoftCentres, X: Array, dtype: DType) -> Array:
+        """The weights are equal, so a small cluster shows only in the labels' own counts."""
+        mixture = params.as_mixture()
+        labels = mixture.rough_labels(X, dtype)
+        sizes = np.bincount(labels, minlength=len(params.centres)) / len(X)
+        return rarity(mixture.infer(X, "evidence", dtype), X.shape[1], sizes, lambda: labels)
+
+
+@dataclass(frozen=True)
+class _CentreChart(ParameterChart[SoftCentres]):
+    origins: Array
+    total_weight: float
+
+    def locate(self, params: SoftCentres) -> Array:
+        return (params.centres - self.origins).ravel()
+
+    def read(
+        self, params: SoftCentres, statistics: Clusters, after: SoftCentres
+    ) -> tuple[Array, Array]:
+        pulls = statistics.counts[:, None] * (after.centres - params.centres)
+        return self.locate(after), 2 * pulls.ravel() / self.total_weight
+
+    def params_at(self, position: Array, near: SoftCentres) -> SoftCentres:
+        return replace(near, centres=self.origins + position.reshape(self.origins.shape))
+
+    def is_too_far(self, position: Array, target: Array, after: SoftCentres) -> Array:
+        """A centre that leapt by many deviations could lose all of its rows for good."""
+        return after.beta * (position - target) ** 2 > 1
 
 
 def _check_precision(data: Dataset, params: SoftCentres) -> None:

@@ -9,13 +9,14 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import merged
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
 from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel
 from fastem._policy import POLICY
 from fastem._starts.kmeans_search import search_locally
-from fastem._starts.samples import merged, representatives
+from fastem._starts.samples import representatives
 from fastem._starts.seeds import plus_plus_centres, random_centres
 from fastem._typing import Array
 

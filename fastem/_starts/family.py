@@ -8,11 +8,11 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import merged
 from fastem._engine.protocol import Initial
 from fastem._models.family import SummedFamily
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.mixture import Mixture, MixtureParams
-from fastem._starts.samples import merged
 from fastem._starts.split import CELL, Split
 from fastem._typing import Array
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import merged
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
@@ -20,7 +21,6 @@ from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
 from fastem._starts.collapse import broadened
 from fastem._starts.filling import filled, mean_filled
-from fastem._starts.samples import merged
 from fastem._starts.short_runs import ShortRuns
 from fastem._starts.split import Cells, Split, cell_moments, viable
 from fastem._typing import Array

@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import merged
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
@@ -23,7 +24,6 @@ from fastem._models.weights import LEAST_COUNT
 from fastem._policy import POLICY
 from fastem._starts.filling import filled, mean_filled
 from fastem._starts.gaussian import GaussianStart
-from fastem._starts.samples import merged
 from fastem._starts.seeds import draw_rows
 from fastem._starts.short_runs import ShortRuns
 from fastem._starts.split import Split, natural_units

@@ -8,25 +8,6 @@ from fastem._policy import POLICY, pilot_size
 from fastem._starts.seeds import draw_rows, plus_plus_centres
 from fastem._typing import Array
 
-_SORT_KEYS = 8  # features. Rows that tie on all of these are nearly always repeats.
-
-
-def merged(rows: InMemory, least: int) -> InMemory:
-    """A small table with its rows in order and repeats merged, if that leaves `least` rows.
-
-    A random start from these does not depend on how the same rows were written down.
-    """
-    if rows.n_rows > POLICY.most_rows_to_merge or rows.is_merged:
-        return rows
-    weights = rows.weights
-    order = np.lexsort(rows.X.T[:_SORT_KEYS][::-1])
-    order = order[weights[order] > 0]
-    X = rows.X[order]
-    firsts = np.flatnonzero(np.r_[True, (X[1:] != X[:-1]).any(axis=1)])
-    if len(firsts) < least:
-        return rows
-    return rows.subset(order[firsts], np.add.reduceat(weights[order], firsts), is_merged=True)
-
 
 def sample_size(n_rows: int, n_clusters: int, rows_per_cluster: int) -> int:
     """All the rows, unless a sample would leave out over half of them."""

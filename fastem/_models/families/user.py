@@ -42,6 +42,9 @@ class Family:
         Rows from component k, using a NumPy Generator. Needed for `sample`.
     n_parameters : int, or function (n_features) -> int, optional
         A component's free parameters, for `bic` and `aic`. By default `n_statistics`.
+    natural : function (params) -> (constants, coefficients), optional
+        Arrays (K,) and (K, n_statistics), for which `log_density` is constants[k] plus
+        coefficients[k] @ out, apart from terms without k. Fits then converge in fewer passes.
     """
 
     log_density: Callable[..., float]
@@ -51,6 +54,7 @@ class Family:
     start: Callable[[Array, Array], Any] | None = None
     draw: Callable[[int, Any, int, np.random.Generator], Array] | None = None
     n_parameters: int | Callable[[int], int] | None = None
+    natural: Callable[[Any], tuple[Array, Array]] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Workers get new copies of a script's functions with each task. Compile them once."""
@@ -144,6 +148,17 @@ class UserFamily(SummedFamily[UserComponents]):
         if current is not None and _shapes(params) != _shapes(current):
             raise ValueError("m_step must return params of the same shapes as it was given.")
         return UserComponents(self.family, params, (len(counts), self.n_features))
+
+    def natural(self, components: UserComponents) -> tuple[Array, Array] | None:
+        if self.family.natural is None:
+            return None
+        if self._functions.needs_params:
+            raise ValueError("A Family whose statistics take params cannot have natural.")
+        shape = components.shape[0], self._functions.n_statistics
+        constants, coefficients = self.family.natural(components.params)
+        if (np.shape(constants), np.shape(coefficients)) != (shape[:1], shape):
+            raise ValueError(f"natural must return arrays of shapes {shape[:1]} and {shape}.")
+        return constants, coefficients
 
     def guess(self, X: Array, labels: Array, n_components: int) -> UserComponents | None:
         if self.family.start is None:

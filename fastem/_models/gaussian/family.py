@@ -4,6 +4,7 @@ Bishop (2006), "Pattern Recognition and Machine Learning", section 9.2.
 """
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._engine.stepwise import Arrays
 from fastem._models.family import ComponentFamily
+from fastem._models.gaussian.chart import GaussianChart
 from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.floor import Floor
 from fastem._models.gaussian.layout import Layout
@@ -76,6 +78,9 @@ class Gaussian(ComponentFamily[Gaussians]):
         return Moments(
             self.layout, weights, components.means, covariances * self.layout.support(weights)
         )
+
+    def chart(self, model: Any, params: Any, total_weight: float) -> GaussianChart:
+        return GaussianChart(model, params, total_weight)
 
     def n_spanned(self, components: Gaussians) -> int:
         return self.layout.n_spanned(components.n_features)

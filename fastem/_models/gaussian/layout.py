@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 
 import numpy as np
-from scipy.linalg.lapack import dtrtri
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from fastem._kernels.micro import moments, scores
 from fastem._policy import POLICY
@@ -127,6 +127,13 @@ class Layout(ABC):
             if self.is_symmetric(array):
                 return
         raise ValueError(f"'{self.name} {name}' should be {self.requirement}")
+
+    def are_positive(self, covariances: Array) -> Array:
+        """For each covariance, whether it is positive definite."""
+        if self.is_diagonal:
+            return self.diagonal(covariances).min(axis=1) > 0
+        matrices = covariances.reshape(-1, *covariances.shape[-2:])
+        return np.array([dpotrf(matrix)[1] == 0 for matrix in matrices])
 
     def precision_diagonal(self, factors: Array) -> Array:
         return self.diagonal(factors) ** 2

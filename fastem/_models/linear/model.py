@@ -8,12 +8,14 @@ from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._engine.stepwise import Stepwise, surviving_memory
 from fastem._errors import TOO_FAR
+from fastem._models.linear.chart import LinearChart
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import IndependentSources
 from fastem._models.linear.tables import LinearSums
+from fastem._models.rarity import rarity
 from fastem._models.weights import LEAST_COUNT
 from fastem._policy import POLICY
-from fastem._typing import Array
+from fastem._typing import Array, DType
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class LinearModel(Stepwise[LinearParams]):
 
     keeps_statistics = False  # they are in the sources' coordinates, which each M-step changes
 
+    takes_samples = True
+
     @classmethod
     def for_data(cls, data: Dataset, is_diagonal: bool) -> "LinearModel":
         return cls(Noise(is_diagonal, data.statistics.variance), LEAST_COUNT * data.weight_unit)
@@ -88,6 +92,21 @@ class LinearModel(Stepwise[LinearParams]):
             step = found.sources.turn(*_slope_within_span(params, statistics))
             return replace(found, mixing=found.mixing + found.mixing @ step)
         return found
+
+    def is_exact(self, params: LinearParams) -> bool:
+        return params.sources.is_exact
+
+    def count_parameters(self, params: LinearParams) -> int:
+        return params.count_parameters(self.noise.is_diagonal)
+
+    def chart(self, params: LinearParams, total_weight: float) -> LinearChart:
+        return LinearChart(params, self.noise.floor, total_weight)
+
+    def rarity(self, params: LinearParams, X: Array, dtype: DType) -> Array:
+        is_mixture = params.sources.label_shape[0] == 1
+        weights = params.sources.weights.ravel() if is_mixture else np.ones(1)
+        evidence = params.infer(X, "evidence")
+        return rarity(evidence, X.shape[1], weights, lambda: params.rough_labels(X))
 
     def _regress(self, params: LinearParams, sums: LinearSums) -> LinearParams:
         """Least squares of each feature on [1, s]."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import softmax
 
 from fastem._formulas import mixture_moments
 from fastem._models.gaussian.components import draw_gaussians
@@ -43,6 +44,7 @@ class SharedSources:
     covariances: Array  # (C, K, q, q)
 
     is_exact = True
+    are_logs = True, False, False, True  # for each part of `free`
 
     @classmethod
     def standard(cls, weights: Array, n_sources: int) -> Self:
@@ -97,6 +99,32 @@ class SharedSources:
         found = type(self)(self.weights, means @ inverse.mT, (covariances + covariances.mT) / 2)
         return found, Coordinates(origin, axes)
 
+    def free(self) -> tuple[Array, ...]:
+        """The parameters on scales where any value is valid. Covariances go by their roots."""
+        roots = np.linalg.cholesky(self.covariances)
+        diagonals = np.einsum("ckii->cki", roots)
+        log_weights = np.log(np.maximum(self.weights, 1e-300))
+        return log_weights, self.means, np.tril(roots, -1), np.log(diagonals)
+
+    def from_free(self, log_weights: Array, means: Array, lower: Array, logs: Array) -> Self:
+        roots = lower + np.exp(logs)[..., None] * np.eye(logs.shape[-1])
+        return type(self)(softmax(log_weights), means, roots @ roots.mT)
+
+    def gradient(self, moments: Moments) -> tuple[Array, ...]:
+        """In `free`, of the expected log density of sources that have these moments."""
+        counts, means = moments.counts, self.means.reshape(moments.means.shape)
+        covariances = self.covariances.reshape(moments.scatter.shape)
+        precisions = np.linalg.inv(covariances)
+        excess = moments.about(means).scatter - counts[:, None, None] * covariances
+        roots = np.linalg.cholesky(covariances)
+        of_roots = precisions @ excess @ precisions @ roots
+        return (
+            counts - counts.sum() * self.weights.ravel(),
+            precisions @ (counts[:, None] * (moments.means - means))[..., None],
+            np.tril(of_roots, -1),
+            np.einsum("kii->ki", of_roots * roots),
+        )
+
 
 @dataclass(frozen=True)
 class IndependentSources:
@@ -109,6 +137,8 @@ class IndependentSources:
     means: Array
     variances: Array
     is_exact: bool  # whether the Kᵠ joint states are enumerated, or else mean field is used
+
+    are_logs = True, False, True
 
     @property
     def label_shape(self) -> tuple[int, int]:
@@ -148,16 +178,23 @@ class IndependentSources:
 
     def updated(self, moments: Moments) -> tuple[Self, Coordinates]:
         """From the moments of the joint states, or under mean field of each source's own."""
-        size = self.weights.shape
         if not self.is_exact:
-            counts, means = moments.counts.reshape(size), moments.means.reshape(size)
-            return self._with(counts, means, moments.scatter.reshape(size) / counts).standardised()
+            return self._own(moments).standardised()
         unmixing = self._unmixing(moments)
         variances = np.einsum("kia,ia->ki", unmixing @ moments.scatter, unmixing)
         pooled = self._pooled(moments.counts, moments.means @ unmixing.T, variances)
         sources, (origin, axes) = pooled.standardised()
         mixing = np.linalg.inv(unmixing)
         return sources, Coordinates(origin @ mixing.T, mixing @ axes)
+
+    def _own(self, moments: Moments) -> Self:
+        """Each source's mixture that matches these moments, in the same coordinates."""
+        if self.is_exact:
+            variances = np.einsum("sii->si", moments.scatter)
+            return self._pooled(moments.counts, moments.means, variances)
+        size = self.weights.shape
+        counts, means = moments.counts.reshape(size), moments.means.reshape(size)
+        return self._with(counts, means, moments.scatter.reshape(size) / counts)
 
     def _with(self, counts: Array, means: Array, variances: Array) -> Self:
         weights = counts / counts.sum(axis=1, keepdims=True)
@@ -177,7 +214,7 @@ class IndependentSources:
     def _unmixing(self, moments: Moments) -> Array:
         """A matrix D that makes D s likelier than s, found one exactly optimal row at a time."""
         counts, scatter = moments.counts, moments.scatter
-        pooled = self._pooled(counts, moments.means, np.einsum("sii->si", scatter))
+        pooled = self._own(moments)
         unmixing = np.eye(len(self.weights))
         for i, labels in enumerate(self.joint_labels.T):
             fractions = (labels == np.arange(self.weights.shape[1])[:, None]) * counts
@@ -215,6 +252,23 @@ class IndependentSources:
         means = (self.means - mean[:, None]) / np.sqrt(variance)[:, None]
         found = type(self)(self.weights, means, self.variances / variance[:, None], self.is_exact)
         return found, Coordinates(mean[None], np.diag(np.sqrt(variance))[None])
+
+    def free(self) -> tuple[Array, ...]:
+        """As for `SharedSources`, and so are the next two."""
+        return np.log(np.maximum(self.weights, 1e-300)), self.means, np.log(self.variances)
+
+    def from_free(self, log_weights: Array, means: Array, log_variances: Array) -> Self:
+        return self._with(softmax(log_weights, axis=1), means, np.exp(log_variances))
+
+    def gradient(self, moments: Moments) -> tuple[Array, ...]:
+        total = moments.counts.sum() / (1 if self.is_exact else len(self.weights))
+        own = self._own(moments + self.as_moments(1e-300))
+        counts, shifts = total * own.weights, own.means - self.means
+        return (
+            counts - total * self.weights,
+            counts * shifts / self.variances,
+            counts * ((own.variances + shifts**2) / self.variances - 1) / 2,
+        )
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """n sources, and each one's label."""

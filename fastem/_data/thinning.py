@@ -1,0 +1,85 @@
+"""Fewer rows that stand for all: a weighted sample, or each distinct row once."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fastem._data.block import WEIGHTS
+from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
+from fastem._data.sources import joined
+from fastem._data.views import float_type, views
+from fastem._kernels.passes.repeats import Tally
+from fastem._policy import POLICY
+from fastem._typing import Array
+
+Rarity = Callable[[Array], Array]  # for each row, how many times likelier it is to be drawn
+
+# Fewer rows than this are fitted in about the time that it would take to look for repeats.
+_LEAST_ROWS_TO_TALLY = 4096
+_SORT_KEYS = 8  # features. Rows that tie on all of these are nearly always repeats.
+
+
+def thinned(data: Dataset, size: int, rarity: Rarity) -> InMemory:
+    """About `size` rows and the rare ones, weighted so that any sum over them is unbiased.
+
+    The draw is fixed, so that a fit from a given start needs no seed to be repeatable.
+    """
+    rows = joined(data.reduce_chunks(functools.partial(_draw, size / data.total_weight, rarity)))
+    rows = rows.with_extra(WEIGHTS, rows.weights * (data.total_weight / rows.weights.sum()))
+    rows = replace(rows, dtype=data.dtype, has_missing=data.has_missing)
+    return rows.with_statistics(data.statistics)
+
+
+def _draw(rate: float, rarity: Rarity, chunk: InMemory) -> list[InMemory]:
+    weights = chunk.extras.get(WEIGHTS)
+    chances = rarity(chunk.X)
+    chances *= rate if weights is None else rate * weights
+    rng = np.random.default_rng([chunk.n_rows, max(0, chunk.first_row)])
+    kept = np.flatnonzero(rng.random(chunk.n_rows, np.float32) < chances)
+    own = 1 if weights is None else weights[kept]
+    return [InMemory.of(chunk.X.take(kept, 0), own / np.minimum(chances[kept], 1), chunk.dtype)]
+
+
+def merged(rows: InMemory, least: int) -> InMemory:
+    """A small table with its rows in order and repeats merged, if that leaves `least` rows.
+
+    A fit to these does not depend on how the same rows were written down.
+    """
+    if rows.n_rows > POLICY.most_rows_to_merge or rows.is_merged:
+        return rows
+    weights = rows.weights
+    order = np.lexsort(rows.X.T[:_SORT_KEYS][::-1])
+    order = order[weights[order] > 0]
+    X = rows.X[order]
+    firsts = np.flatnonzero(np.r_[True, (X[1:] != X[:-1]).any(axis=1)])
+    if len(firsts) < least:
+        return rows
+    return rows.subset(order[firsts], np.add.reduceat(weights[order], firsts), is_merged=True)
+
+
+def without_repeats(data: Dataset) -> Dataset:
+    """Each distinct row with the weight of all its copies, where that pays or the rows are few."""
+    if not isinstance(data, InMemory) or data.extras.keys() - {WEIGHTS}:
+        return data
+    if data.n_rows < _LEAST_ROWS_TO_TALLY:  # leaps magnify rounding, so the order matters too
+        return merged(data, 1)
+    # If half of N rows are repeats, then at least 32 of 8 √N drawn at random are expected to be.
+    n_drawn = int(8 * data.n_rows**0.5)
+    drawn = np.random.default_rng(0).choice(data.n_rows, n_drawn, replace=False)
+    if _tallied(data.X[drawn], None, n_drawn - 16) is None:
+        return data
+    found = _tallied(data.X, data.extras.get(WEIGHTS), data.n_rows // 2)
+    if found is None:
+        return data
+    return InMemory.of(*found, data.dtype, data.has_missing).with_statistics(data.statistics)
+
+
+def _tallied(X: Array, weights: Array | None, most: int) -> tuple[Array, Array] | None:
+    tally = Tally(most, X.shape[1], float_type(X))
+    for rows, view in views(X, float_type(X)):
+        if not tally.add(view, np.empty(0) if weights is None else weights[rows]):
+            return None
+    return tally.result()
