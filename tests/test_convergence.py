@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 from typing import NamedTuple
 
 import numpy as np
@@ -191,6 +192,27 @@ def test_a_fit_to_merged_rows_has_the_likelihood_of_all():
     assert model.n_samples_seen_ == len(X)
 
 
+@unconverged
+@pytest.mark.parametrize("max_iter", [1, 2])
+@pytest.mark.parametrize("name", ["full", "MAP", "variational"])
+def test_a_loop_of_short_warm_starts_ends_at_the_optimum(name, max_iter):
+    X = datasets.load_iris().data
+    model = make(name, warm_start=True, max_iter=max_iter, refine=False)
+    assert any(model.fit(X).converged_ for _ in range(500))
+    assert left_to_gain(model, X) < 0.5
+
+
+def test_no_move_may_undo_the_floor(shape):
+    """A point mass has no scatter, so its variance is the floor. Less would be likelier."""
+    estimator = fastem.GaussianMixture(covariance_type=shape).fit(np.zeros((9, 2)))
+    params, model = estimator._params(), estimator._model(InMemory.of(np.zeros((9, 2))))
+    chart = model.chart(params, 9)
+    target = chart.flatten(InMemory.of(np.zeros((9, 2))).reduce(lambda b: model.e_step(params, b)))
+    thinner = np.r_[target[:3], -0.1 * estimator.covariances_.ravel()]
+    assert not chart.is_too_far(target, target, params).any()
+    assert chart.is_too_far(thinner, target, params).any()
+
+
 def test_surplus_components_are_emptied():
     X = np.repeat([[0, 0], [8, 0], [0, 8]], 3000, 0) + np.random.default_rng(0).normal(
         size=(9000, 2)
@@ -308,6 +330,34 @@ def test_a_leap_that_a_model_refuses_leaves_no_trace():
     X, options = np.random.default_rng(0).normal(size=300), {"tol": 0, "max_iter": 30}
     found = fastem.em.fit(Strict(), X, accelerate=True, random_state=0, **options)
     assert found.bounds == fastem.em.fit(Means(), X, random_state=0, **options).bounds
+
+
+class Couple(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (
+            lambda pair: types.MappingProxyType(dict(enumerate(pair))),
+            lambda found: [*found.values()],
+        ),
+        (lambda pair: Couple(*pair), tuple),
+        (np.ma.array, lambda found: found.filled(0)),
+    ],
+)
+def test_parameters_of_an_odd_type_still_converge(wrap, unwrap):
+    class Wrapped(Poissons):
+        def e_step(self, params, block):
+            return super().e_step(unwrap(params), block)
+
+        def m_step(self, params, sums):
+            return wrap(super().m_step(params, sums))
+
+    result = fastem.em.fit(Wrapped(), DEATHS, start=wrap(Poissons().initialize(None, None)))
+    assert unwrap(result.params)[1] == pytest.approx([1.256, 2.663], abs=0.1)
 
 
 def test_parameters_of_any_type_can_be_extrapolated():

@@ -87,8 +87,8 @@ class Loop:
                     point = next(points)
                 except Finished as ending:
                     return Result(last.before if last else params, bounds, ending.stop_reason)
-                if last is None and not _goes_on(evaluate, point, bound, tol):
-                    bound = -math.inf
+                if last is None and bound > -math.inf:
+                    point, bound = self._resumed(evaluate, point, bound, tol)
                 if temperature != (last.temperature if last else 1):
                     bound = -math.inf  # bounds at two temperatures cannot be compared
                 gain = point.bound - bound
@@ -111,6 +111,22 @@ class Loop:
 
     def is_done(self, step: Step[Any]) -> bool:
         return self.has_converged(step) if self.has_converged else abs(step.gain) < float(self.tol)
+
+    def _resumed(
+        self, evaluate: Evaluator, first: Point, bound: float, tol: float
+    ) -> tuple[Point, float]:
+        """A warm start's first point, and the last fit's `bound` if it may be compared with that.
+
+        That fit may have had other rows, or another model. So if the two are close, the M-step must
+        confirm that little is left.
+        """
+        gain = abs(first.bound - bound)
+        if not self.is_auto:
+            return first, bound if gain >= tol or _sure_gain(evaluate, first) < tol else -math.inf
+        if self.max_iter > 2:  # there is room to find out more surely
+            return first, -math.inf
+        remaining = POLICY.plain_horizon * max(gain, 2 * _sure_gain(evaluate, first))
+        return first._replace(remaining=remaining), bound
 
     def _tolerance(self, model: Fittable[Params], params: Params, n_copies: float) -> float:
         """A gain, per unit of weight, that is not worth having."""
@@ -161,21 +177,14 @@ def _charted_steps(
     yield from quasi_newton_steps(whole, here, curvature, tol)
 
 
-def _goes_on(evaluate: Evaluator, first: Point, earlier_bound: float, tol: float) -> bool:
-    """Whether a warm start's first bound may be compared with the last fit's.
-
-    That fit may have had other rows, or another model. So if the two are close, the M-step must
-    confirm that little is left: the bound will rise by at least what it gains.
-    """
-    if not abs(first.bound - earlier_bound) < tol:
-        return True
+def _sure_gain(evaluate: Evaluator, point: Point) -> float:
+    """What the M-step gained, which is about half of the next rise; or infinity if unknown."""
     model, weight = evaluate.model, evaluate.blocks.total_weight
-    chart = model.chart(first.params, weight)
+    chart = model.chart(point.params, weight)
     if not isinstance(chart, StatisticsChart):
-        return False
-    statistics, change = chart.read(first.params, first.statistics, first.after)
-    penalty_change = model.penalty(first.after) - model.penalty(first.params)
-    return change @ statistics - penalty_change / weight < tol
+        return math.inf
+    statistics, change = chart.read(point.params, point.statistics, point.after)
+    return change @ statistics - (model.penalty(point.after) - model.penalty(point.params)) / weight
 
 
 def _warn_of_fall(fall: float, iteration: int) -> None:

@@ -44,7 +44,8 @@ def _are_floats(numbers: Any) -> bool:
 
 def flattened(value: Any) -> Array:
     """The floats, as one vector."""
-    return np.concatenate([[], *filter(_are_floats, numbers_in(value))], axis=None)
+    arrays = map(np.asarray, filter(_are_floats, numbers_in(value)))
+    return np.concatenate([[], *arrays], axis=None)
 
 
 def unflattened(like: T, vector: Array) -> T:
@@ -56,9 +57,9 @@ def unflattened(like: T, vector: Array) -> T:
         if isinstance(value, _NUMBERS):
             if not _are_floats(value):
                 return value
-            array = np.asarray(value)
-            start += array.size
-            found = vector[start - array.size : start].reshape(array.shape).astype(array.dtype)
+            found = np.array(value, subok=True)
+            start += found.size
+            np.asarray(found)[...] = vector[start - found.size : start].reshape(found.shape)
             return found if isinstance(value, np.ndarray) else type(value)(found)
         before = start
         parts = {key: rebuild(part, depth - 1) for key, part in _parts(value).items() if depth}

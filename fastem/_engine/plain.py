@@ -1,13 +1,12 @@
 """Plain EM, and SQUAREM, which speeds it up knowing nothing of the model."""
 
-import functools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fastem._engine.charts import ParameterChart
-from fastem._engine.evaluation import Evaluator, Finished, Point
+from fastem._engine.evaluation import INVALID, Evaluator, Finished, Point
 from fastem._engine.nested import flattened, has_nan, unflattened
 from fastem._policy import POLICY
 
@@ -89,6 +88,10 @@ def _leap(
         # Any number that has kept its sign might be a weight or a variance.
         has_crossed = (start * end > 0) & (vector * end <= 0)
     vector = np.where(is_free, np.where(has_crossed, end / length, vector), path[2])
-    far = evaluate.attempt(functools.partial(unflattened, second.after, vector), -math.inf)
+    try:
+        params = unflattened(second.after, vector)
+    except (AttributeError, TypeError, *INVALID):  # some types cannot be built from their parts
+        return 1, None
+    far = evaluate.attempt(lambda: params, -math.inf)
     leap = far and evaluate.attempt(lambda: far.after, second.bound)
     return length, None if leap is None or has_nan(leap.after) else leap

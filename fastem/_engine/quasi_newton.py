@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
+from fastem._data.dataset import Dataset
 from fastem._engine.charts import Chart
 from fastem._engine.evaluation import Evaluator, Finished, Point
 from fastem._engine.plain import ROUNDING, em_step
 from fastem._policy import POLICY
-from fastem._typing import Array
+from fastem._typing import FLOAT32, Array
 
 
 class Located(NamedTuple):
@@ -45,6 +46,10 @@ class Surface:
 
     evaluate: Evaluator
     chart: Chart[Any]
+
+    @property
+    def is_float32(self) -> bool:
+        return isinstance(self.evaluate.blocks, Dataset) and self.evaluate.blocks.dtype == FLOAT32
 
     def locate(self, point: Point, position: Array) -> Located:
         return Located(point, position, *self.chart.read(*point[:2], point.after))
@@ -110,7 +115,9 @@ def quasi_newton_steps(
             curvature.triples.clear()
             found = surface.em_step(here, tol)
         gain, plateau_move = found.point.bound - here.point.bound, None
-        if gain <= 0 and max(-gain, here.em_gain) < tol:
+        # In float32, the last gains are lost in the bound's rounding.
+        horizon = 1 if surface.is_float32 else POLICY.plain_horizon
+        if gain <= 0 and max(-gain, horizon * here.em_gain) < tol:
             raise Finished("converged")
         # A plain step can fall if a floor is added to variances. It then says nothing of curvature.
         if gain > 0 and not curvature.learn(here, found):

@@ -11,6 +11,8 @@ from fastem._models.gaussian.moments import Moments
 from fastem._policy import POLICY
 from fastem._typing import Array
 
+_ROUNDING = 1e-8  # as a fraction of a covariance
+
 
 class GaussianChart(StatisticsChart[GaussianParams]):
     """Σ r, Σ r e and Σ r e eᵀ, where e = x − origin. The origins are near the means."""
@@ -46,8 +48,11 @@ class GaussianChart(StatisticsChart[GaussianParams]):
         layout, size = self.layout, len(self.origins)
         is_lost = position[:size] <= POLICY.least_kept * target[:size]
         found = self._moments(np.where(self._spread(is_lost, False), target, position))
-        change = self._covariances(found) - self._covariances(self._moments(target))
-        margin = change + (1 - POLICY.least_kept) * after.components.covariances
+        margin = self._covariances(found) - POLICY.least_kept * self._covariances(
+            self._moments(target)
+        )
+        # Only rounding may make a flat direction's scatter negative. More would undo the floor.
+        margin += _ROUNDING * after.components.covariances
         is_thin = ~layout.are_positive(margin)
         return self._spread(is_lost | is_thin, is_thin.any())
 
