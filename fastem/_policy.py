@@ -172,6 +172,8 @@ class Policy:
 
     # More moves than this make no fit shorter, since the curvature changes along the way.
     remembered_moves: int = 12
+    # A very large model remembers fewer, so that they take at most 256 MiB, or else just one.
+    remembered_numbers: int = 2**25
     # The EM step is lengthened at most this much in directions whose curvature is not yet known.
     most_stretch: float = 3
     # Where the bound curves upwards, the next move includes the last one this many times.

@@ -17,6 +17,7 @@ from fastem._data.in_memory import InMemory
 from fastem._data.thinning import thinned, without_repeats
 from fastem._engine.nested import flattened, unflattened
 from fastem._models.linear.model import LinearModel
+from fastem._policy import POLICY
 from tests.conftest import unconverged
 from tests.estimators import TABLE, fitted_state, having, make
 from tests.reference import assert_close, blobs, explicit_start, mixed, parameters, with_missing
@@ -211,6 +212,12 @@ def test_no_move_may_undo_the_floor(shape):
     thinner = np.r_[target[:3], -0.1 * estimator.covariances_.ravel()]
     assert not chart.is_too_far(target, target, params).any()
     assert chart.is_too_far(thinner, target, params).any()
+
+
+@unconverged
+def test_a_model_too_large_to_remember_many_moves_still_converges(monkeypatch):
+    monkeypatch.setitem(vars(POLICY), "remembered_numbers", 1)
+    assert left_to_gain(make("full").fit(OVERLAPPING), OVERLAPPING) < 0.5
 
 
 def test_surplus_components_are_emptied():

@@ -1,4 +1,4 @@
-"""The one EM iteration, when to stop repeating it, and what a falling bound means."""
+"""The one loop of EM: how it steps, when it stops, and what a falling bound means."""
 
 import contextlib
 import itertools
@@ -43,9 +43,7 @@ class Loop:
     _: KW_ONLY
     accelerate: bool | str = "auto"  # which is when `tol` is
     slack: float = 1.0  # how many times more than usual may remain
-    has_converged: Callable[[Step[Any]], bool] | None = (
-        None  # a rule in place of a number for `tol`
-    )
+    has_converged: Callable[[Step[Any]], bool] | None = None  # a rule in place of `tol`
     progress_interval: int = 0  # iterations between updates of the progress bar; 0 for no bar
     callback: Callable[[Step[Any]], Any] | None = None  # returns True to stop
     temperatures: Sequence[float] = ()  # an iteration at each, before `max_iter` at 1

@@ -75,6 +75,8 @@ class Curvature:
         move, change = after.position - before.position, before.gradient - after.gradient
         if is_concave := bool(move @ change > 0):
             self.triples.append(np.array([move, change, before.em_step - after.em_step]))
+        if len(self.triples) > max(1, POLICY.remembered_numbers // (3 * len(move))):
+            self.triples.popleft()
         return is_concave
 
     def direction(self, here: Located) -> Array:
