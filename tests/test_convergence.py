@@ -13,6 +13,7 @@ from sklearn import datasets, mixture
 from sklearn.exceptions import ConvergenceWarning
 
 import fastem
+from examples.convergence import NOTICES, NaturalPoissons, Poissons
 from fastem._data.in_memory import InMemory
 from fastem._data.thinning import thinned, without_repeats
 from fastem._engine.nested import flattened, unflattened
@@ -25,7 +26,6 @@ from tests.users_model import Means
 
 BY_EM = sorted(TABLE.keys() - {"k-means", "selector"})
 OVERLAPPING = blobs(3000, 4, 3, separation=2.5)[0]
-DEATHS = np.repeat(np.arange(10), [162, 267, 271, 185, 111, 61, 27, 8, 3, 1])  # Hasselblad (1969)
 
 
 def tail_group(n_rows, weight, mean):
@@ -272,37 +272,16 @@ def test_scikit_learn_gets_a_number():
 # Users' own models
 
 
-class Poissons(fastem.em.Model):
-    n_passes = 0
-
-    def initialize(self, data, rng):
-        return np.full(2, 0.5), np.array([1.0, 3.0])
-
-    def e_step(self, params, block):
-        self.n_passes += 1
-        log_joint = np.log(params[0]) + stats.poisson.logpmf(block.X[:, None], params[1])
-        resp, evidence = fastem.responsibilities(log_joint)
-        return fastem.em.Statistics(objective=evidence.sum(), n=resp.sum(0), x=block.X @ resp)
-
-    def m_step(self, params, sums):
-        return sums.n / sums.n.sum(), sums.x / sums.n
-
-
-class NaturalPoissons(Poissons):
-    def natural(self, params):
-        return fastem.em.Statistics(x=np.log(params[1]), n=np.log(params[0]) - params[1])
-
-
 @pytest.mark.parametrize(("kind", "most_passes"), [(Poissons, 100), (NaturalPoissons, 30)])
 def test_a_users_model_finds_the_published_rates(kind, most_passes):
     model = kind()
-    result = fastem.em.fit(model, DEATHS, tol=1e-11, accelerate=True)
+    result = fastem.em.fit(model, NOTICES, tol=1e-11, accelerate=True)
     assert result.params[1] == pytest.approx([1.256, 2.663], abs=0.01)
     assert model.n_passes < most_passes
     assert np.diff(result.bounds).min() > -1e-14
-    default = fastem.em.fit(kind(), DEATHS)
+    default = fastem.em.fit(kind(), NOTICES)
     assert default.converged
-    assert (result.bound - default.bound) * len(DEATHS) < 0.1
+    assert (result.bound - default.bound) * len(NOTICES) < 0.1
 
 
 def poisson_log_density(x, k, rates):
@@ -317,7 +296,7 @@ def poisson_statistics(x, out):
 def test_a_family_finds_them_too(natural):
     steps = poisson_log_density, poisson_statistics, 1, lambda counts, means, old: means + 1e-12
     model = fastem.FamilyMixture(fastem.Family(*steps, natural=natural), 2, random_state=0)
-    assert np.sort(model.fit(DEATHS[:, None]).params_[:, 0]) == pytest.approx(
+    assert np.sort(model.fit(NOTICES[:, None]).params_[:, 0]) == pytest.approx(
         [1.256, 2.663], abs=0.1
     )
 
@@ -363,7 +342,7 @@ def test_parameters_of_an_odd_type_still_converge(wrap, unwrap):
         def m_step(self, params, sums):
             return wrap(super().m_step(params, sums))
 
-    result = fastem.em.fit(Wrapped(), DEATHS, start=wrap(Poissons().initialize(None, None)))
+    result = fastem.em.fit(Wrapped(), NOTICES, start=wrap(Poissons().initialize(None, None)))
     assert unwrap(result.params)[1] == pytest.approx([1.256, 2.663], abs=0.1)
 
 

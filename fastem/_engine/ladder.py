@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
+from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -73,7 +74,7 @@ class Ladder:
                 start = largest.locate(largest.evaluate(proposal.point.after), proposal.target)
                 noise = POLICY.sample_tol * nats / sample.n_rows
                 steps = _climb(largest, start, curvature, max(tol, noise))
-                *_, proposal = itertools.islice(steps, POLICY.sample_steps)
+                proposal = deque(itertools.islice(steps, POLICY.sample_steps), maxlen=1).pop()
         here = None
         if proposal is not first:
             here = whole.attempt(proposal.target, first.point.after, first.point.bound)

@@ -21,7 +21,8 @@ def em_step(evaluate: Evaluator, point: Point, tol: float) -> Point:
         return found
     chart = model.chart(point.params, evaluate.blocks.total_weight)
     assert isinstance(chart, ParameterChart)
-    start, step = chart.locate(point.params), chart.locate(point.after) - chart.locate(point.params)
+    start = chart.locate(point.params)
+    step = chart.locate(point.after) - start
     for _ in range(POLICY.most_shortenings):
         step = step * POLICY.retry_fraction
         found = evaluate(chart.params_at(start + step, point.params))

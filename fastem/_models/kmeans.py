@@ -106,7 +106,7 @@ class KMeansModel(CentreModel[Array]):
         return clusters.objective / data.total_weight, found
 
 
-def lloyd_loop(data: Dataset, max_iter: int, tol: float, **options: Any) -> Loop:
+def lloyd_loop(data: Dataset, max_iter: int, tol: float) -> Loop:
     """Stop when no row changes cluster, or the centres are as still as `centres_still` asks."""
     are_still = centres_still(data, tol)
     return Loop(
@@ -114,7 +114,6 @@ def lloyd_loop(data: Dataset, max_iter: int, tol: float, **options: Any) -> Loop
         has_converged=lambda step: (
             step.statistics.n_moved == 0 or are_still(step.before, step.after)
         ),
-        **options,
     )
 
 

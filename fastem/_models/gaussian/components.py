@@ -137,10 +137,6 @@ class Gaussians(Components):
 GaussianParams = MixtureParams[Gaussians]
 
 
-def marginal(params: GaussianParams, features: Array) -> GaussianParams:
-    return MixtureParams(params.weights, params.components.marginal(features))
-
-
 def conditional(params: GaussianParams, row: Array) -> GaussianParams:
     """The mixture of the features that are NaN in `row`, given the others."""
     weights = params.infer(row[None], "responsibilities")[0]
