@@ -208,6 +208,8 @@ class Policy:
     corrected_reach: float = 20
     # It is given up once the whole has this often gained under `retry_fraction` of what it did.
     most_letdowns: int = 2
+    # Steps in float32 are checked in float64 this often, which is when a callback hears of them.
+    float32_steps: int = 32
 
     # Stepwise EM
 

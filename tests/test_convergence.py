@@ -153,6 +153,18 @@ def test_samples_do_not_lose_rare_groups(name):
     assert np.count_nonzero(model.predict(X) > 1) == 50
 
 
+@pytest.mark.parametrize(("offset", "is_narrowed"), [(0, True), (1e5, False)])
+def test_steps_in_float32_end_at_an_exact_optimum(offset, is_narrowed, monkeypatch):
+    X, dtypes, pack = blobs(20_000, 12, 4, separation=2)[0] + offset, set(), InMemory.pack
+    monkeypatch.setattr(InMemory, "pack", lambda *a: dtypes.add(a[0].dtype.name) or pack(*a))
+    model = fastem.GaussianMixture(4, means_init=X[:4]).fit(X)
+    assert ("float32" in dtypes) == is_narrowed
+    assert model.means_.dtype == np.float64
+    assert np.diff(model.lower_bounds_).min() >= 0
+    assert 0 <= model.score(X) - model.lower_bound_ < 1e-6
+    assert left_to_gain(model, X) < 0.5
+
+
 def test_a_sample_is_unbiased_and_takes_all_the_rarest_rows():
     rng = np.random.default_rng(0)
     X, weights = rng.standard_t(3, size=(200_000, 1)), rng.integers(3, size=200_000).astype(float)

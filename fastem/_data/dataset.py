@@ -101,6 +101,13 @@ class Dataset(ABC):
         """The same rows, to be worked on in float64."""
         return self if self.dtype == FLOAT64 else self._changed(dtype=FLOAT64)
 
+    def narrowed(self) -> Self:
+        """The same rows, to be worked on in float32 if that is safe and would be faster."""
+        if self.dtype == FLOAT32 or self.has_missing:
+            return self
+        narrow = self._changed(dtype=FLOAT32)
+        return narrow if narrow.in_safe_precision() is narrow else self
+
     def in_safe_precision(self) -> Self:
         """The same rows, in float64 if their squares or weights would not fit in float32."""
         if self.dtype == FLOAT64:

@@ -129,9 +129,7 @@ def _run(
     ladder = Ladder.of(model, rows, params) if loop.is_accelerated and loop.max_iter > 2 else None
     if rows is data and sorted_data is not None:
         rows = sorted_data
-    # The few passes that follow a corrected sample would not repay packing.
-    is_brief = ladder is not None and ladder.is_corrected and not data.has_missing
-    blocks = model.arrange(rows, params, is_brief)
+    blocks = model.arrange(rows, params, ladder is not None and ladder.spares_passes)
     # Weights that are not counts get the strictness of as many rows as they could stand for.
     n_copies = data.total_weight / min(1, data.totals.lightest)
     return blocks, loop.run(model, blocks, params, bound, n_copies, ladder)

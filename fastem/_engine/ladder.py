@@ -3,8 +3,9 @@
 Samples that grow fourfold are each fitted to their own sampling error. The nearest source is Neal
 and Hinton (1998), "A view of the EM algorithm that justifies incremental, sparse, and other
 variants". The largest is then fitted again after each whole pass, with its statistics corrected by
-how they differed from the whole's. That is fastem's own. Samples only ever propose a point: it is
-kept if it raises the bound of all the rows.
+how they differed from the whole's. That is fastem's own. The last rung is all the rows in float32,
+where a pass takes half as long. A rung only ever proposes a point: it is kept if it raises the
+bound of all the rows, in their own precision.
 """
 
 import contextlib
@@ -40,10 +41,11 @@ class Ladder:
     sizes: list[int]  # of the samples, falling
     n_parameters: int
     is_corrected: bool  # whether the largest is to stand in for all the rows
+    is_narrowed: bool  # whether all the rows are to be fitted in float32
 
     @classmethod
     def of(cls, model: Fittable[Any], data: Dataset, params: Any) -> Self | None:
-        """None if samples would not help."""
+        """None if no rung would help."""
         n_parameters = model.count_parameters(params)
         least = max(POLICY.least_sample_rows, POLICY.rows_per_parameter * n_parameters)
         enough = max(least, POLICY.corrected_rows_per_parameter * n_parameters)
@@ -52,46 +54,88 @@ class Ladder:
         size = min(size, max(size // 2, enough))
         if not isinstance(data, InMemory):  # a reading is so dear that any correction pays
             size, enough = min(size, POLICY.chunked_sample_cells // data.n_features), least
-        if size < least or not model.takes_samples:
+        is_large = data.n_weighted >= POLICY.ladder_ratio * POLICY.least_sample_rows
+        if not (is_large and model.takes_samples):
             return None
         if (chart := model.chart(params, data.total_weight)) is None:
             return None
-        sizes = [size]
-        while sizes[-1] // POLICY.ladder_ratio >= least:
-            sizes.append(sizes[-1] // POLICY.ladder_ratio)
-        return cls(data, sizes, n_parameters, size >= enough and isinstance(chart, StatisticsChart))
+        is_corrected, sizes = size >= enough and isinstance(chart, StatisticsChart), []
+        while size >= least:
+            sizes.append(size)
+            size //= POLICY.ladder_ratio
+        is_narrowed = isinstance(data, InMemory) and _narrowed(model, data, params) is not data
+        return cls(data, sizes, n_parameters, is_corrected, is_narrowed)
+
+    @property
+    def spares_passes(self) -> bool:
+        """Whether so few passes should be left to the whole that packing it would not pay."""
+        return (self.is_corrected or self.is_narrowed) and not self.data.has_missing
 
     def steps(
         self, whole: Surface, first: Located, curvature: Curvature, tol: float
     ) -> Generator[Located, None, Located]:
-        """Yield the points after `first` while samples help, and return the next one."""
+        """Yield the points after `first` while the rungs help, and return the next one."""
         model, proposal, largest = whole.evaluate.model, first, None
         nats = self.n_parameters * model.nat(first.point.after)
         with contextlib.suppress(*INVALID):  # a sample may be singular where the whole is not
             for sample in self._samples(model, first.point.after):
-                blocks = model.arrange(sample, proposal.point.after)
-                largest = Surface(Evaluator(model, blocks), whole.chart)
-                start = largest.locate(largest.evaluate(proposal.point.after), proposal.target)
+                largest, start = _step_onto(sample, whole, proposal)
                 noise = POLICY.sample_tol * nats / sample.n_rows
                 steps = _climb(largest, start, curvature, max(tol, noise))
-                proposal = deque(itertools.islice(steps, POLICY.sample_steps), maxlen=1).pop()
+                proposal = _last_of(steps, POLICY.sample_steps) or proposal
         here = None
         if proposal is not first:
             here = whole.attempt(proposal.target, first.point.after, first.point.bound)
         if here is None:
             curvature.triples.clear()
             here = whole.em_step(first, tol)
-        if largest is None or not self.is_corrected:
-            return here
-        return (yield from _corrected_steps(whole, largest, here, curvature, tol))
+        if largest is not None and self.is_corrected:
+            here = yield from _corrected_steps(whole, largest, here, curvature, tol)
+        if self.is_narrowed and POLICY.plain_horizon * here.em_gain > tol:
+            here = yield from _float32_steps(whole, self.data, here, curvature, tol)
+        return here
 
     def _samples(self, model: Fittable[Any], params: Any) -> list[InMemory]:
         """The smallest comes first. Each is drawn from the next, so the source is read once."""
-        rarity = functools.partial(model.rarity, params, dtype=self.data.dtype)
-        found = [thinned(self.data, self.sizes[0], rarity)]
-        for size in self.sizes[1:]:
-            found.append(thinned(found[-1], size, rarity))
+        dtype, found = _narrowed(model, self.data, params).dtype, list[InMemory]()
+        rarity = functools.partial(model.rarity, params, dtype=dtype)
+        for size in self.sizes:
+            found.append(thinned(found[-1] if found else self.data, size, rarity))
         return found[::-1]
+
+
+def _narrowed(model: Fittable[Any], data: Dataset, params: Any) -> Dataset:
+    return data.narrowed() if model.suits_float32(params) else data
+
+
+def _step_onto(rows: Dataset, whole: Surface, here: Located) -> tuple[Surface, Located]:
+    """The surface of a rung's rows, and the point on it that follows `here`."""
+    model, params = whole.evaluate.model, here.point.after
+    evaluate = Evaluator(model, model.arrange(_narrowed(model, rows, params), params))
+    surface = Surface(evaluate, whole.chart)
+    return surface, surface.locate(evaluate(params), here.target)
+
+
+def _last_of(steps: Iterator[Located], most: int) -> Located | None:
+    last = deque(itertools.islice(steps, most), maxlen=1)
+    return last.pop() if last else None
+
+
+def _float32_steps(
+    whole: Surface, rows: Dataset, here: Located, curvature: Curvature, tol: float
+) -> Generator[Located, None, Located]:
+    yield here
+    with contextlib.suppress(*INVALID):
+        steps = _climb(*_step_onto(rows, whole, here), curvature, tol)
+        while end := _last_of(steps, POLICY.float32_steps):
+            if (found := whole.attempt(end.target, here.point.after, here.point.bound)) is None:
+                break
+            here = found
+            remaining = max(end.point.remaining, POLICY.plain_horizon * abs(here.em_gain))
+            yield here._replace(point=here.point._replace(remaining=remaining))
+            if not whole.evaluate.model.suits_float32(here.point.after):
+                break
+    return whole.em_step(here, tol)
 
 
 def _climb(surface: Surface, here: Located, curvature: Curvature, tol: float) -> Iterator[Located]:

@@ -103,6 +103,10 @@ class Fittable(ABC, Generic[Params]):
         """Coordinates around `params`, for the quasi-Newton method. With none, SQUAREM is used."""
         return None
 
+    def suits_float32(self, params: Params) -> bool:
+        """Whether passes in float32 would lead close to the optimum of float64 rows."""
+        return False
+
     def rarity(self, params: Params, X: Array, dtype: DType) -> Array:
         """For each row, how many times likelier than usual a sample should be to take it."""
         raise NotImplementedError

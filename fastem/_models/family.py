@@ -103,6 +103,10 @@ class ComponentFamily(ABC, Generic[C]):
         """As for `Fittable`, where `model` is the `Mixture` of this family."""
         return None
 
+    def suits_float32(self, components: C) -> bool:
+        """As for `Fittable`."""
+        return False
+
     def n_spanned(self, components: C) -> int:
         """The dimensions that a component's rows must span for its parameters to be defined."""
         return 1

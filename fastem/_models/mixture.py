@@ -141,6 +141,9 @@ class Mixture(Stepwise[MixtureParams[C]]):
     def chart(self, params: MixtureParams[C], total_weight: float) -> Chart[Any] | None:
         return self.family.chart(self, params, total_weight)
 
+    def suits_float32(self, params: MixtureParams[C]) -> bool:
+        return self.family.suits_float32(params.components)
+
     def rarity(self, params: MixtureParams[C], X: Array, dtype: DType) -> Array:
         return params.rarity(X, dtype)
 

@@ -15,12 +15,15 @@ from fastem._engine.stepwise import Arrays
 from fastem._models.family import ComponentFamily
 from fastem._models.gaussian.chart import GaussianChart
 from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.floor import Floor
+from fastem._models.gaussian.floor import Floor, fits_float32
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Moments, take_moments
 from fastem._models.mixture import Mixture
 from fastem._models.weights import LEAST_COUNT, Held, MaximumLikelihood, WeightRule
 from fastem._typing import Array
+
+# In deviations. Further from zero, a mean's last steps are lost in float32's rounding.
+_MOST_FLOAT32_OFFSET = 1000
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,10 @@ class Gaussian(ComponentFamily[Gaussians]):
 
     def chart(self, model: Any, params: Any, total_weight: float) -> GaussianChart:
         return GaussianChart(model, params, total_weight)
+
+    def suits_float32(self, components: Gaussians) -> bool:
+        offsets = components.means**2 * self.layout.precision_diagonal(components.factors)
+        return offsets.max() < _MOST_FLOAT32_OFFSET**2 and fits_float32(components)
 
     def n_spanned(self, components: Gaussians) -> int:
         return self.layout.n_spanned(components.n_features)
