@@ -80,8 +80,12 @@ def pool_means(
     Chan, Golub and LeVeque (1983), "Algorithms for computing the sample variance". Means may have
     one axis more than counts. Where neither group has any weight, the first one's mean stays.
     """
-    fraction, difference = per_count(other_counts, counts + other_counts), other_means - means
-    return means + (fraction * difference.T).T, difference, counts * fraction
+    total, difference = counts + other_counts, other_means - means
+    # Moving from the heavier group's mean loses no digits, however far away the lighter one is.
+    is_lighter = counts < other_counts
+    step = per_count(np.where(is_lighter, -counts, other_counts), total) * difference.T
+    pooled = (np.where(is_lighter, other_means.T, means.T) + step).T
+    return pooled, difference, counts * per_count(other_counts, total)
 
 
 def mixture_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:

@@ -9,6 +9,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Policy:
+    # The scale within clusters
+
+    # A gap of this many deviations parts two groups. Their means are then about twelve apart.
+    far_gap: float = 6
+    # Groups are no accident if they hold this fraction of the rows, or this many spare values.
+    grouped_fraction: float = 0.8
+    grouped_spare_values: int = 8
+    # A column keeps its own variance unless that is this many times the variance within groups.
+    split_ratio: float = 2
+    # The estimate looks at this many rows, or for a wide table at this many cells.
+    most_scale_rows: int = 1024
+    least_scale_rows: int = 128
+    scale_cells: int = 2**16
+    # Fewer rows than this may lie on a grid, or far from one more row, by chance.
+    least_grid_rows: int = 20
+
     # Floors
 
     # scikit-learn's `reg_covar`, which "auto" scales down for features of small variance.
@@ -22,16 +38,17 @@ class Policy:
 
     # Collapse
 
-    # A covariance needs this much more weight than the dimensions it must span, counted in rows.
+    # Rounding is allowed for in variances of up to this many times its own. With 6, spikes on a
+    # grid would still be as likely as one wide component. With more, ordinary fits would change.
+    rounding_reach: float = 8
+    # The floor is not charged for while it makes up less than this fraction of a covariance.
+    free_floor: float = 1e-3
+    # A component with under this many rows for each dimension, and as many more, may be weak.
+    small_rows: int = 10
+    # It is so if some variance is under its spare rows to minus this power, beside the others'.
+    thinness_power: float = 4
+    # A cell needs this many rows more than the dimensions that it must span.
     spare_rows: float = 0.5
-    # A direction is flat once the floor makes up this fraction of its variance.
-    flat_fraction: float = 0.9
-    # A short run ends before a collapse is complete, so a start is suspected much sooner.
-    suspect_fraction: float = 0.1
-    # Nats for each row and flat feature. Shrinking onto the floor gains about half as many.
-    collapse_penalty: float = 15
-    # A flat component with more rows than this is a real point mass, and pays no penalty.
-    point_mass_rows: int = 200
 
     # The rows that a start sees
 
@@ -67,33 +84,56 @@ class Policy:
     split_steps: int = 300
     split_tol: float = 1e-4
 
-    # Short runs from candidate starts
+    # A mixture's search for a start
 
-    # The candidates may cost as many rows' work as this many fits, plus a few milliseconds' worth
-    # of multiply-adds. More than `most_candidates` seldom finds a better optimum.
-    candidate_budget: float = 1.5
-    free_work: float = 1.6e8
-    most_candidates: int = 8
-    # A tiny problem has few optima. It gets 2K − 3 candidates, and one more for this many rows.
-    rows_per_extra_candidate: int = 500
-    # A covariance needs more rows than a centre does, and at least two for each parameter.
-    candidate_rows_per_component: int = 256
+    # It may cost as many passes over all the rows as this, plus some tens of milliseconds' worth of
+    # multiply-adds. It stops sooner if nothing looks promising.
+    search_passes: float = 60
+    free_work: float = 6e9
+    # A covariance needs more rows than a centre does.
+    search_rows_per_component: int = 256
+    # Moves need tables with a cell for each row and component. The sample is cut to this many, if
+    # that leaves enough. With over four times as many, there are no moves.
+    move_cells: int = 2**18
     # EM will move the cells anyway, so k-means need not converge.
     candidate_split_steps: int = 10
-    # Candidates only have to be ranked. The winner then takes as many steps again, more finely.
-    candidate_steps: int = 20
-    candidate_tol: float = 1e-3
-    winner_tol: float = 1e-5
-    # Nats a row. Within this the earlier candidate wins, so that rounding reorders no components.
-    candidate_tie: float = 1e-4
-    # When this many candidates tie for the lead, more would find the same optimum.
-    enough_agreeing: int = 4
-    # The spread within clusters depends on the units of the clustering, so it is found twice.
-    unit_rounds: int = 2
-    # The deviation of the log of a random candidate's variances: enough to change what leads.
-    unit_stretch: float = 2
-    # If a winner's collapse penalty grows by more than this factor, its lead came from a collapse.
-    collapse_growth: float = 1.1
+    # k-means is tried a second time in whitened features. A user's family also gets random labels.
+    whitened_split: bool = True
+    random_splits: int = 4
+    # A trial takes at most this many steps. A gain under `trial_tol` nats a row ends it, and is no
+    # reason to prefer it. It is given up if it would not lead after `trial_hope` like its last.
+    trial_steps: int = 40
+    trial_tol: float = 1e-4
+    trial_hope: float = 10
+    # A gain of this many nats for each row of an average component needs no second opinion.
+    # A smaller one may not spoil a clustering: a mixture whose components all have `least_cluster`
+    # of an equal weight, and are peaks from which every way up first dips by `least_dip` nats.
+    clear_gain: float = 0.5
+    least_cluster: float = 0.25
+    least_dip: float = 0.01
+    # A trial that trails by under this many times a component's gain from noise is a close contest.
+    noise_margin: float = 2
+    # The search ends when this many rounds in a row have failed, each with this many moves.
+    move_rounds: int = 3
+    moves_each_round: int = 5
+    # A move is not tried if its split seems to gain under this fraction of what its removal costs.
+    least_promise: float = 0.1
+    # Once a component has been tried in a round, its other moves seem this much less promising.
+    move_variety: float = 1.5
+    # Halves get this many steps to show what they gain.
+    halving_steps: int = 8
+    # This fraction of splits part an outlying row, and all that are this far along the way to it.
+    outlying_splits: float = 0.5
+    outlying_cut: float = 0.4
+
+    # Switching off variational components
+
+    # It ends once this many of the least needed have been tried in vain.
+    pruning_tries: int = 2
+    # A trial is given up if it would not lead after this many steps like its last.
+    pruning_hope: float = 30
+    # A component is not tried if its rows would each lose this many nats, beyond what it saves.
+    doubtful_cost: float = 1.5
 
     # Filling missing values before a start
 
@@ -143,10 +183,8 @@ class Policy:
 
     # If `tol` is a number, starts are ranked at this one, and only the best goes on to the user's.
     ranking_tol: float = 1e-4
-    # Besides a fresh start, a size gets this many that split components of the size before.
-    n_split_starts: int = 2
-    # One Gaussian needs EM only if values are missing, and then only to show what is flat.
-    whole_fit_steps: int = 20
+    # A size is also started from the one before, with halves this many deviations either way.
+    growing_step: float = 0.5
 
     # Convergence, for `tol="auto"`
 
@@ -213,6 +251,10 @@ class Policy:
 
     # Stepwise EM
 
+    # The start is made again as distinct rows come, until it has this many for each component.
+    opening_rows: int = 4
+    # It is also made again if a batch varies this many times more than all rows before it did.
+    idle_ratio: float = 100
     # The running statistics remember at least this many rows, however small the batches are.
     least_memory: int = 500
     # They also remember this many of the smallest component's rows, for each dimension that it

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,87 +19,94 @@ from fastem._engine.loop import Loop
 from fastem._engine.protocol import Result, Start, given
 from fastem._models.gaussian.components import GaussianParams, count_parameters
 from fastem._models.gaussian.family import maximum_likelihood
-from fastem._models.gaussian.floor import Floor, SingularError
-from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.floor import SingularError
+from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._policy import POLICY
-from fastem._starts.collapse import afresh, count_flat, has_collapsed
 from fastem._starts.gaussian import GaussianStart
-from fastem._starts.growing import grown
-from fastem._starts.short_runs import ShortRuns
+from fastem._starts.growing import grown, in_layout
+from fastem._starts.split import Split
 from fastem._typing import FLOAT64, Array
 
+Candidate = driver.Fit[GaussianParams]
+Key = tuple[str, int]  # a covariance type, and a number of components
 
-class Candidate(NamedTuple):
-    fit: driver.Fit[GaussianParams]
-    is_collapsed: bool
+# For each type, the largest ones that are nested in it. Each comes after those.
+_NESTED = {"spherical": (), "diag": ("spherical",), "tied": (), "full": ("diag", "tied")}
 
 
 @dataclass(frozen=True)
-class SizeSearch:
-    """Each size is started afresh, and also from the size before. The likeliest start goes on."""
+class Grid:
+    """Each model is started afresh, and from those nested in it. The likeliest start goes on."""
 
     data: Dataset
-    layout: Layout
     reg_covar: float | str
     loop: Loop
     rng: np.random.RandomState
 
-    def run(self, sizes: Sequence[int]) -> Iterator[Candidate | None]:
-        """The best fit found for each size, in rising order; None if none could be factored."""
-        smaller, hasty = None, replace(self.loop, slack=POLICY.convergence_margin)
-        if not hasty.is_auto:
-            hasty = replace(hasty, tol=max(float(hasty.tol), POLICY.ranking_tol))
-        for size in sizes:
-            rough = [self._candidate(start, hasty) for start in self._starts(size, smaller)]
-            ranked = sorted(
-                filter(None, rough), key=lambda each: (each.is_collapsed, -each.fit.score)
-            )
-            best = None
-            for candidate in ranked:
-                if best is not None and candidate.is_collapsed:
-                    break
-                best = self.polish(candidate.fit.result) or best
-                if best is not None and not best.is_collapsed:
-                    smaller = best.fit.result.params
-                    break
-            yield best
+    def run(self, names: Sequence[str], sizes: Sequence[int]) -> Iterator[tuple[Key, Any]]:
+        """The best `Candidate` for each; or None, if none could be factored."""
+        fits: dict[Key, Candidate | None] = {}
+        for name in filter(names.__contains__, _NESTED):
+            smaller = None
+            for size in sizes:
+                layout = LAYOUTS[name]
+                twin = next(filter(None, map(fits.get, self._twins(name, size))), None)
+                nested = [fits.get((other, size)) for other in _within(name, names)]
+                if twin:
+                    params = in_layout(twin.result.params, layout)
+                    best: Any = replace(twin, result=replace(twin.result, params=params))
+                else:
+                    best = self._best(layout, size, smaller, list(filter(None, nested)))
+                fits[name, size], smaller = best, best or smaller
+                yield (name, size), best
 
     def polish(self, result: Result[GaussianParams]) -> Candidate | None:
         """Go on from a rough fit, or from one to other rows, to the full tolerance."""
-        found = self._candidate(given(afresh(result.params)), self.loop)
-        if found is None:
-            return None
-        whole = replace(found.fit.result, bounds=result.bounds + found.fit.result.bounds)
-        return found._replace(fit=replace(found.fit, result=whole))
+        found = self._fit(result.params.components.layout, given(result.params), self.loop)
+        bounds = result.bounds + (found.result.bounds if found else [])
+        return found and replace(found, result=replace(found.result, bounds=bounds))
 
-    def _starts(self, size: int, smaller: GaussianParams | None) -> Iterator[Start]:
-        yield GaussianStart(ShortRuns(size, "kmeans"))
-        if smaller is not None:
-            yield from map(given, grown(smaller, size, self.data.statistics.variance, self.rng))
+    def _twins(self, name: str, size: int) -> list[Key]:
+        """The other names for this very model."""
+        is_narrow, is_single = self.data.n_features == 1, size == 1
+        if is_narrow:
+            names = [other for other in _NESTED if is_single or "tied" not in (name, other)]
+        else:
+            names = ["tied"] if is_single and name == "full" else []
+        return [(other, size) for other in names]
 
-    def _fit(self, start: Start, loop: Loop) -> driver.Fit[GaussianParams]:
-        build = functools.partial(maximum_likelihood, layout=self.layout, reg_covar=self.reg_covar)
-        return driver.fit(driver.Plan(build, [start], loop), self.data, self.rng)
+    def _best(
+        self, layout: Layout, size: int, smaller: Candidate | None, nested: Sequence[Candidate]
+    ) -> Candidate | None:
+        hasty = replace(self.loop, slack=POLICY.convergence_margin)
+        if not hasty.is_auto:
+            hasty = replace(hasty, tol=max(float(hasty.tol), POLICY.ranking_tol))
+        starts: list[Start] = [GaussianStart(Split(size, "kmeans", refine=True))]
+        starts += [given(in_layout(each.result.params, layout)) for each in nested if size > 1]
+        variance = self.data.statistics.scale.variance
+        if smaller:
+            starts.append(given(grown(smaller.result.params, size, variance, POLICY.growing_step)))
+        rough = list(filter(None, (self._fit(layout, start, hasty) for start in starts)))
+        if smaller and all(each.score < smaller.score for each in rough):
+            # Components that coincide are the smaller mixture itself.
+            start = given(grown(smaller.result.params, size, variance, 0))
+            rough += filter(None, [self._fit(layout, start, hasty)])
+        polished = (self.polish(each.result) for each in sorted(rough, key=lambda fit: -fit.score))
+        return next(filter(None, polished), None)
 
-    def _candidate(self, start: Start, loop: Loop) -> Candidate | None:
-        n_flat_anyway = self._n_flat_anyway
+    def _fit(self, layout: Layout, start: Start, loop: Loop) -> Candidate | None:
+        build = functools.partial(
+            maximum_likelihood, layout=layout, reg_covar=self.reg_covar, is_guarded=True
+        )
         with contextlib.suppress(SingularError):
-            fit = self._fit(start, loop)
-            return Candidate(
-                fit, has_collapsed(fit.result.params, self.data, self._floor, n_flat_anyway)
-            )
+            return driver.fit(driver.Plan(build, [start], loop), self.data, self.rng)
         return None
 
-    @property
-    def _floor(self) -> Array | float:
-        return Floor.for_data(self.data, self.layout, self.reg_covar).value
 
-    @functools.cached_property
-    def _n_flat_anyway(self) -> int:
-        """What is flat for one component is flat in the data, and no sign of collapse."""
-        loop = Loop(POLICY.whole_fit_steps, POLICY.ranking_tol)
-        whole = self._fit(GaussianStart(ShortRuns(1, "kmeans")), loop).result.params
-        return int(count_flat(whole.components, self._floor).max())
+def _within(name: str, names: Sequence[str]) -> Iterator[str]:
+    """The largest of `names` that are nested in this type."""
+    for other in _NESTED[name]:
+        yield from [other] if other in names else _within(other, names)
 
 
 def hold_out(
@@ -137,21 +144,22 @@ class Standings:
     candidates: list[Candidate | None] = field(default_factory=list)
     table: list[dict[str, Any]] = field(default_factory=list)
 
-    def fill(self, searches: Sequence[SizeSearch], sizes: Sequence[int]) -> Iterator[None]:
-        """Run the searches, pausing after each candidate."""
-        for search in searches:
-            for size, candidate in zip(sizes, search.run(sizes), strict=True):
-                row = _describe(search, size, candidate, self.held_out)
-                self.candidates.append(candidate)
-                self.table.append(row)
-                yield
+    def fill(self, grid: Grid, names: Sequence[str], sizes: Sequence[int]) -> Iterator[None]:
+        """Fit the grid, pausing after each candidate. The table keeps to the order of `names`."""
+        for (name, size), candidate in grid.run(names, sizes):
+            earlier = names[: names.index(name) + 1]
+            place = sum(row["covariance_type"] in earlier for row in self.table)
+            self.table.insert(place, _describe(grid.data, name, size, candidate, self.held_out))
+            self.candidates.insert(place, candidate)
+            yield
 
     def ranked(self) -> Iterator[tuple[int, Candidate]]:
-        """Those that have not collapsed, with their places in the table; the best comes first."""
+        """The candidates with their places in the table. The best comes first."""
         sign = -1 if self.criterion == "heldout" else 1
-        for index in np.argsort([sign * row[self.criterion] for row in self.table], kind="stable"):
-            candidate = self.candidates[index]
-            if candidate is not None and not candidate.is_collapsed:
+        # Of models that coincide, the first wins, whatever rounding did to their values.
+        values = [float(f"{sign * row[self.criterion]:.12g}") for row in self.table]
+        for index in np.argsort(values, kind="stable"):
+            if (candidate := self.candidates[index]) is not None:
                 yield int(index), candidate
 
     def leader(self) -> tuple[int, Candidate] | None:
@@ -159,19 +167,19 @@ class Standings:
 
 
 def _describe(
-    search: SizeSearch, size: int, candidate: Candidate | None, held_out: InMemory | None
+    data: Dataset, name: str, size: int, candidate: Candidate | None, held_out: InMemory | None
 ) -> dict[str, Any]:
-    data, n_parameters = search.data, count_parameters(search.layout, size, search.data.n_features)
+    n_parameters = count_parameters(LAYOUTS[name], size, data.n_features)
     log_likelihood = surprise = heldout = math.nan
     if candidate is not None:
-        params = candidate.fit.result.params
+        params = candidate.result.params
         log_likelihood, surprise = data.reduce_chunks(functools.partial(_totals, params))
         if held_out is not None:
             densities = params.infer(held_out.X, "evidence")
             heldout = weighted_sum(densities, held_out.weights) / held_out.total_weight
     bic = _formulas.bic(log_likelihood, n_parameters, data.total_weight)
     return {
-        "covariance_type": search.layout.name,
+        "covariance_type": name,
         "n_components": size,
         "n_parameters": n_parameters,
         "log_likelihood": log_likelihood,
@@ -179,9 +187,9 @@ def _describe(
         "icl": _formulas.icl(bic, surprise),
         "aic": _formulas.aic(log_likelihood, n_parameters),
         **({} if held_out is None else {"heldout": heldout}),
-        "n_iter": len(candidate.fit.result.bounds) if candidate else 0,
-        "converged": bool(candidate and candidate.fit.result.converged),
-        "collapsed": not candidate or candidate.is_collapsed,
+        "n_iter": len(candidate.result.bounds) if candidate else 0,
+        "converged": bool(candidate and candidate.result.converged),
+        "collapsed": candidate is None,
     }
 
 

@@ -110,8 +110,7 @@ def components(
         _scatter(ax, table[:, columns], c=[f"C{label % 10}" for label in labels])
     angles = np.linspace(0, 2 * np.pi, 100)
     circle = deviations * np.array([np.cos(angles), np.sin(angles)])
-    # Components that a variational fit switched off are left out.
-    for k in np.flatnonzero(mixture.weights_ > 1e-3 * mixture.weights_.max()):
+    for k in np.flatnonzero(_own_rows(model, mixture)):
         outline = mixture.means_[k, :, None] + np.linalg.cholesky(mixture.covariances_[k]) @ circle
         ax.plot(*outline, **_styled(style, color=f"C{k % 10}"))
     return ax
@@ -174,6 +173,13 @@ def selection(selector: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes
     ax.locator_params(axis="x", integer=True)
     ax.legend()
     return ax
+
+
+def _own_rows(model: Any, mixture: GaussianMixture) -> Array:
+    """Which components do. A variational fit switches off the others, but leaves them a weight."""
+    if not hasattr(model, "mean_precision_"):
+        return mixture.weights_ > 1e-12
+    return np.asarray(model.mean_precision_) - getattr(model, "mean_precision_prior_", 0) > 0.5
 
 
 def _styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:

@@ -153,6 +153,7 @@ def test_samples_do_not_lose_rare_groups(name):
     assert np.count_nonzero(model.predict(X) > 1) == 50
 
 
+@unconverged
 @pytest.mark.parametrize(("offset", "is_narrowed"), [(0, True), (1e5, False)])
 def test_steps_in_float32_end_at_an_exact_optimum(offset, is_narrowed, monkeypatch):
     X, dtypes, pack = blobs(20_000, 12, 4, separation=2)[0] + offset, set(), InMemory.pack

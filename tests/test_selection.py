@@ -48,14 +48,14 @@ def test_weights_count_as_rows():
 
 
 @pytest.mark.filterwarnings("ignore:The best n_components")
+@pytest.mark.parametrize("reg_covar", ["auto", 1e-6])
 @pytest.mark.parametrize("extra", [[], [np.ones(306)]], ids=["plain", "a constant column"])
-def test_a_collapsed_fit_is_never_chosen(extra):
+def test_a_few_repeated_rows_never_get_a_spike(extra, reg_covar):
     rows = np.r_[np.random.default_rng(0).normal(size=(300, 2)), np.full((6, 2), 4.0)]
-    selector = MixtureSelector(range(1, 4), ["full", "diag"], random_state=0)
-    results = selector.fit(np.column_stack([rows, *extra])).results_
-    assert results["collapsed"][np.nanargmin(results["bic"])]
-    assert not results["collapsed"][selector.best_index_]
-    assert selector.best_estimator_.covariances_[:, 0].max(axis=None) > 0.1
+    selector = MixtureSelector(range(1, 4), ["full", "diag"], reg_covar=reg_covar, random_state=0)
+    selector.fit(np.column_stack([rows, *extra]))
+    assert selector.best_params_["n_components"] == 2
+    assert selector.marginal([0]).covariances_.min() > 0.1
     with pytest.raises(ValueError, match="Every candidate collapsed"):
         MixtureSelector(2, "full", reg_covar=0).fit(np.repeat(rows[:3], 5, axis=0))
 

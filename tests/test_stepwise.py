@@ -54,7 +54,9 @@ def test_three_passes_come_near_the_batch_fit(model, fraction):
 @unconverged
 def test_whole_steps_on_all_rows_are_plain_em(model):
     model.set_params(tol=1e-2).fit(X[:500])
-    if hasattr(model, "warm_start"):
+    if isinstance(model, fastem.PPCA):  # its M-step is a whole fit
+        twin = clone(model)
+    elif hasattr(model, "warm_start"):
         twin = copy.deepcopy(model).set_params(warm_start=True, max_iter=2, tol=0)
     else:
         twin = clone(model).set_params(init=model.cluster_centers_, max_iter=2, tol=0)

@@ -143,7 +143,7 @@ def write(path, header, savez=np.savez, **arrays):
 @pytest.mark.parametrize(
     ("header", "options", "cause"),
     [
-        ({"format": 3}, {}, "newer fastem"),
+        ({"format": 1000}, {}, "newer fastem"),
         ({"format": 1, "model": {"object": ["save", {}]}}, {}, "no class 'save'"),
         ({"format": 1, "model": [1]}, {}, "no estimator"),
         ({"format": 1, "model": {"namedtuple": ["T", ["x=print()"], [1]]}}, {}, "identifiers"),

@@ -84,7 +84,8 @@ def test_a_missing_value_is_integrated_out(name):
     chances = np.exp(each["score_samples"] - found["score_samples"]) * widths
     # Variational responsibilities are not those of the density that is scored.
     averaged = {"impute", "transform"} | (set() if "variational" in name else {"predict_proba"})
-    for key in found.keys() & averaged:
+    # A mixture of subspaces gives the sources in the likeliest one, which is no average either.
+    for key in found.keys() & averaged - ({"transform"} if name == "subspaces" else set()):
         assert_close(found[key][0], np.tensordot(chances, each[key], 1), 10 * tolerance)
 
 

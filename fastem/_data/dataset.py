@@ -93,6 +93,11 @@ class Dataset(ABC):
         """The mean of the positive weights: the weight of "one row"."""
         return self.totals.weight / self.totals.n_weighted
 
+    @property
+    def row_weight(self) -> float:
+        """What a single observation weighs: 1 if the weights seem to be counts."""
+        return 1.0 if self.totals.lightest.is_integer() else self.weight_unit
+
     def describe_count(self) -> str:
         left_out = "" if self.n_weighted == self.n_rows else " (not counting rows of weight zero)"
         return f"{self.n_weighted}{left_out}"

@@ -90,7 +90,7 @@ class InMemory(Dataset):
     def rescaled(self, units: Array) -> Self:
         """The rows centred, with each feature measured in its entry of `units`."""
         statistics = self.statistics
-        rescaling = statistics.mean, 1 / units
+        rescaling = statistics.scale.centre, 1 / units
         return self._changed(rescaling=rescaling, statistics=statistics.in_units(units))
 
     def subset(self, indices: Array, weights: Array | None, is_merged: bool = False) -> Self:

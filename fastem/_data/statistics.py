@@ -1,18 +1,22 @@
 """What is known of the rows as a whole. It adds over chunks and batches."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from fastem._data.missing import first_observed
+from fastem._data.scale import Glimpse, Scale
 from fastem._data.views import float_type, views
 from fastem._formulas import per_count, pool_means
 from fastem._kernels.passes import inspection
+from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 # Spreads whose squares, and the reciprocals of those, are far from overflow.
 _SPREAD_RANGE = {FLOAT32: (1e-10, 1e10), FLOAT64: (1e-140, 1e140)}
+_MOST_FLOAT32_OFFSET = 100  # deviations from zero
 
 
 def add(*terms: Any) -> Any:
@@ -59,6 +63,8 @@ class ColumnStatistics:
     mean: Array
     variance: Array  # exactly 0 for a constant
     reach: Array  # roughly how far values lie from the mean; 0 only for a constant
+    n_rows: int
+    estimate: Scale | Glimpse | None = None  # of the scale within clusters
 
     def __post_init__(self) -> None:
         if (outside := self.are_beyond(FLOAT64)).any():
@@ -82,11 +88,29 @@ class ColumnStatistics:
         with np.errstate(over="ignore", invalid="ignore"):  # such a column is about to be refused
             offset = per_count(linear, counts)
             variance = np.maximum(per_count(square, counts) - offset**2, 0)
-        return cls(counts * unit, np.where(counts > 0, origin + offset, 0), variance, reach)
+        mean = np.where(counts > 0, origin + offset, 0)
+        return cls(counts * unit, mean, variance, reach, len(X), Glimpse.of(X, weights))
 
     @classmethod
-    def from_moments(cls, weight: float, mean: Array, variance: Array) -> Self:
-        return cls(np.full(len(mean), weight), mean, variance, np.sqrt(variance))
+    def from_moments(
+        cls, weight: float, mean: Array, variance: Array, n_rows: int, scale: Scale | None = None
+    ) -> Self:
+        return cls(np.full(len(mean), weight), mean, variance, np.sqrt(variance), n_rows, scale)
+
+    @functools.cached_property
+    def scale(self) -> Scale:
+        """The plain mean and variance, except where far values or groups make up much of that."""
+        if self.estimate is None:
+            return Scale(self.mean, self.variance, np.zeros_like(self.mean))
+        found = self.estimate if isinstance(self.estimate, Scale) else self.estimate.scale()
+        is_split = (found.variance > 0) & (self.variance > POLICY.split_ratio * found.variance)
+        centre = np.where(is_split, found.centre, self.mean)
+        return Scale(centre, np.where(is_split, found.variance, self.variance), found.step)
+
+    @property
+    def is_split(self) -> Array:
+        """Which features have a `scale` that is less than their variance."""
+        return self.scale.variance < self.variance
 
     def __add__(self, other: Self) -> Self:
         counts = self.counts + other.counts
@@ -102,11 +126,38 @@ class ColumnStatistics:
                 ]
             )
         reach = np.maximum(np.maximum(self.reach, other.reach), np.abs(difference))
-        return type(self)(counts, mean, np.asarray(variance), reach)
+        found = type(self)(counts, mean, np.asarray(variance), reach, self.n_rows + other.n_rows)
+        if self.estimate is None and other.estimate is None:
+            return found
+        return replace(found, estimate=self._pooled_scale(other, found))
+
+    def _pooled_scale(self, other: Self, both: Self) -> Scale:
+        """If the two parts are far apart, or either has far values, their distance is left out."""
+        centres, variances, steps = np.swapaxes([self.scale, other.scale], 0, 1)
+        counts = np.array([self.counts, other.counts])
+        # A gap of `far_gap` deviations between two groups puts their means about twice as far.
+        is_far = np.abs(self.mean - other.mean) > 2 * POLICY.far_gap * np.sqrt(variances.max(0))
+        is_large = np.array([[self.n_rows], [other.n_rows]]) >= POLICY.least_grid_rows
+        is_split = (is_far & is_large.any()) | self.is_split | other.is_split
+        weights = per_count(counts * (variances > 0), (counts * (variances > 0)).sum(axis=0))
+        has_say = is_large & (variances > 0)
+        return Scale(
+            np.where(self.counts > other.counts, centres[0], centres[1]),
+            np.where(is_split, (weights * variances).sum(axis=0), both.variance),
+            np.where(has_say.any(axis=0), steps.min(axis=0, where=has_say, initial=np.inf), 0),
+        )
 
     def in_units(self, units: Array) -> Self:
-        """Those of (x − mean) / units."""
-        return type(self)(self.counts, self.mean * 0, self.variance / units**2, self.reach / units)
+        """Those of (x − scale.centre) / units."""
+        centre, variance, step = self.scale
+        moments = (self.mean - centre) / units, self.variance / units**2, self.reach / units
+        scale = Scale(0 * centre, variance / units**2, step / units)
+        return type(self)(self.counts, *moments, self.n_rows, scale)
+
+    def are_remote(self) -> bool:
+        """Whether a fit's last steps would be lost in float32's rounding of some mean."""
+        centre, variance, _ = self.scale
+        return bool(np.any((centre**2 > _MOST_FLOAT32_OFFSET**2 * variance) & (variance > 0)))
 
     def are_beyond(self, dtype: DType) -> Array:
         """Which features spread too much or too little to be squared in this precision."""

@@ -69,15 +69,16 @@ def without_repeats(data: Dataset) -> Dataset:
     # If half of N rows are repeats, then at least 32 of 8 √N drawn at random are expected to be.
     n_drawn = int(8 * data.n_rows**0.5)
     drawn = np.random.default_rng(0).choice(data.n_rows, n_drawn, replace=False)
-    if _tallied(data.X[drawn], None, n_drawn - 16) is None:
+    if tallied(data.X[drawn], None, n_drawn - 16) is None:
         return data
-    found = _tallied(data.X, data.extras.get(WEIGHTS), data.n_rows // 2)
+    found = tallied(data.X, data.extras.get(WEIGHTS), data.n_rows // 2)
     if found is None:
         return data
     return InMemory.of(*found, data.dtype, data.has_missing).with_statistics(data.statistics)
 
 
-def _tallied(X: Array, weights: Array | None, most: int) -> tuple[Array, Array] | None:
+def tallied(X: Array, weights: Array | None, most: int) -> tuple[Array, Array] | None:
+    """The distinct rows and their weights; or None, as soon as they are more than `most`."""
     tally = Tally(most, X.shape[1], float_type(X))
     for rows, view in views(X, float_type(X)):
         if not tally.add(view, np.empty(0) if weights is None else weights[rows]):

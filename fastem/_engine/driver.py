@@ -20,8 +20,6 @@ from fastem._typing import FLOAT32, FLOAT64, DType, Params, T
 
 # A smaller gain for each row is lost in float32's rounding, so stopping would be left to luck.
 _LEAST_FLOAT32_TOL = 1e-6
-# So is the last step of a mean that lies more deviations than this from zero.
-_MOST_FLOAT32_OFFSET = 100
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,8 @@ class Plan(Generic[Params]):
     present: Callable[[Fit[Params]], Any] = lambda fit: None  # makes a fitted estimator
     callback: Callable[[Any], Any] | None = None  # gets one after each iteration; True stops
     may_merge: bool = True  # repeated rows into weights, which a user's model might not expect
+    # Given a converged fit, the rows, the loop and randomness: better parameters to go on from.
+    revise: Callable[..., Params | None] | None = None
 
 
 def fit(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> Fit[Params]:
@@ -86,11 +86,7 @@ def _is_too_fine(loop: Loop, data: Dataset) -> bool:
     """Whether the last steps of the fit would be lost in float32's rounding."""
     if not loop.is_auto:
         return 0 < float(loop.tol) < _LEAST_FLOAT32_TOL
-    columns = data.statistics
-    is_remote = (columns.mean**2 > _MOST_FLOAT32_OFFSET**2 * columns.variance) & (
-        columns.variance > 0
-    )
-    return not loop.is_accelerated or bool(is_remote.any())
+    return not loop.is_accelerated or data.statistics.are_remote()
 
 
 def in_enough_precision(
@@ -125,7 +121,7 @@ def _run(
     bound: float = -math.inf,
 ) -> tuple[Blocks, Result[Params]]:
     """`rows` are the data, perhaps with repeats merged."""
-    params, sorted_data = initial
+    params, sorted_data = model.begin(initial.params), initial.sorted_data
     ladder = Ladder.of(model, rows, params) if loop.is_accelerated and loop.max_iter > 2 else None
     if rows is data and sorted_data is not None:
         rows = sorted_data
@@ -169,9 +165,14 @@ def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> 
         for start in plan.starts:
             initial = start(model, data, rng)
             progress = _Progress(plan, model, data, initial.params)
-            blocks, result = _run(
-                model, data, rows, initial, replace(loop, callback=progress), plan.bound
-            )
+            watched = replace(loop, callback=progress)
+            blocks, result = _run(model, data, rows, initial, watched, plan.bound)
+            while plan.revise and result.converged and len(result.bounds) < loop.max_iter:
+                if (params := plan.revise(progress.so_far("converged"), rows, loop, rng)) is None:
+                    break
+                rest = replace(watched, max_iter=loop.max_iter - len(result.bounds))
+                blocks, result = _run(model, data, rows, Initial(params), rest)
+                result = replace(result, bounds=progress.bounds.copy())
             if has_nan(result.params):
                 raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
             # A run that was stopped while hot has a bound that cannot be compared with the others.

@@ -79,6 +79,10 @@ class Fittable(ABC, Generic[Params]):
         """0 for maximum likelihood, −log prior for MAP, KL(q(θ) ‖ prior) for variational Bayes."""
         return 0.0
 
+    def begin(self, params: Params) -> Params:
+        """Parameters from anywhere, made ready for the first E-step of a run."""
+        return params
+
     def conclude(self, blocks: Any, result: Result[Params]) -> tuple[float, Any]:
         """The score by which a run is compared with others, and anything found along with it."""
         return result.bound, None

@@ -25,11 +25,18 @@ class Stepwise(Fittable[Params]):
     is_averaged = False
     # False if statistics are in coordinates that each M-step changes, and so cannot be kept.
     keeps_statistics = True
+    # True if statistics do not depend on the parameters, so that none need ever be forgotten.
+    adds_exactly = False
 
     @property
     def implies_statistics(self) -> bool:
         """Whether the M-step can be inverted."""
         return True
+
+    @property
+    def needs_fit_statistics(self) -> bool:
+        """Whether to go on from a fit's own statistics, since implied ones would differ."""
+        return not self.implies_statistics
 
     @abstractmethod
     def implied_statistics(self, params: Params) -> Any:
@@ -57,21 +64,19 @@ class State:
     n_rows: int = 0
     weight: float = 0.0
     columns: ColumnStatistics | None = None
-    # The "recent" running statistics and their "average", if they led to the current parameters.
+    # The "recent" running statistics and their "average", if they led to the current parameters;
+    # and the "opening" of the stream, while that is still too short to have given a sure start.
     running: dict[str, Arrays] = field(default_factory=dict)
 
-    @classmethod
-    def after(cls, data: Dataset) -> Self:
-        """After a whole fit."""
-        return cls(data.n_weighted, data.total_weight, data.statistics)
-
-    def including(self, batch: Dataset) -> Self:
-        columns = batch.statistics if self.columns is None else self.columns + batch.statistics
+    def including(self, batch: Dataset, columns: ColumnStatistics) -> Self:
+        columns = columns if self.columns is None else self.columns + columns
         n_rows, weight = self.n_rows + batch.n_weighted, self.weight + batch.total_weight
         return replace(self, n_rows=n_rows, weight=weight, columns=columns)
 
-    def with_running(self, recent: Any, average: Any) -> Self:
-        return replace(self, running={"recent": recent.arrays(), "average": average.arrays()})
+    def with_running(self, **statistics: Any) -> Self:
+        """Any that are None are dropped."""
+        found = self.running | {key: each and each.arrays() for key, each in statistics.items()}
+        return replace(self, running={key: each for key, each in found.items() if each})
 
 
 class Update(NamedTuple):
@@ -87,13 +92,13 @@ def take_step(
     batch: Dataset,
     total_weight: float,
     step_size: float | None,
-    is_first: bool,
+    is_new: bool,
 ) -> Update | None:
     """One E-step on the batch and one M-step; or None, if the batch has no values in it.
 
-    `state` already counts the batch, which gave `params` if it `is_first`.
-    The M-step sees the statistics as if they came from rows of
-    `total_weight`, which matters only against a prior.
+    `state` already counts the batch. If a start has just given the `params`, then `is_new`. The
+    M-step sees the statistics as if they came from rows of `total_weight`, which matters only
+    against a prior.
 
     The E-step follows statistics with a short memory, which leave a poor start quickly. An averaged
     model reports the parameters of their average, which is steadier.
@@ -103,11 +108,12 @@ def take_step(
         kept = old.scaled((1 - fraction) * total_weight / old.weight)
         return kept + new.scaled(fraction * total_weight / new.weight)
 
-    if state.running:
-        recent, average = (
-            model.restore(params, state.running[key]) for key in ("recent", "average")
-        )
-        params = model.m_step(params, recent.scaled(total_weight / recent.weight))
+    is_kept = model.keeps_statistics and (model.adds_exactly or not is_new)
+    if is_kept and "recent" in state.running:
+        recent = model.restore(params, state.running["recent"])
+        average = model.restore(params, state.running["average"]) if model.is_averaged else recent
+        if not model.adds_exactly:
+            params = model.m_step(params, recent.scaled(total_weight / recent.weight))
     else:
         recent = average = model.implied_statistics(params) if model.implies_statistics else None
     new = model.arrange(batch, params, is_once=True).reduce(functools.partial(model.e_step, params))
@@ -116,12 +122,15 @@ def take_step(
     bound = new.objective / batch.total_weight - model.penalty(params) / total_weight
 
     fraction_of_all = batch.total_weight / state.weight
-    least_memory = model.least_memory(params, average or new)
-    step = step_size or _default_step(
-        fraction_of_all, state.n_rows, least_memory, model.is_averaged
-    )
+    step = step_size
+    if not step and model.adds_exactly:
+        # A model that was made by hand has seen no rows, so it counts for as much as the batch.
+        step = fraction_of_all if is_new or fraction_of_all < 1 else 0.5
+    elif not step:
+        least_memory = model.least_memory(params, average or new)
+        step = _default_step(fraction_of_all, state.n_rows, least_memory, model.is_averaged)
     if recent is None:
-        if step_size != 1 and not is_first:
+        if step_size != 1 and not is_new:
             raise ValueError(
                 "This model has no running statistics, since its attributes were assigned or its "
                 "fit kept none. Refit it with warm_start=True, or give one large batch with "
@@ -133,7 +142,8 @@ def take_step(
         average = blend(average, recent, 1 - max(0, 1 - fraction_of_all) ** POLICY.averaging_power)
     else:
         average = recent
-    state = state.with_running(recent, average) if model.keeps_statistics else state
+    kept = recent if model.keeps_statistics else None
+    state = state.with_running(recent=kept, average=average if model.is_averaged else None)
     return Update(model.m_step(params, average), state, bound)
 
 

@@ -32,7 +32,8 @@ from fastem._estimators import inputs
 from fastem._estimators.migrations import FORMAT, migrated
 from fastem._estimators.sklearn_private import check_arguments
 from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
-from fastem._typing import Array, DType, Seed
+from fastem._starts.opening import Opening
+from fastem._typing import FLOAT64, Array, DType, Seed
 
 Attributes = dict[str, Any]
 Callback = Callable[[Any], Any] | None
@@ -106,22 +107,28 @@ class Estimator(BaseEstimator):
         """
         _check_step(step_size, total_weight)
         is_first = not hasattr(self, self._parameter_attributes[0])
-        batch, columns, state = self._next_batch(X, sample_weight, is_first)
-        total = float(total_weight or state.weight)
-        rng = check_random_state(self.random_state) if is_first else None  # seeding is slow
+        batch, columns, before = self._next_batch(X, sample_weight, is_first)
+        own = batch.statistics if self._keeps_scale else replace(batch.statistics, estimate=None)
+        state, starting = self._open(before, batch, is_first, step_size is None)
+        state = state.including(batch, own)
+        assert state.columns is not None
+        total, statistics = float(total_weight or state.weight), state.columns
+        rng = check_random_state(self.random_state) if starting else None  # seeding is slow
 
         def attempt(batch: Dataset) -> tuple[Any, Update | None, Dataset]:
             rows = batch if self._steps_in_float32 else batch.widened()
-            if rng is not None:
-                start, model = self._first_batch_start(rows, rng), self._model(rows)
-                params = start(model, rows, rng).params
-            else:
+            if starting is None or rng is None:
                 params = self._resume(rows)
-                model = self._stepwise_model(rows, params, state, total)
+            else:
+                first = starting.widened() if rows.dtype == FLOAT64 else starting
+                params = self._first_batch_start(first, rng)(self._model(first), first, rng).params
+            model = self._stepwise_model(rows, None if is_first else params, state, total)
             size = step_size and float(step_size)
-            return model, take_step(model, params, state, rows, total, size, is_first), batch
+            return model, take_step(model, params, state, rows, total, size, bool(starting)), batch
 
-        model, update, rows = driver.in_enough_precision(attempt, batch, rng)
+        model, update, rows = driver.in_enough_precision(
+            attempt, batch.with_statistics(statistics), rng
+        )
         if update is not None:  # or else every value in the batch was missing
             found = self._export(model, update.params, rows.dtype)
             found |= write_state(update.state, found, self._parameter_attributes)
@@ -170,6 +177,7 @@ class Estimator(BaseEstimator):
     _always_float64: ClassVar[bool] = False
     # False where a small step of `partial_fit` would be lost in float32's rounding of a variance.
     _steps_in_float32: ClassVar[bool] = False
+    _keeps_scale: ClassVar[bool] = True  # False if `partial_fit` has no floor or prior to follow it
 
     def _min_rows(self) -> int:
         return 1
@@ -193,9 +201,18 @@ class Estimator(BaseEstimator):
     def _first_batch_start(self, batch: Dataset, rng: np.random.RandomState) -> Start:
         return self._starts(batch, rng)[0]
 
+    def _is_start_automatic(self) -> bool:
+        """Whether it comes from the rows alone, and not from values that the user gave."""
+        return True
+
+    def _start_size(self, n_features: int) -> int:
+        """The least number of distinct rows that a start needs."""
+        raise NotImplementedError
+
     def _stepwise_model(
         self, batch: Dataset, params: Any, state: State, total: float
     ) -> Stepwise[Any]:
+        """`params` are None for the first batch."""
         return self._model(batch)
 
     def _feature_moments(self) -> tuple[Array, Array] | None:
@@ -234,7 +251,7 @@ class Estimator(BaseEstimator):
     def _next_batch(
         self, X: Any, sample_weight: ArrayLike | None, is_first: bool
     ) -> tuple[InMemory, Attributes, State]:
-        """A checked batch, which has the statistics of all rows so far; and the state with it."""
+        """A checked batch, its columns' attributes, and the state before it."""
         check_arguments(self)
         if is_first:
             batch, head = inputs.rows_to_fit(
@@ -253,11 +270,24 @@ class Estimator(BaseEstimator):
         state = read_state(vars(self), batch.n_features)
         if state.columns is None and not is_first and (moments := self._feature_moments()):
             state = replace(
-                state, columns=ColumnStatistics.from_moments(batch.total_weight, *moments)
+                state, columns=ColumnStatistics.from_moments(batch.total_weight, *moments, 0)
             )
-        state = state.including(batch)
-        assert state.columns is not None
-        return batch.with_statistics(state.columns), columns, state
+        return batch, columns, state
+
+    def _open(
+        self, state: State, batch: InMemory, is_first: bool, may_restart: bool
+    ) -> tuple[State, InMemory | None]:
+        """The state with the stream's `Opening`, and any rows from which to start now."""
+        if is_first and not self._is_start_automatic():
+            return state, batch
+        if is_first:
+            opening = Opening.of(batch, self._start_size(batch.n_features))
+            return state.with_running(opening=opening), batch
+        if not (may_restart and state.columns and "opening" in state.running):
+            return state.with_running(opening=None), None
+        opening = Opening.restore(state.running["opening"], batch.n_features)
+        opening, rows = opening.including(batch, self._start_size(batch.n_features), state.columns)
+        return state.with_running(opening=opening), rows
 
     def _checked_table(self, X: Any) -> tuple[Array, bool]:
         """X for a fitted model, and whether it has missing values."""
@@ -319,10 +349,11 @@ class Estimator(BaseEstimator):
 
     def _describe(self, fit: Fit[Any]) -> Attributes:
         """Every attribute of a fit, but for those of the columns."""
-        found, state = self._export(fit.model, fit.result.params, fit.dtype), State.after(fit.data)
-        # `partial_fit` needs the fit's own statistics only if the parameters do not imply them.
-        if self._has_partial_fit() and fit.statistics and not fit.model.implies_statistics:
-            state = state.with_running(fit.statistics, fit.statistics)
+        found, data = self._export(fit.model, fit.result.params, fit.dtype), fit.data
+        columns = data.statistics if self._keeps_scale else replace(data.statistics, estimate=None)
+        state = State(data.n_weighted, data.total_weight, columns)
+        if self._has_partial_fit() and fit.statistics and fit.model.needs_fit_statistics:
+            state = state.with_running(recent=fit.statistics, average=fit.statistics)
         return found | write_state(state, found, self._parameter_attributes) | self._record(fit)
 
     def _adopt(self, attributes: Attributes) -> Self:

@@ -1,6 +1,7 @@
 """`BayesianGaussianMixture`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn import mixture
 
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
+from fastem._engine.driver import Fit, Plan
 from fastem._engine.protocol import Start
 from fastem._estimators.base import Attributes
 from fastem._estimators.density import RECORD_ATTRIBUTES
@@ -27,6 +29,7 @@ from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_p
 from fastem._models.mixture import Mixture, MixtureParams
 from fastem._models.weights import Dirichlet, StickBreaking
 from fastem._starts.gaussian import GaussianStart
+from fastem._starts.pruning import pruned
 from fastem._typing import Array, DType, Seed
 
 # In the order of the fields of `ConjugatePrior`.
@@ -168,6 +171,10 @@ covariance_prior_
         split = self._split(data)
         return self._restarts(GaussianStart(split), split)
 
+    def _carry_out(self, plan: Plan[Any], data: Dataset, rng: np.random.RandomState) -> Fit[Any]:
+        is_pruned = self.refine and plan.loop.is_auto and not self._is_warm()
+        return super()._carry_out(replace(plan, revise=pruned if is_pruned else None), data, rng)
+
     def _bound_unit(self, total_weight: float) -> float:
         return total_weight
 
@@ -177,14 +184,13 @@ covariance_prior_
         if self.covariance_prior is not None:
             single = self._layout.one_component(data.n_features)
             check_parameter(self.covariance_prior, "covariance_prior", single)
-        stated = ConjugatePrior(
-            self.mean_prior,
-            self.mean_precision_prior or 1,
-            self.degrees_of_freedom_prior or data.n_features,
-            self.covariance_prior,
-            self.weight_concentration_prior or 1 / self.n_components,
-        )
-        prior = check_prior(stated, self._layout, self._size(data), 1, _PRIOR_NAMES)
+        stated = ConjugatePrior(*(getattr(self, name) for name in _PRIOR_NAMES))
+        usual = {
+            "mean_precision": 1,
+            "degrees_of_freedom": data.n_features,
+            "weight_concentration": 1 / self.n_components,
+        }
+        prior = check_prior(stated, usual, self._layout, self._size(data), 1, _PRIOR_NAMES)
         return prior.breaking_sticks() if self._is_process else prior
 
     def _export(self, model: Any, params: Any, dtype: DType) -> Attributes:

@@ -40,6 +40,7 @@ class CentreEstimator(
 
     _parameter_attributes = ("cluster_centers_",)
     _steps_in_float32 = True
+    _keeps_scale = False
 
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
@@ -79,6 +80,12 @@ class CentreEstimator(
                 )
         refine = isinstance(init, str) if self.refine == "auto" else bool(self.refine)
         return [CentreStart(n_clusters, seeds, refine)] * self._count_starts()
+
+    def _is_start_automatic(self) -> bool:
+        return isinstance(self.init, str)
+
+    def _start_size(self, n_features: int) -> int:
+        return int(self.n_clusters)
 
     def _count_starts(self) -> int:
         """As scikit-learn reads `n_init`."""

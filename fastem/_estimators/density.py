@@ -183,6 +183,12 @@ class DensityEstimator(Estimator):
             progress_interval=bool(self.verbose),
         )
 
+    def _is_start_automatic(self) -> bool:
+        return isinstance(getattr(self, "init_params", "kmeans"), str)
+
+    def _start_size(self, n_features: int) -> int:
+        return int(self.n_components)
+
     def _check_row_count(self, data: Dataset) -> None:
         if data.n_weighted < self.n_components:
             raise ValueError(
@@ -197,7 +203,7 @@ class DensityEstimator(Estimator):
         if not isinstance(method, str):
             weights = data.relative_weights if isinstance(data, InMemory) else None
             method = check_labels(method, size, data.n_rows, weights)
-        return Split(size, method, means, bool(self.refine))
+        return Split(size, method, means, bool(self.refine) and self.max_iter > 0)
 
     def _restarts(self, start: Start, split: Split) -> Sequence[Start]:
         """`n_init` times, unless every run would be the same."""

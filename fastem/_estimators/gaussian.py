@@ -63,6 +63,8 @@ class GaussianEstimator(DensityEstimator):
     def _stepwise_model(
         self, batch: Dataset, params: Any, state: State, total: float
     ) -> Mixture[Gaussians]:
+        if params is None:
+            return self._model(batch)
         return self._mixture(batch, functools.partial(running_covariance, params, state, total))
 
     def _first_batch_start(self, batch: Dataset, rng: np.random.RandomState) -> Start:

@@ -1,7 +1,6 @@
 """`GaussianMixture`, which is also what any Gaussian density's marginals and conditionals are."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -31,8 +30,6 @@ from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_map_prior
 from fastem._models.mixture import Mixture, MixtureParams
 from fastem._starts.gaussian import GaussianStart
-from fastem._starts.short_runs import ShortRuns
-from fastem._starts.split import Split
 from fastem._typing import FLOAT64, Array, Seed
 
 
@@ -248,10 +245,11 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         if prior is not None and prior.has_own_means and isinstance(self.init_params, str):
             return [GaussianStart(None, weights, means, factors)]
         split = self._split(data, means)
-        method: Split | ShortRuns = replace(split, refine=False)
-        if split.is_random and split.n_components > 1 and self.refine and self.max_iter > 0:
-            method = ShortRuns(split.n_components, str(split.method))
-        return self._restarts(GaussianStart(method, weights, means, factors), split)
+        return self._restarts(GaussianStart(split, weights, means, factors), split)
+
+    def _is_start_automatic(self) -> bool:
+        has_means = self.means_init is not None or getattr(self.prior, "mean", None) is not None
+        return super()._is_start_automatic() and not has_means
 
     def _given_values(self, data: Dataset) -> tuple[Array | None, Array | None, Array | None]:
         """The starting weights, means and precisions' factors that the arguments give."""

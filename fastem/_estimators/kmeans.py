@@ -156,7 +156,7 @@ class KMeans(CentreEstimator, Parent):
 
     def _loop(self, data: Dataset) -> Loop:
         warn_of_algorithm(self.algorithm, self.n_clusters)
-        loop = lloyd_loop(data, self.max_iter, self.tol)
+        loop = lloyd_loop(data, self.max_iter, self.tol, not self._is_start_automatic())
         report = functools.partial(print_kmeans_step, loop.is_done)
         return replace(loop, callback=report if self.verbose else None)
 

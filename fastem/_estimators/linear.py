@@ -88,19 +88,25 @@ class LinearEstimator(
     def _count_sources(self, data: Dataset) -> int:
         return int(self._size()[0] or data.n_features)
 
+    def _count_subspaces(self) -> int:
+        return int(self._size()[1]) if self._leading_axes else 1
+
     def _check(self, data: Dataset) -> None:
         n_sources, n_features = self._count_sources(data), data.n_features
         if n_sources > n_features:
             raise ValueError(f"{n_sources} sources are too many for n_features = {n_features}.")
-        n_subspaces = int(self._size()[1]) if self._leading_axes else 1
-        if n_subspaces * n_features * n_sources > MOST_ENTRIES:
+        if self._count_subspaces() * n_features * n_sources > MOST_ENTRIES:
             raise ValueError(
                 f"{n_sources} sources for {n_features} features are over the limit of 2**28 "
                 "numbers in mixing_. Ask for fewer sources."
             )
 
+    def _start_size(self, n_features: int) -> int:
+        n_sources, n_components = self._size()
+        return max(int(n_sources or n_features), int(n_components))
+
     def _model(self, data: Dataset) -> LinearModel:
-        return LinearModel.for_data(data, self.noise == "diagonal")
+        return LinearModel.for_data(data, self.noise == "diagonal", self._count_subspaces())
 
     def _resume(self, data: Dataset) -> LinearParams:
         params = self._params()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 2
+FORMAT = 3
 
 State = dict[str, Any]
 
@@ -61,6 +61,7 @@ def _add_accelerate(state: State) -> None:
 # For each format, the steps that turn its state into the next one's.
 _MIGRATIONS: dict[int, list[Callable[[State], None]]] = {
     1: [_add_fixed, _add_accelerate, _name_kmeans_statistics, _name_mixture_statistics],
+    2: [],  # all that format 3 adds may be absent
 }
 
 

@@ -19,7 +19,6 @@ from fastem._estimators.sklearn_private import constrained, integers
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.linear.sources import SharedSources
 from fastem._starts.linear import SharedStart
-from fastem._starts.short_runs import ShortRuns
 from fastem._typing import Seed
 
 _SOURCE_ATTRIBUTES = "weights_", "source_means_", "source_covariances_"
@@ -99,9 +98,7 @@ class MixtureSourcePPCA(LinearEstimator):
     def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
         split, n_sources = self._split(data), self._count_sources(data)
         LAYOUTS["full"].check_size(split.n_components, n_sources)
-        is_refined = split.refine and not split.has_labels
-        method = ShortRuns(split.n_components, str(split.method)) if is_refined else split
-        return self._restarts(SharedStart(n_sources, method), split)
+        return self._restarts(SharedStart(n_sources, split), split)
 
     def _sources(self, n_sources: int) -> SharedSources:
         weights = check_mixing_weights(self.weights_, np.size(self.weights_))

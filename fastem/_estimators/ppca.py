@@ -1,5 +1,6 @@
 """`PPCA` and `MixtureOfPPCA`: linear models whose sources are standard normal."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,8 +9,10 @@ from numpy.typing import ArrayLike
 
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_mixing_weights
+from fastem._data.views import float_type
 from fastem._engine.driver import Fit, Plan
 from fastem._engine.protocol import Start
+from fastem._engine.stepwise import State, Stepwise
 from fastem._estimators.base import Attributes
 from fastem._estimators.linear import (
     CONSTRAINTS,
@@ -18,7 +21,15 @@ from fastem._estimators.linear import (
     LinearEstimator,
 )
 from fastem._estimators.sklearn_private import constrained, integers
-from fastem._models.linear.closed_form import fit_complete, has_spread
+from fastem._models.linear.closed_form import (
+    MOST_FEATURES,
+    Solver,
+    factor_analysis,
+    fit_complete,
+    has_spread,
+    ppca,
+)
+from fastem._models.linear.exact_stream import ExactStream
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import SharedSources
 from fastem._policy import POLICY
@@ -115,15 +126,29 @@ class PPCA(LinearEstimator):
         self, plan: Plan[LinearParams], data: Dataset, rng: np.random.RandomState
     ) -> Fit[LinearParams]:
         """Complete rows need no EM. A callback then sees only the finished model."""
-        is_diagonal = self.noise == "diagonal"
-        if not has_spread(data) or (is_diagonal and self._is_warm()):
+        if not has_spread(data) or (self.noise == "diagonal" and self._is_warm()):
             return super()._carry_out(plan, data, rng)
-        limits = self.max_iter, POLICY.factor_slope if isinstance(self.tol, str) else self.tol
-        result, columns = fit_complete(data, self._count_sources(data), is_diagonal, *limits)
+        result, columns = fit_complete(data, self._solver(data))
         fit = Fit(None, data.with_statistics(columns), result)
         if plan.callback:
             plan.callback(plan.present(fit))
         return fit
+
+    def _solver(self, data: Dataset) -> Solver:
+        n_sources = self._count_sources(data)
+        if self.noise != "diagonal":
+            return functools.partial(ppca, n_sources=n_sources)
+        tol = POLICY.factor_slope if isinstance(self.tol, str) else self.tol
+        return functools.partial(
+            factor_analysis, n_sources=n_sources, max_iter=self.max_iter, tol=tol
+        )
+
+    def _stepwise_model(
+        self, batch: Dataset, params: Any, state: State, total: float
+    ) -> Stepwise[LinearParams]:
+        if batch.has_missing or batch.n_features > MOST_FEATURES:
+            return self._model(batch)
+        return ExactStream(self._solver(batch))
 
     def _sources(self, n_sources: int) -> SharedSources:
         return SharedSources.standard(np.ones(1), n_sources)
@@ -210,6 +235,10 @@ class MixtureOfPPCA(LinearEstimator):
         """A model that can score and sample without a fit. Shapes are those of the attributes."""
         return cls()._with_parameters(mixing, noise_variance, mean, weights=weights)
 
+    def transform(self, X: Any) -> Array:
+        """The sources' posterior mean in the subspace of each row's most probable component."""
+        return self._by_chunk(_own_sources, X)
+
     def inverse_transform(self, X: Any, labels: ArrayLike | None = None) -> Array:
         """The mean of x given the sources and, if there are `labels`, each row's component.
 
@@ -236,3 +265,8 @@ class MixtureOfPPCA(LinearEstimator):
 
     def _export_sources(self, sources: SharedSources) -> Attributes:
         return {"weights_": sources.weights[:, 0]}
+
+
+def _own_sources(model: MixtureOfPPCA, X: Any) -> Array:
+    table = model._checked_table(X)[0]
+    return model._params().own_sources(table, float_type(table))

@@ -30,7 +30,7 @@ from fastem._estimators.sklearn_private import (
 )
 from fastem._kernels.runtime.threads import fitting
 from fastem._models.gaussian.layout import LAYOUTS
-from fastem._selection import Candidate, SizeSearch, Standings, hold_out
+from fastem._selection import Candidate, Grid, Standings, hold_out
 from fastem._typing import Array, Seed
 
 _MOST_CANDIDATES = 10_000
@@ -151,15 +151,14 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         if self.criterion == "heldout":
             assert isinstance(data, InMemory)
             training, held_out = hold_out(data, self.validation_fraction, rng)
-        (sizes, types), standings = self._grid(training), Standings(self.criterion, held_out)
-        searches = [self._search(training, name, rng) for name in types]
+        (sizes, types), standings = self._choices(training), Standings(self.criterion, held_out)
 
         def present(index: int, best: Candidate) -> MixtureSelector:
             return copy.copy(self)._adopt(self._chosen(standings, index, best, columns))
 
         try:
             with fitting(), self._progress_bar(len(sizes) * len(types)) as bar:
-                for _ in standings.fill(searches, sizes):
+                for _ in standings.fill(self._grid(training, rng), types, sizes):
                     if bar is not None:
                         bar.update()
                     if callback and (leader := standings.leader()) and callback(present(*leader)):
@@ -168,9 +167,9 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         except KeyboardInterrupt as interrupt:
             if (leader := standings.leader()) is None:
                 raise KeyboardInterrupt from interrupt  # there is nothing to keep yet
-            raise Interrupted(leader[1].fit.result, [], present(*leader)) from interrupt
+            raise Interrupted(leader[1].result, [], present(*leader)) from interrupt
         self._adopt(self._chosen(standings, index, best, columns))
-        self.best_estimator_._warn_of_fit(best.fit)
+        self.best_estimator_._warn_of_fit(best)
         size = self.best_estimator_.n_components
         if len(sizes) > 1 and size in (sizes[0], sizes[-1]) and size > 1:
             warn(
@@ -204,7 +203,7 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
                 "weights as rows. Scale it to add up to the number of rows that it stands for."
             )
 
-    def _grid(self, data: Dataset) -> tuple[list[int], list[str]]:
+    def _choices(self, data: Dataset) -> tuple[list[int], list[str]]:
         sizes, types = _listed(self.n_components), _listed(self.covariance_type)
         if not 0 < len(sizes) <= _MOST_CANDIDATES or not all(
             isinstance(size, Integral) and int(size) > 0 for size in sizes
@@ -221,23 +220,22 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
             LAYOUTS[name].check_size(possible[-1], data.n_features)
         return possible, [str(name) for name in dict.fromkeys(types)]
 
-    def _search(self, data: Dataset, name: str, rng: np.random.RandomState) -> SizeSearch:
+    def _grid(self, data: Dataset, rng: np.random.RandomState) -> Grid:
         loop = Loop(int(self.max_iter), self.tol, accelerate=self.accelerate)
-        return SizeSearch(data, LAYOUTS[name], self.reg_covar, loop, rng)
+        return Grid(data, self.reg_covar, loop, rng)
 
     def _winner(
         self, standings: Standings, data: Dataset, rng: np.random.RandomState
     ) -> tuple[int, Candidate]:
-        """If rows were held out, the leader is fitted to all rows, and must not then collapse."""
+        """If rows were held out, the leader is fitted to all rows."""
         for index, leader in standings.ranked():
             if standings.held_out is None:
                 return index, leader
-            search = self._search(data, standings.table[index]["covariance_type"], rng)
-            if (best := search.polish(leader.fit.result)) and not best.is_collapsed:
+            if best := self._grid(data, rng).polish(leader.result):
                 return index, best
         raise ValueError(
             "Every candidate collapsed onto repeated values or too few rows. Try fewer "
-            'components, or GaussianMixture(prior="auto").'
+            'components, or reg_covar="auto".'
         )
 
     def _chosen(
@@ -247,11 +245,11 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         chosen = {name: row[name] for name in ("n_components", "covariance_type")}
         model = GaussianMixture(**chosen, **{name: getattr(self, name) for name in shared})
         return columns | {
-            "best_estimator_": model._adopt(columns | model._describe(best.fit)),
+            "best_estimator_": model._adopt(columns | model._describe(best)),
             "best_params_": chosen,
             "best_index_": index,
             "results_": {name: np.array([each[name] for each in standings.table]) for name in row},
-            "n_iter_": len(best.fit.result.bounds),
+            "n_iter_": len(best.result.bounds),
         }
 
     def _progress_bar(self, total: int) -> contextlib.AbstractContextManager[Any]:

@@ -158,7 +158,7 @@ class SoftKMeans(CentreEstimator):
         )
         if isinstance(self.tol, str):
             return loop
-        are_still = centres_still(data, self.tol)
+        are_still = centres_still(data, self.tol, not self._is_start_automatic())
         return replace(
             loop,
             tol=0,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastem._data.scale import Scale
 from fastem._data.statistics import ColumnStatistics
 from fastem._data.validation import check_parameter
 from fastem._engine.nested import numbers_in
@@ -13,7 +14,7 @@ from fastem._engine.stepwise import State
 
 _MOMENTS = "feature_means_", "feature_variances_"
 _TOTALS = "n_samples_seen_", "weight_seen_", *_MOMENTS
-STATE_ATTRIBUTES = *_TOTALS, "running_statistics_"
+STATE_ATTRIBUTES = *_TOTALS, "feature_scales_", "running_statistics_"
 
 
 def write_state(
@@ -23,6 +24,8 @@ def write_state(
     assert state.columns is not None
     values = state.n_rows, state.weight, state.columns.mean, state.columns.variance
     found: dict[str, Any] = dict(zip(_TOTALS, values, strict=True))
+    if state.columns.estimate is not None:
+        found["feature_scales_"] = state.columns.scale._asdict()
     if state.running:
         parameters = {name: attributes[name] for name in names}
         found["running_statistics_"] = copy.deepcopy(state.running | {"parameters": parameters})
@@ -37,13 +40,17 @@ def read_state(attributes: Mapping[str, Any], n_features: int) -> State:
         _equal(attributes.get(name), parameters[name]) for name in parameters
     ):
         running = {}
-    weight, columns = float(attributes.get("weight_seen_", 0)), None
-    if weight:
-        mean, variance = (
-            check_parameter(attributes[name], name, (n_features,)) for name in _MOMENTS
+    n_rows, weight = attributes.get("n_samples_seen_", 0), float(attributes.get("weight_seen_", 0))
+    if not weight:
+        return State(n_rows, weight, None, running)
+    size, scale = (n_features,), None
+    mean, variance = (check_parameter(attributes[name], name, size) for name in _MOMENTS)
+    if arrays := attributes.get("feature_scales_"):
+        scale = Scale(
+            *(check_parameter(arrays[key], "feature_scales_", size) for key in Scale._fields)
         )
-        columns = ColumnStatistics.from_moments(weight, mean, variance)
-    return State(attributes.get("n_samples_seen_", 0), weight, columns, running)
+    columns = ColumnStatistics.from_moments(weight, mean, variance, n_rows, scale)
+    return State(n_rows, weight, columns, running)
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -82,6 +82,7 @@ class ComponentFamily(ABC, Generic[C]):
 
     by_row = False  # whether its stages read one row at a time, so that packing would not help
     implies_statistics = False  # whether it has `implied_statistics`
+    has_prior = False  # which those would then include
 
     @abstractmethod
     def e_step(self, components: C, log_weights: Array, cutoffs: Array, block: Block) -> Any:
@@ -90,6 +91,10 @@ class ComponentFamily(ABC, Generic[C]):
     @abstractmethod
     def update(self, components: C | None, statistics: Any) -> C:
         """The M-step. At the start of a fit there are no `components` yet."""
+
+    def begin(self, components: C) -> C:
+        """As for `Fittable`."""
+        return components
 
     def penalty(self, components: C) -> float:
         """The components' part of `Fittable.penalty`."""

@@ -106,9 +106,9 @@ class KMeansModel(CentreModel[Array]):
         return clusters.objective / data.total_weight, found
 
 
-def lloyd_loop(data: Dataset, max_iter: int, tol: float) -> Loop:
+def lloyd_loop(data: Dataset, max_iter: int, tol: float, is_given: bool = False) -> Loop:
     """Stop when no row changes cluster, or the centres are as still as `centres_still` asks."""
-    are_still = centres_still(data, tol)
+    are_still = centres_still(data, tol, is_given)
     return Loop(
         max_iter,
         has_converged=lambda step: (
@@ -117,13 +117,23 @@ def lloyd_loop(data: Dataset, max_iter: int, tol: float) -> Loop:
     )
 
 
-def centres_still(data: Dataset, tol: float) -> Callable[[Array, Array], bool]:
-    """Whether the centres' squared movement is at most `tol` times the mean variance."""
-    columns, rounding = data.statistics, 0.0
-    if not isinstance(data, InMemory):  # the sums are taken afresh each time, with new rounding
-        rounding = 4e-16 * float(np.linalg.norm(np.abs(columns.mean) + columns.reach))
-    limit = tol * columns.variance.mean() + rounding**2
-    return lambda before, after: ((after - before) ** 2).sum() <= limit
+def centres_still(
+    data: Dataset, tol: float, is_given: bool = False
+) -> Callable[[Array, Array], bool]:
+    """Whether the centres' squared movement is at most `tol` times the features' mean variance.
+
+    That is their variance within clusters; or, if the start `is_given`, scikit-learn's whole one.
+    """
+    columns = data.statistics
+    limit = tol * (columns.variance if is_given else columns.scale.variance).mean()
+    # On chunks the sums are taken afresh each time, with new rounding.
+    rounding = 0.0 if isinstance(data, InMemory) else 1e-15
+
+    def are_still(before: Array, after: Array) -> bool:
+        noise = rounding * (np.abs(after) + np.sqrt(columns.scale.variance)) if rounding else 0
+        return (np.maximum(np.abs(after - before) - noise, 0) ** 2).sum() <= limit
+
+    return are_still
 
 
 def lloyd(data: Dataset, centres: Array, loop: Loop) -> Clustering:

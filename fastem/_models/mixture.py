@@ -25,6 +25,8 @@ from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 # How many times too high a component's cutoff may turn out to have been.
 _TOLERATED_FALL = 100
+# Below this, the differences between a row's scores are lost in float32's rounding.
+_LEAST_FLOAT32_SCORE = -1e4
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,19 @@ class MixtureParams(Generic[C]):
         scorer = self.components.scorer(self.log_weights, cutoffs)
         outputs = Outputs.allocate(len(X), n_components, dtype, wanted)
         found, has_failed, has_missing = getattr(outputs, wanted), False, False
+        is_relative = is_strict and wanted in ("labels", "responsibilities")
+        least = _LEAST_FLOAT32_SCORE if is_relative and dtype == FLOAT32 else -math.inf
         for rows, view in views(X, readable_type(X) if scorer.by_row else dtype):
-            flags = scoring_pass(view, scorer, Outputs(*(each[rows] for each in outputs)))
+            flags = scoring_pass(view, scorer, Outputs(*(each[rows] for each in outputs)), least)
             has_failed, has_missing = has_failed or flags[0], has_missing or flags[1]
         if wanted == "scores":
             found += scorer.offset
         if has_missing:
             has_failed |= self.components.infer_incomplete(self, X, wanted, cutoff, found)
         if has_failed and dtype == FLOAT32:
-            return self.infer(X, wanted, FLOAT64, is_strict)
-        if has_failed and is_strict and wanted in ("labels", "responsibilities"):
+            wider = self.infer(X, wanted, FLOAT64, is_strict)
+            return wider.astype(found.dtype, copy=False) if is_relative else wider
+        if has_failed and is_relative:
             raise ValueError(self.components.why_no_density)
         return found
 
@@ -132,6 +137,9 @@ class Mixture(Stepwise[MixtureParams[C]]):
         components = self.family.update(params.components if params else None, statistics)
         return MixtureParams(proportions, components)
 
+    def begin(self, params: MixtureParams[C]) -> MixtureParams[C]:
+        return MixtureParams(params.proportions, self.family.begin(params.components))
+
     def penalty(self, params: MixtureParams[C]) -> float:
         return self.weights.penalty(params.proportions) + self.family.penalty(params.components)
 
@@ -150,6 +158,10 @@ class Mixture(Stepwise[MixtureParams[C]]):
     @property
     def implies_statistics(self) -> bool:
         return self.family.implies_statistics
+
+    @property
+    def needs_fit_statistics(self) -> bool:
+        return self.family.has_prior or not self.implies_statistics
 
     def implied_statistics(self, params: MixtureParams[C]) -> Any:
         return self.family.implied_statistics(params.components, params.weights)

@@ -123,4 +123,4 @@ def matching_beta(data: Dataset, inertia: float) -> float:
     """The β whose variance is that within clusters of this inertia."""
     variance = inertia / data.total_weight / data.n_features
     # If every row is on a centre, any β that keeps the centres apart will do.
-    return 1 / (2 * (variance or 1e-12 * data.statistics.variance.mean() or 1))
+    return 1 / (2 * (variance or 1e-12 * data.statistics.scale.variance.mean() or 1))

@@ -16,7 +16,7 @@ from fastem._engine.protocol import Initial
 from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel
 from fastem._policy import POLICY
 from fastem._starts.kmeans_search import search_locally
-from fastem._starts.samples import representatives
+from fastem._starts.samples import representatives, starting_rows
 from fastem._starts.seeds import plus_plus_centres, random_centres
 from fastem._typing import Array
 
@@ -37,7 +37,7 @@ class CentreStart:
     def centres(self, data: Dataset, rng: np.random.RandomState) -> Array:
         if isinstance(self.seeds, np.ndarray) and not self.refine:
             return _within_range(self.seeds, data)
-        rows = data.sample(self.n_clusters, rng)
+        rows = starting_rows(data, self.n_clusters, rng)
         if any(self.seeds is seeder for seeder in SEEDERS.values()):
             rows = merged(rows, self.n_clusters)
         if not self.refine or self.n_clusters == 1:
@@ -81,7 +81,7 @@ class AnnealedStart:
             centres = run(
                 model, data, Initial(SoftCentres(centres, beta)), self.loop
             ).params.centres
-            deviations = np.sqrt(np.minimum(1 / (2 * beta), columns.variance))
+            deviations = np.sqrt(np.minimum(1 / (2 * beta), columns.scale.variance))
             centres = centres + POLICY.annealing_jitter * deviations * rng.standard_normal(
                 centres.shape
             )

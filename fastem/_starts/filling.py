@@ -9,7 +9,7 @@ from fastem._engine.protocol import Initial
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._policy import POLICY
-from fastem._starts.samples import sample_size
+from fastem._starts.samples import mean_filled, sample_size
 from fastem._starts.seeds import draw_rows
 from fastem._starts.split import Split
 
@@ -32,7 +32,9 @@ def filled(rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> InMem
     layout = LAYOUTS["diag"]
     sample = rows if size == rows.n_weighted else rows.subset(draw_rows(rows, size, rng), None)
     sample = sample.widened()
-    floor = POLICY.filling_floor * rows.statistics.variance + 1e-30  # a column may be constant
+    floor = (
+        POLICY.filling_floor * rows.statistics.scale.variance + 1e-30
+    )  # a column may be constant
     model = maximum_likelihood(sample, layout, floor)
     moments = Split(n_components, "k-means++").cells(mean_filled(sample), layout, rng).moments
     loop = Loop(POLICY.filling_steps, POLICY.filling_tol)
@@ -40,15 +42,7 @@ def filled(rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> InMem
     X = rows.X.astype(rows.dtype)
     if rows.relative_weights is not None:
         X[rows.relative_weights == 0] = (
-            rows.statistics.mean
+            rows.statistics.scale.centre
         )  # they might be too far to condition on
     params.impute(X, None, None)
     return rows.filled_as(X)
-
-
-def mean_filled(rows: InMemory) -> InMemory:
-    if not rows.has_missing:
-        return rows
-    return rows.filled_as(
-        np.where(np.isnan(rows.X), rows.statistics.mean.astype(rows.dtype), rows.X)
-    )

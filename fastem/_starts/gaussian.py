@@ -8,7 +8,6 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
-from fastem._data.thinning import merged
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
@@ -20,9 +19,11 @@ from fastem._models.gaussian.priors import unbiased
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
 from fastem._starts.collapse import broadened
-from fastem._starts.filling import filled, mean_filled
-from fastem._starts.short_runs import ShortRuns
+from fastem._starts.filling import filled
+from fastem._starts.samples import mean_filled
+from fastem._starts.search import search
 from fastem._starts.split import Cells, Split, cell_moments, viable
+from fastem._starts.trials import Builder
 from fastem._typing import Array
 
 
@@ -30,7 +31,7 @@ from fastem._typing import Array
 class GaussianStart:
     """An M-step from the cells of a split. Any values that the user gave replace what it finds."""
 
-    method: Split | ShortRuns | None  # with none, the rest comes from the prior's mode
+    split: Split | None  # with none, the rest comes from the prior's mode
     weights: Array | None = None
     means: Array | None = None
     factors: Array | None = None  # of the precisions
@@ -54,7 +55,7 @@ class GaussianStart:
 
     def _given(self, model: Any) -> list[Any]:
         given = [self.weights, self.means, self.factors]
-        if self.method is not None:
+        if self.split is not None:
             return given
         means, covariances = model.family.prior.mode()
         mode = model.weights.prior.peak(), means, model.family.layout.factor(covariances)
@@ -62,17 +63,49 @@ class GaussianStart:
 
     def _cells(self, data: Dataset, layout: Layout, rng: np.random.RandomState) -> Cells:
         """A random split is made of a filled sample, and a given one of all the rows."""
-        assert self.method is not None
-        method, size = self.method, self.method.n_components
-        if isinstance(method, Split) and not method.is_random:
+        assert self.split is not None
+        method, size = self.split, self.split.n_components
+        if not method.is_random:
             data = method.attach(data)
             if isinstance(data, InMemory) and not data.has_missing:
                 return method.cells(data, layout, rng)
             moments = data.reduce_chunks(functools.partial(_moments_of_chunk, method, layout, rng))
             return Cells(viable(moments, method.means, data), None)
-        rows = filled(merged(data.sample(size, rng), size), size, rng)
-        cells = method.cells(rows, layout, rng)
+        rows = filled(method.rows(data, rng), size, rng)
+        cells = refined_cells(method, rows, layout, rng)
         return cells if rows is data else Cells(cells.moments, None)
+
+
+@dataclass(frozen=True)
+class GaussianBuilder(Builder):
+    """By maximum likelihood, whatever prior the fit itself has."""
+
+    model: Any
+
+    @property
+    def layout(self) -> Layout:
+        return self.model.family.layout
+
+    def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
+        moments, sorted_rows = cell_moments(rows, self.layout, labels, size)
+        return Initial(self.model.m_step(None, viable(moments, None, rows)), sorted_rows)
+
+    def component_size(self, n_features: int) -> int:
+        return n_features + self.layout.n_parameters(1, n_features)
+
+
+def refined_cells(
+    split: Split, rows: InMemory, layout: Layout, rng: np.random.RandomState
+) -> Cells:
+    """The split's own cells; or, if it is to be refined, an E-step from what a search finds."""
+    if not split.is_searched:
+        return split.cells(rows, layout, rng)
+    # This floor follows large units too, so that the units cannot change what is found.
+    floor = layout.auto_floor(rows.statistics.scale.variance, most=np.inf)
+    model = maximum_likelihood(rows, layout, floor, is_guarded=True)
+    found = search(GaussianBuilder(model), split, rows, rng)
+    sorted_rows = model.arrange(rows, found)
+    return Cells(sorted_rows.reduce(functools.partial(model.e_step, found)), sorted_rows)
 
 
 def _moments_of_chunk(

@@ -1,31 +1,33 @@
-"""Starts for a larger Gaussian mixture, made by dividing the components of a smaller one."""
+"""Starts for a Gaussian mixture, made from one that is nested in it."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from fastem._models.gaussian.components import GaussianParams, Gaussians
+from fastem._models.gaussian.layout import Layout
 from fastem._models.mixture import MixtureParams
-from fastem._policy import POLICY
 from fastem._starts.split import natural_units
 from fastem._typing import Array
 
 
-def grown(
-    params: GaussianParams, size: int, variance: Array, rng: np.random.RandomState
-) -> Iterator[GaussianParams]:
-    """A few mixtures of this size, if it is at most twice theirs. `variance` is the data's.
+def in_layout(params: GaussianParams, layout: Layout) -> GaussianParams:
+    """The same mixture, in a layout that can hold its covariances."""
+    old, (size, n_features) = params.components, params.components.means.shape
+    if layout.is_diagonal:
+        found = np.broadcast_to(old.layout.diagonal(old.covariances), (size, n_features))
+    else:
+        found = old.layout.matrices(old.covariances, size, np.arange(n_features))
+    gaussians = Gaussians.of(layout, old.means, layout.from_second_moments(found).copy())
+    return MixtureParams(params.weights, replace(gaussians, charges=old.charges))
 
-    The first divides the widest components. The others divide some at random, so that a choice
-    that failed at one size is not made again at every later one.
-    """
-    n_new = size - len(params.weights)
-    if not 0 < n_new <= len(params.weights):
-        return
-    axes, order = _longest_axes(params, variance)
-    for attempt in range(min(POLICY.n_split_starts, len(order) - n_new + 1)):
-        chosen = order[:n_new] if attempt == 0 else rng.permutation(order[1:])[:n_new]
-        yield _divided(params, chosen, axes)
+
+def grown(params: GaussianParams, size: int, variance: Array, step: float) -> GaussianParams:
+    """The widest components are each divided in two, `step` deviations either way."""
+    while n_new := min(size - len(params.weights), len(params.weights)):
+        axes, order = _longest_axes(params, variance)
+        params = _divided(params, order[:n_new], step * axes)
+    return params
 
 
 def _longest_axes(params: GaussianParams, variance: Array) -> tuple[Array, Array]:
@@ -44,12 +46,12 @@ def _longest_axes(params: GaussianParams, variance: Array) -> tuple[Array, Array
 
 
 def _divided(params: GaussianParams, chosen: Array, axes: Array) -> GaussianParams:
-    """Each chosen component becomes two, half a deviation either way along its axis."""
+    """Each chosen component becomes two, either way along its axis."""
     gaussians, parents = params.components, np.r_[: len(params.weights), chosen]
     weights, means = params.weights.copy(), gaussians.means.copy()
     weights[chosen] /= 2
-    means[chosen] -= axes[chosen] / 2
-    means = np.concatenate([means, means[chosen] + axes[chosen]])
+    means[chosen] -= axes[chosen]
+    means = np.concatenate([means, means[chosen] + 2 * axes[chosen]])
     own = parents if len(gaussians.layout.pool(weights[parents])) > 1 else slice(None)
     found = Gaussians(gaussians.layout, means, gaussians.factors[own], gaussians.covariances[own])
     return MixtureParams(weights[parents], found)

@@ -1,7 +1,7 @@
 """Where the linear models start. All begin with PPCA, which costs one pass."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from sklearn.decomposition import fastica
@@ -9,10 +9,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
-from fastem._data.thinning import merged
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
+from fastem._models.gaussian.borrowing import LENT
 from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.layout import LAYOUTS, Layout
@@ -20,14 +20,17 @@ from fastem._models.linear.closed_form import Spread, principal_axes, spread_of
 from fastem._models.linear.model import LinearModel, Noise
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import Coordinates, IndependentSources, SharedSources
-from fastem._models.weights import LEAST_COUNT
 from fastem._policy import POLICY
-from fastem._starts.filling import filled, mean_filled
-from fastem._starts.gaussian import GaussianStart
+from fastem._starts.filling import filled
+from fastem._starts.gaussian import GaussianStart, refined_cells
+from fastem._starts.samples import mean_filled
+from fastem._starts.search import search
 from fastem._starts.seeds import draw_rows
-from fastem._starts.short_runs import ShortRuns
 from fastem._starts.split import Split, natural_units
+from fastem._starts.trials import Builder
 from fastem._typing import Array
+
+_WHOLE = Split(1, "kmeans")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class PrincipalStart:
     n_sources: int
 
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
-        return Initial(_ppca(_starting_rows(data, 1, rng), self.n_sources, model.noise))
+        return Initial(_ppca(_WHOLE.rows(data, rng), self.n_sources, model.noise))
 
 
 @dataclass(frozen=True)
@@ -48,24 +51,52 @@ class SubspacesStart:
     split: Split
 
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
-        size, noise = self.split.n_components, model.noise
-        rows = _starting_rows(data, size, rng, self.split)
-        complete = filled(rows, 1 if self.split.has_labels else size, rng)
-        labels = self.split.labels(complete, _noise_layout(noise), rng)[0]
-        weights = np.ones(rows.n_rows) if rows.relative_weights is None else rows.relative_weights
-        enough = max(POLICY.subspace_rows, POLICY.subspace_rows_per_source * self.n_sources)
-        spreads = []
+        split, builder = self.split, SubspacesBuilder(model, self.n_sources)
+        rows = split.rows(data, rng)
+        complete = filled(rows, 1 if split.has_labels else split.n_components, rng)
+        if split.is_searched:
+            return Initial(search(builder, split, complete, rng))
+        labels = split.labels(complete, builder.layout, rng)[0]
+        params = builder.build(complete, labels, split.n_components).params
+        del complete  # so that it does not exist beside the packed copy
+        return Initial(params, rows.packed(labels) if rows is data else None)
+
+
+@dataclass(frozen=True)
+class SubspacesBuilder(Builder):
+    model: LinearModel
+    n_sources: int
+
+    @property
+    def layout(self) -> Layout:
+        return self.model.noise.layout
+
+    @property
+    def _rows_each(self) -> int:
+        return max(POLICY.subspace_rows, POLICY.subspace_rows_per_source * self.n_sources)
+
+    def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
+        weights, noise, spreads = rows.weights, self.model.noise, []
         for k in range(size):
             members = np.flatnonzero((labels == k) & (weights > 0))
-            members = members if len(members) else draw_rows(rows, 1, rng)
-            members = members[:: max(1, len(members) // enough)]
-            spreads.append(
-                spread_of(InMemory.of(complete.X[members], weights[members], rows.dtype))
-            )
-        del complete  # so that it does not exist beside the packed copy
-        counts = np.bincount(labels, weights, size) + LEAST_COUNT
+            members = members if len(members) else np.array([weights.argmax()])
+            members = members[:: max(1, len(members) // self._rows_each)]
+            spreads.append(spread_of(InMemory.of(rows.X[members], weights[members], rows.dtype)))
+        counts = np.bincount(labels, weights, size) + self.model.least_count
         params = _principal_subspaces(spreads, counts / counts.sum(), self.n_sources, noise)
-        return Initial(params, rows.packed(labels) if rows is data else None)
+        is_weak = self.model.are_weak(counts, self.n_sources)
+        if is_weak.any() and not is_weak.all():
+            usual = np.average([each.variance for each in spreads], 0, counts * ~is_weak)
+            lent = np.maximum(LENT * self.layout.natural_variance(usual), noise.floor)
+            params = replace(params, noise=np.where(is_weak[:, None], lent, params.noise))
+        return Initial(params)
+
+    def component_size(self, n_features: int) -> int:
+        return n_features * (2 + self.n_sources)
+
+    def extra_work(self, n_features: int) -> float:
+        """For the decomposition, and for the Python around it."""
+        return 20 * n_features * min(n_features, self._rows_each) ** 2 + 1e7
 
 
 @dataclass(frozen=True)
@@ -73,14 +104,14 @@ class SharedStart:
     """A Gaussian mixture's own start, on PPCA's sources."""
 
     n_sources: int
-    method: Split | ShortRuns
+    method: Split
 
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
-        rows = _starting_rows(data, self.method.n_components, rng, self.method)
+        rows = self.method.rows(data, rng)
         layout = LAYOUTS["full"]
         params = _polished_ppca(model, rows, self.n_sources)
         scores = InMemory(params.infer(rows.X, "sources"), rows.extras, dtype=rows.dtype)
-        moments = self.method.cells(scores, layout, rng).moments
+        moments = refined_cells(self.method, scores, layout, rng).moments
         mixture = maximum_likelihood(scores, layout).m_step(None, moments)
         # Each state gets a little of the whole spread, so that none starts flat.
         covariances = mixture.components.covariances + POLICY.variance_floor * np.eye(
@@ -107,7 +138,7 @@ class IndependentStart:
     is_exact: bool
 
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
-        rows = _starting_rows(data, self.n_components, rng)
+        rows = _WHOLE.rows(data, rng)
         params = _polished_ppca(model, rows, self.n_sources)
         is_small = rows.n_rows <= POLICY.ica_rows and rows.relative_weights is None
         chosen = rng.permutation(rows.n_rows) if is_small else draw_rows(rows, POLICY.ica_rows, rng)
@@ -141,14 +172,6 @@ class IndependentStart:
         return max(fits, key=lambda fit: fit.bound).params
 
 
-def _starting_rows(
-    data: Dataset, n_components: int, rng: np.random.RandomState, method: object = None
-) -> InMemory:
-    if isinstance(method, Split) and method.has_labels:
-        return method.attach(data).sample(n_components, rng)
-    return merged(data.sample(n_components, rng), max(2, n_components))
-
-
 def _ppca(rows: InMemory, n_sources: int, noise: Noise) -> LinearParams:
     return _principal_subspaces([spread_of(mean_filled(rows))], np.ones(1), n_sources, noise)
 
@@ -160,15 +183,11 @@ def _polished_ppca(model: LinearModel, rows: InMemory, n_sources: int) -> Linear
     return run(model, rows, Initial(params), Loop(POLICY.ppca_steps, POLICY.ppca_tol)).params
 
 
-def _noise_layout(noise: Noise) -> Layout:
-    return LAYOUTS["diag" if noise.is_diagonal else "spherical"]
-
-
 def _principal_subspaces(
     spreads: list[Spread], weights: Array, n_sources: int, noise: Noise
 ) -> LinearParams:
     """PPCA for each spread. All get the same noise, since a small cell's own could be zero."""
-    units = natural_units(_noise_layout(noise), noise.variance)
+    units = natural_units(noise.layout, noise.variance)
     axes = [principal_axes(spread.root / units, n_sources) for spread in spreads]
     variance = weights @ [
         each.noise() or POLICY.free_noise_fraction * each.variances[-1] for each in axes

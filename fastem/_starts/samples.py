@@ -1,12 +1,54 @@
 """The rows that a start looks at, where it need not or cannot look at all of them."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
+from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import thinned
 from fastem._models.kmeans import neighbours
 from fastem._policy import POLICY, pilot_size
 from fastem._starts.seeds import draw_rows, plus_plus_centres
 from fastem._typing import Array
+
+
+def starting_rows(data: Dataset, n_clusters: int, rng: np.random.RandomState) -> InMemory:
+    """All the rows, if they are in memory. Of chunks, a sample that keeps small, remote groups.
+
+    That takes two readings: for a rough clustering, and for the rows that are far from it.
+    """
+    rows = data.sample(n_clusters, rng)
+    if rows.n_rows >= data.n_weighted or n_clusters == 1:
+        return rows
+    variance = data.statistics.scale.variance
+    units = np.sqrt(np.where(variance > 0, variance, 1))
+    pilot = mean_filled(rows.subset(draw_rows(rows, pilot_size(n_clusters), rng), None))
+    centres = plus_plus_centres(pilot.rescaled(units), n_clusters, rng)
+    measure = functools.partial(_errors, data.statistics.scale.centre, units, centres)
+    usual = float(np.mean(measure(pilot.X))) + 1e-30
+    rate = rows.n_rows / data.n_weighted
+    return thinned(data, rows.n_rows, functools.partial(_favour, measure, usual, rate))
+
+
+def _errors(origin: Array, units: Array, centres: Array, X: Array) -> Array:
+    scaled = np.nan_to_num((X - origin) / units, copy=False)
+    return neighbours(InMemory.of(scaled), centres, "errors").errors
+
+
+def _favour(measure: Callable[[Array], Array], usual: float, rate: float, X: Array) -> Array:
+    """Half by weight, and half by error; but a chunk gives only a few rows more than its share."""
+    errors = np.minimum(measure(X) / usual, 2 / rate)
+    most = 2 * len(X) + POLICY.sample_rows_per_cluster / rate
+    return (1 + errors * min(1, most / (errors.sum() or 1))) / 2
+
+
+def mean_filled(rows: InMemory) -> InMemory:
+    if not rows.has_missing:
+        return rows
+    centre = rows.statistics.scale.centre.astype(rows.dtype)
+    return rows.filled_as(np.where(np.isnan(rows.X), centre, rows.X))
 
 
 def sample_size(n_rows: int, n_clusters: int, rows_per_cluster: int) -> int:

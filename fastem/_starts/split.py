@@ -10,6 +10,7 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import merged
 from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.gaussian.moments import Moments, take_moments
@@ -18,6 +19,7 @@ from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
 from fastem._starts.centres import CentreStart
 from fastem._starts.collapse import is_starved, with_pseudo_rows
+from fastem._starts.samples import starting_rows
 from fastem._starts.seeds import plus_plus_centres, plus_plus_seeds, random_seeds
 from fastem._typing import Array
 
@@ -50,12 +52,23 @@ class Split:
         return not self.has_labels and self.means is None and not self._is_trivial
 
     @property
+    def is_searched(self) -> bool:
+        return self.refine and self.is_random and self.n_components > 1
+
+    @property
     def _is_trivial(self) -> bool:
         return self.n_components == 1 and isinstance(self.method, str) and self.method == "kmeans"
 
     def attach(self, data: D) -> D:
         """The data with the user's labels, if any, which then follow it into chunks and samples."""
         return data if isinstance(self.method, str) else data.with_extra(CELL, self.method)
+
+    def rows(self, data: Dataset, rng: np.random.RandomState) -> InMemory:
+        """Those to split. Few are merged, so that weights and copies give the same start."""
+        size = self.n_components
+        if self.has_labels:
+            return self.attach(data).sample(size, rng)
+        return merged(starting_rows(data, size, rng), max(2, size))
 
     def labels(
         self, rows: InMemory, layout: Layout, rng: np.random.RandomState
@@ -66,7 +79,9 @@ class Split:
         if self._is_trivial:
             return np.zeros(rows.n_rows, np.intp), self.means
         units = (
-            natural_units(layout, rows.statistics.variance) if self.units is None else self.units
+            natural_units(layout, rows.statistics.scale.variance)
+            if self.units is None
+            else self.units
         )
         if self.means is not None:
             return nearest(rows, self.means, units), self.means

@@ -66,22 +66,22 @@ def _kernel(read: Compiled, score: Compiled) -> Any:
     def scoring_pass(
         slab: Slab,
         rows: Strips,
-        scoring: tuple[Any, Array, float],
+        scoring: tuple[Any, Array, float, float],
         scratch: tuple[Array, ...],
         out: Outputs,
         flags: Array,
     ) -> None:
-        tables, cutoffs, offset = scoring
+        tables, cutoffs, offset, least = scoring
         spare, scores, live = part_of(scratch, slab.thread)
         favourite = 0
         for s in range(slab.start, slab.stop):
             strip = rows.packed[read(rows, s, 0, slab)]
             favourite = score(strip, tables, favourite, spare, scores, 0)
             best = write_outputs(scores, cutoffs, offset, live, spare, s, out)
-            if any_lane(best == -np.inf):
+            if any_lane(best <= least):
                 for j in range(rows.unpacked.n_features):  # mark the rows that have NaN with +∞
                     best = where(load(strip, j) == load(strip, j), best, np.inf)
-                if any_lane(best == -np.inf):
+                if any_lane(best <= least):
                     flags[0] = True
                 if any_lane(best == np.inf):
                     flags[1] = True
@@ -89,8 +89,10 @@ def _kernel(read: Compiled, score: Compiled) -> Any:
     return specialised(scoring_pass, read, score)
 
 
-def scoring_pass(view: View, scorer: Scorer, out: Outputs) -> tuple[bool, bool]:
-    """Fill `out`. Say whether some complete row got no finite score, and some incomplete one."""
+def scoring_pass(
+    view: View, scorer: Scorer, out: Outputs, least: float = -np.inf
+) -> tuple[bool, bool]:
+    """Fill `out`. Say whether some complete row had no score over `least`, and some had NaN."""
     dtype, n_components = scorer.cutoffs.dtype, len(scorer.cutoffs)
     row_work = n_components * (scorer.work + 60) + view.n_features * MOVE_WORK
     schedule = Schedule(count_strips(view, dtype), view.n_rows * row_work)
@@ -104,7 +106,7 @@ def scoring_pass(view: View, scorer: Scorer, out: Outputs) -> tuple[bool, bool]:
     schedule.run(
         worker,
         as_strips(view, dtype, schedule, 1, scorer.by_row),
-        (scorer.tables, scorer.cutoffs, scorer.offset),
+        (scorer.tables, scorer.cutoffs, scorer.offset, least),
         schedule.lasting_scratch(worker, scratch),
         out,
         flags,

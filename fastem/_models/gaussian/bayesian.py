@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.conjugate import NormalInverseWishart
+from fastem._models.gaussian.conjugate import NormalInverseWishart, dof_beyond_mode
 from fastem._models.gaussian.family import Gaussian, with_weights
 from fastem._models.gaussian.moments import Moments
 from fastem._models.gaussian.priors import PartialPrior
@@ -26,8 +26,16 @@ class MapGaussian(Gaussian):
 
     prior: NormalInverseWishart
 
+    has_prior = True
+
     def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array]:
         return self.prior.updated(moments).mode(means)
+
+    def floor_fractions(self, counts: Array) -> Array | None:
+        if self.floor.rounding is None:  # a number is added whole
+            return None
+        behind, layout = self.layout.pool(counts), self.layout
+        return behind / (behind + self.prior.dof + dof_beyond_mode(layout, *self.prior.means.shape))
 
     def penalty(self, components: Gaussians) -> float:
         return -self.prior.log_density(components.means, components.factors)
@@ -45,13 +53,12 @@ class Posterior(Gaussians):
         found = NormalInverseWishart(
             layout, mean_precision, means, dof, covariances * layout.support(dof)
         )
-        return cls(
-            layout, means, expected.factors, covariances, expected.raised, distribution=found
-        )
+        floored = covariances, expected.raised, expected.charges
+        return cls(layout, means, expected.factors, *floored, distribution=found)
 
     @functools.cached_property
     def log_bias(self) -> Array:
-        return self.distribution.log_density_shortfall()
+        return self.distribution.log_density_shortfall() - self.charges
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +66,8 @@ class VariationalGaussian(Gaussian):
     """Bishop (2006), "Pattern Recognition and Machine Learning", section 10.2."""
 
     prior: NormalInverseWishart
+
+    has_prior = True
 
     def resolution(self, block: Block) -> Array:
         return self.floor.value + self.layout.diagonal(self.prior.scale) / block.total_weight

@@ -43,6 +43,7 @@ class Gaussians(Components):
     known_covariances: Array | None = None
     # A raise stays for the rest of a run: a floor that jumped about would stop EM from converging.
     raised: Raise = NO_RAISE
+    charges: Array | float = 0.0  # during a fit, what each row's score pays for the floor
 
     @classmethod
     def of(cls, layout: Layout, means: Array, covariances: Array) -> Self:
@@ -60,6 +61,10 @@ class Gaussians(Components):
     @property
     def n_parameters(self) -> int:
         return count_parameters(self.layout, len(self.means), self.n_features, ["weights"])
+
+    @property
+    def log_bias(self) -> Array | float:
+        return -self.charges
 
     def scorer(self, log_weights: Array, cutoffs: Array) -> Scorer:
         return gaussian_scorer(self.tables(log_weights, cutoffs))

@@ -13,6 +13,7 @@ from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._engine.stepwise import Arrays
 from fastem._models.family import ComponentFamily
+from fastem._models.gaussian.borrowing import borrow
 from fastem._models.gaussian.chart import GaussianChart
 from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.floor import Floor, fits_float32
@@ -31,6 +32,7 @@ class Gaussian(ComponentFamily[Gaussians]):
     floor: Floor
     least_count: float = 0.0  # `LEAST_COUNT` times the weight of one row
     _: KW_ONLY
+    row_weight: float = 0.0  # that of one row, if a component of too few is to borrow a covariance
     fixed: frozenset[str] = frozenset()  # "means" or "covariances", to stay at their start
 
     implies_statistics = True
@@ -61,7 +63,20 @@ class Gaussian(ComponentFamily[Gaussians]):
         means, covariances = self.estimate(statistics, held)
         if components and "covariances" in self.fixed:
             return replace(components, means=means)
-        return self.floor.apply(means, covariances, components)
+        floor, counts, is_weak = self.floor, statistics.counts, None
+        if self.row_weight and floor.rounding is not None:
+            n_rows, least = counts / self.row_weight, floor.value + floor.rounding
+            if loan := borrow(self.layout, covariances, n_rows, means.shape[1], least):
+                is_weak, covariances = loan
+        return floor.apply(means, covariances, components, self.floor_fractions(counts), is_weak)
+
+    def floor_fractions(self, counts: Array) -> Array | None:
+        """How much of each covariance comes from its rows, and so gets the floor; if not all."""
+        return None
+
+    def begin(self, components: Gaussians) -> Gaussians:
+        fresh = replace(components, charges=0.0)
+        return fresh if "covariances" in self.fixed else self.floor.charged(fresh)
 
     def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array]:
         """The best means and covariances for these moments, or covariances for given `means`."""
@@ -93,17 +108,17 @@ class Gaussian(ComponentFamily[Gaussians]):
         return self.layout.n_spanned(components.n_features)
 
     def restore(self, components: Gaussians, n_components: int, arrays: Arrays) -> Moments:
-        return restore_moments(components, arrays)
+        return restore_moments(self.layout, components.means.shape, arrays)
 
 
-def restore_moments(components: Gaussians, arrays: Arrays) -> Moments:
-    size = components.means.shape
-    shapes = {"counts": size[:1], "means": size, "scatter": components.factors.shape}
+def restore_moments(layout: Layout, size: tuple[int, ...], arrays: Arrays) -> Moments:
+    """For means of this size."""
+    shapes = {"counts": size[:1], "means": size, "scatter": layout.dimensions(*size)}
     checked = (
         check_parameter(arrays[name], "running_statistics_", shapes[name]) for name in shapes
     )
     counts, means, scatter = checked
-    return Moments(components.layout, counts, means, scatter)
+    return Moments(layout, counts, means, scatter)
 
 
 def with_weights(family: Gaussian, rule: WeightRule) -> Mixture[Gaussians]:
@@ -115,7 +130,10 @@ def maximum_likelihood(
     layout: Layout,
     reg_covar: Array | float | str = "auto",
     fixed: frozenset[str] = frozenset(),
+    is_guarded: bool = False,
 ) -> Mixture[Gaussians]:
+    """`is_guarded` is as for `Floor.for_data`."""
+    floor = Floor.for_data(data, layout, reg_covar, is_guarded)
     least_count = LEAST_COUNT * data.weight_unit
-    family = Gaussian(Floor.for_data(data, layout, reg_covar), least_count, fixed=fixed)
+    family = Gaussian(floor, least_count, row_weight=data.row_weight, fixed=fixed)
     return with_weights(family, MaximumLikelihood(least_count))

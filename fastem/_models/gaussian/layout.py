@@ -91,6 +91,29 @@ class Layout(ABC):
     def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
         """Deviations and loadings, as `draw_gaussians` takes them, for means of this size."""
 
+    def stack(self, array: Array) -> Array:
+        """A view whose first axis goes over the covariances, even if there is only one."""
+        return self.diagonal(array) if self.is_diagonal else array.reshape(-1, *array.shape[-2:])
+
+    def relative_precisions(self, factors: Array, variances: Array) -> Array:
+        """For a `stack` of factors, the eigenvalues of each precision times diag(variances)."""
+        if self.is_diagonal:
+            return factors**2 * variances
+        return np.linalg.svd(np.sqrt(variances)[:, None] * factors, compute_uv=False) ** 2
+
+    def shortfalls(self, covariances: Array, variances: Array) -> Array:
+        """What each of a `stack` lacks of diag(variances), in the directions where it has less."""
+        if self.is_diagonal:
+            return np.maximum(variances - covariances, 0)
+        # By way of their sum, since either may be singular, and their ratio may be huge.
+        sums = covariances + np.diag(variances)
+        units = np.sqrt(np.maximum(self.diagonal(sums), np.finfo(float).tiny))[..., None]
+        inverses = np.linalg.inv(sums / units / units.mT + 1e-12 * np.eye(len(variances)))
+        roots = np.sqrt(variances)[:, None]
+        parts, axes = np.linalg.eigh(roots / units * inverses * (roots / units).mT)
+        scaled = roots * axes * np.sqrt(2 - 1 / np.maximum(parts, 0.5))[:, None]
+        return scaled @ scaled.mT
+
     def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
         """The covariances of some features, as (K, features, features)."""
         found = self.select(covariances, features)
@@ -132,8 +155,7 @@ class Layout(ABC):
         """For each covariance, whether it is positive definite."""
         if self.is_diagonal:
             return self.diagonal(covariances).min(axis=1) > 0
-        matrices = covariances.reshape(-1, *covariances.shape[-2:])
-        return np.array([dpotrf(matrix)[1] == 0 for matrix in matrices])
+        return np.array([dpotrf(matrix)[1] == 0 for matrix in self.stack(covariances)])
 
     def precision_diagonal(self, factors: Array) -> Array:
         return self.diagonal(factors) ** 2
@@ -147,9 +169,13 @@ class Layout(ABC):
         """The squared unit in which to measure each feature, given its variance."""
         return variance
 
-    def auto_floor(self, variance: Array) -> Array:
+    def least_of(self, variance: Array) -> Array:
+        """The least of these features' values for each entry of `diagonal`, leaving out zeros."""
+        return variance
+
+    def auto_floor(self, variance: Array, most: float = 1) -> Array:
         """`reg_covar="auto"` for features of this variance, ready to add to `diagonal`."""
-        return POLICY.variance_floor * np.where(variance > 0, np.minimum(variance, 1), 1)
+        return POLICY.variance_floor * np.where(variance > 0, np.minimum(variance, most), 1)
 
 
 class Full(Layout):
@@ -335,10 +361,13 @@ class Spherical(Diagonal):
     def natural_variance(self, variance: Array) -> Array:
         return np.full_like(variance, variance.mean())  # this model itself compares the features
 
-    def auto_floor(self, variance: Array) -> Array:
+    def least_of(self, variance: Array) -> Array:
+        return np.array([min(variance[variance > 0], default=0.0)])
+
+    def auto_floor(self, variance: Array, most: float = 1) -> Array:
         # A constant feature's floor has no unit, and would swamp features in small ones.
         varying = variance[variance > 0] if variance.any() else variance
-        return super().auto_floor(varying).mean(keepdims=True)
+        return super().auto_floor(varying, most).mean(keepdims=True)
 
 
 LAYOUTS: dict[str, Layout] = {

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastem._data.dataset import Dataset
+from fastem._data.statistics import ColumnStatistics
 from fastem._data.validation import check_parameter
 from fastem._engine.stepwise import State
 from fastem._formulas import per_count
@@ -80,6 +81,7 @@ class PartialPrior:
     means: Array | None
     scale: Array | None
     scale_fraction: float  # of the data's covariance, if there is no `scale`
+    is_mean_automatic: bool = False  # whether both `means` and `mean_precision` were left unset
 
     @property
     def has_own_means(self) -> bool:
@@ -95,25 +97,41 @@ class PartialPrior:
         A prior keeps covariances from collapsing, so the automatic floor is dropped, unless that
         covariance was needed and is singular.
         """
-        size = (len(self.mean_precision), data.n_features)
+        size, columns = (len(self.mean_precision), data.n_features), data.statistics
         floor = Floor.for_data(data, self.layout, reg_covar)
-        means = np.broadcast_to(data.statistics.mean if self.means is None else self.means, size)
+        means = np.broadcast_to(columns.mean if self.means is None else self.means, size)
+        mean_precision = self.mean_precision
+        if self.is_mean_automatic and columns.is_split.any():
+            # Means may lie as far apart as the rows do. A prior that did not allow for that would
+            # stretch every covariance towards the data's mean.
+            ratios = per_count(columns.scale.variance, columns.variance)
+            mean_precision = mean_precision * ratios[columns.is_split].min()
         scale, is_singular = self.scale, False
         if scale is None:
-            scale = self.scale_fraction * covariance()
+            scale = _within_clusters(self.scale_fraction * covariance(), self.layout, columns)
             automatic = Floor.for_data(data, self.layout, "auto")
             if is_singular := automatic.factor(scale) is None:
                 scale = automatic.apply(means[:1], scale, None).covariances
         if floor.may_rise and not is_singular:
             floor = replace(floor, value=0.0)
         scale = np.broadcast_to(scale, self.layout.dimensions(*size))
-        return NormalInverseWishart(self.layout, self.mean_precision, means, self.dof, scale), floor
+        return NormalInverseWishart(self.layout, mean_precision, means, self.dof, scale), floor
 
     def breaking_sticks(self) -> Self:
         """With a Dirichlet process of the same concentration as the prior on the weights."""
         concentration = self.weights.concentration
         sticks = np.stack([np.ones_like(concentration), concentration], axis=1)
         return replace(self, weights=StickBreaking(sticks))
+
+
+def _within_clusters(covariance: Array, layout: Layout, columns: ColumnStatistics) -> Array:
+    """Where far values or groups set a feature's variance, they set its correlations too."""
+    is_split, variance = columns.is_split, columns.scale.variance
+    if not is_split.any():
+        return covariance
+    if layout.is_diagonal:
+        return layout.from_second_moments(variance[None])
+    return np.where(is_split | is_split[:, None], np.diag(variance), covariance)
 
 
 def unbiased(covariance: Array, total_weight: float) -> Array:
@@ -134,7 +152,8 @@ def running_covariance(params: GaussianParams, state: State, total_weight: float
     if not layout.is_diagonal:
         scatter = gaussians.covariances * layout.support(params.weights)
         moments = Moments(layout, params.weights, gaussians.means, scatter)
-        moments = restore_moments(gaussians, state.running["average"]) if state.running else moments
+        if "average" in state.running:
+            moments = restore_moments(layout, gaussians.means.shape, state.running["average"])
         whole = moments.about(np.broadcast_to(columns.mean, moments.means.shape)).scatter
         whole = whole.reshape(-1, *whole.shape[-2:]).sum(axis=0)
         units = np.sqrt(per_count(columns.variance, np.diagonal(whole)))
@@ -150,8 +169,7 @@ def check_map_prior(prior: ConjugatePrior, layout: Layout, size: tuple[int, int]
         "degrees_of_freedom": n_features + 2,
         "weight_concentration": 1,
     }
-    prior = replace(prior, **{name: usual[name] for name in usual if getattr(prior, name) is None})
-    checked = check_prior(prior, layout, size, n_components ** (-2 / n_features))
+    checked = check_prior(prior, usual, layout, size, n_components ** (-2 / n_features))
     if checked.weights.concentration.min() < 1:
         raise ValueError("prior.weight_concentration must be at least 1, or there is no mode.")
     return checked
@@ -159,12 +177,15 @@ def check_map_prior(prior: ConjugatePrior, layout: Layout, size: tuple[int, int]
 
 def check_prior(
     prior: ConjugatePrior,
+    usual: dict[str, Any],
     layout: Layout,
     size: tuple[int, int],
     scale_fraction: float,
     names: tuple[str, ...] = _FIELD_NAMES,
 ) -> PartialPrior:
-    """Check a prior in which only the mean and scale may be unset. Errors use `names`."""
+    """Unset fields, but for the mean and scale, get their `usual` values. Errors use `names`."""
+    is_mean_automatic = prior.mean is None and prior.mean_precision is None
+    prior = replace(prior, **{name: usual[name] for name in usual if getattr(prior, name) is None})
     if prior.covariance_type not in (None, layout.name):
         raise ValueError(
             f"prior.covariance_type is {prior.covariance_type!r}, not {layout.name!r}."
@@ -177,7 +198,8 @@ def check_prior(
     dof = _above(least_dof, prior.degrees_of_freedom, names[2], n_covariances)
     scale = None if prior.scale is None else _check_scale(prior.scale, names[3], layout, size)
     weights = Dirichlet(_above(0, prior.weight_concentration, names[4], n_components))
-    return PartialPrior(layout, weights, mean_precision, dof, means, scale, scale_fraction)
+    fields = weights, mean_precision, dof, means, scale, scale_fraction, is_mean_automatic
+    return PartialPrior(layout, *fields)
 
 
 def _one_of(value: Any, name: str, shapes: list[tuple[int, ...]]) -> Array:

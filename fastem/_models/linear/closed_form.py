@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import linalg, optimize
@@ -14,13 +15,13 @@ from fastem._data.statistics import ColumnStatistics
 from fastem._engine.protocol import Result
 from fastem._kernels.runtime.threads import fitting
 from fastem._models.gaussian.layout import LAYOUTS
-from fastem._models.gaussian.moments import pooled_moments
+from fastem._models.gaussian.moments import Moments, pooled_moments
 from fastem._models.linear.model import Noise
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import SharedSources
 from fastem._typing import Array
 
-_MOST_FEATURES = 2048  # beyond this, forming the covariance costs more than Lanczos on the rows
+MOST_FEATURES = 2048  # beyond this, forming the covariance costs more than Lanczos on the rows
 _MOST_DENSE = 100  # beyond this, Lanczos finds a few axes sooner than a whole SVD does
 
 
@@ -30,6 +31,16 @@ class Spread(NamedTuple):
     mean: Array  # (D,)
     root: Array  # (any number, D), such that rootᵀ root is the covariance
 
+    @classmethod
+    def of(cls, moments: Moments) -> Self:
+        """Pivoted Cholesky on correlations takes any rank, and any mix of units."""
+        covariance = moments.scatter[0] / moments.weight
+        variance = np.diagonal(covariance)
+        units = np.sqrt(np.where(variance > 0, variance, np.inf))
+        upper, order, rank, _ = linalg.lapack.dpstrf(covariance / units / units[:, None])
+        root = np.triu(upper[: max(rank, 1)])[:, np.argsort(order)] * np.sqrt(variance)
+        return cls(moments.means[0], root)
+
     @property
     def variance(self) -> Array:
         return np.einsum("ij,ij->j", self.root, self.root)
@@ -37,14 +48,12 @@ class Spread(NamedTuple):
 
 def has_spread(data: Dataset) -> bool:
     """Whether `spread_of` can be had."""
-    return not data.has_missing and (
-        isinstance(data, InMemory) or data.n_features <= _MOST_FEATURES
-    )
+    return not data.has_missing and (isinstance(data, InMemory) or data.n_features <= MOST_FEATURES)
 
 
 def spread_of(data: Dataset) -> Spread:
     if isinstance(data, InMemory) and (
-        data.n_weighted <= data.n_features or data.n_features > _MOST_FEATURES
+        data.n_weighted <= data.n_features or data.n_features > MOST_FEATURES
     ):
         weights = np.ones(len(data.X)) if data.relative_weights is None else data.relative_weights
         root = data.X[weights > 0].astype(np.float64, copy=False)
@@ -53,15 +62,10 @@ def spread_of(data: Dataset) -> Spread:
         return Spread(data.statistics.mean, root)
     with np.errstate(over="ignore", invalid="ignore"):
         moments = pooled_moments(data, LAYOUTS["full"])
-        covariance = moments.scatter[0] / moments.counts[0]
-    variance = np.diagonal(covariance)
+    variance = np.diagonal(moments.scatter[0]) / moments.weight
     if not ((variance > 1e-250) & (variance < 1e250)).all():
         data.statistics  # noqa: B018  This raises if a column is out of range, and not just constant.
-    # Pivoted Cholesky on correlations takes any rank, and any mix of units.
-    units = np.sqrt(np.where(variance > 0, variance, np.inf))
-    upper, order, rank, _ = linalg.lapack.dpstrf(covariance / units / units[:, None])
-    root = np.triu(upper[: max(rank, 1)])[:, np.argsort(order)] * np.sqrt(variance)
-    return Spread(moments.means[0], root)
+    return Spread.of(moments)
 
 
 class Axes(NamedTuple):
@@ -89,11 +93,7 @@ class Axes(NamedTuple):
 def principal_axes(root: Array, n_axes: int) -> Axes:
     found = None
     if min(root.shape) > max(_MOST_DENSE, 8 * n_axes) and root.any():
-        size = np.abs(root).max()
-        start = np.random.default_rng(0).standard_normal(min(root.shape))
-        _, values, found = svds(root / size, n_axes, v0=start, return_singular_vectors="vh")
-        # Lanczos works on squares, which hide axes that are far shorter than the first.
-        found = found[np.argsort(-values)] if values.min() > 1e-4 * values.max() else None
+        found = _by_lanczos(root / np.abs(root).max(), n_axes)
     if found is None:
         found = linalg.svd(root, full_matrices=False, check_finite=False)[2][:n_axes]
     directions = np.zeros((root.shape[1], n_axes))
@@ -105,17 +105,34 @@ def principal_axes(root: Array, n_axes: int) -> Axes:
     return Axes(directions, (scores**2).sum(axis=0), np.einsum("ij,ij->j", residuals, residuals))
 
 
-def fit_complete(
-    data: Dataset, n_sources: int, is_diagonal: bool, max_iter: int, tol: float
-) -> tuple[Result[LinearParams], ColumnStatistics]:
+def _by_lanczos(root: Array, n_axes: int) -> Array | None:
+    """The axes as rows; or None where this method cannot be trusted.
+
+    It works on squares, which hide axes that are far shorter than the first. It may also find just
+    one of several equal axes. What is left of the root then has a longer axis than the last found.
+    """
+    starts = np.random.default_rng(0).standard_normal((2, min(root.shape)))
+    _, values, found = svds(root, n_axes, v0=starts[0], return_singular_vectors="vh")
+    if values.min() <= 1e-4 * values.max():
+        return None
+    rest = root - root @ found.T @ found
+    if np.linalg.norm(rest) > values.min():
+        longest = svds(rest, 1, tol=0.03, v0=starts[1], return_singular_vectors=False)[0]
+        if longest > values.min() * (1 + 1e-9):
+            return None
+    return found[np.argsort(-values)]
+
+
+Solver = Callable[[Spread], Result[LinearParams]]
+
+
+def fit_complete(data: Dataset, solve: Solver) -> tuple[Result[LinearParams], ColumnStatistics]:
     """The likeliest model, and the features' statistics, which the same one pass has found."""
     # BLAS's threads only slow the decomposition of a small matrix.
     with fitting() if data.n_features <= 256 else contextlib.nullcontext():
         spread = spread_of(data)
-        columns = ColumnStatistics.from_moments(data.total_weight, spread.mean, spread.variance)
-        if is_diagonal:
-            return factor_analysis(spread, n_sources, max_iter, tol), columns
-        return ppca(spread, n_sources), columns
+        moments = data.total_weight, spread.mean, spread.variance, data.n_weighted
+        return solve(spread), ColumnStatistics.from_moments(*moments)
 
 
 def ppca(spread: Spread, n_sources: int) -> Result[LinearParams]:

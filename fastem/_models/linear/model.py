@@ -8,6 +8,9 @@ from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._engine.stepwise import Stepwise, surviving_memory
 from fastem._errors import TOO_FAR
+from fastem._formulas import per_count
+from fastem._models.gaussian.floor import rounding_variance
+from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.linear.chart import LinearChart
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import IndependentSources
@@ -24,6 +27,11 @@ class Noise:
 
     is_diagonal: bool
     variance: Array  # of each feature
+    rounding: Array | float = 0.0  # the variance that its grid adds, if the noise may not be less
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS["diag" if self.is_diagonal else "spherical"]
 
     @property
     def resolution(self) -> Array:
@@ -36,7 +44,8 @@ class Noise:
     def floor(self) -> Array:
         found = self.resolution
         least = min(found[found > 0], default=POLICY.noise_floor)
-        return found if self.is_diagonal else np.full_like(found, least)
+        found = found if self.is_diagonal else np.full_like(found, least)
+        return np.maximum(found, self.rounding)
 
     def estimate(self, unexplained: Array, counts: Array, current: Array) -> Array:
         """The variances (C, D), from each feature's summed squared errors."""
@@ -53,14 +62,23 @@ class LinearModel(Stepwise[LinearParams]):
 
     noise: Noise
     least_count: float
+    row_weight: float = 1.0
 
     keeps_statistics = False  # they are in the sources' coordinates, which each M-step changes
 
     takes_samples = True
 
     @classmethod
-    def for_data(cls, data: Dataset, is_diagonal: bool) -> "LinearModel":
-        return cls(Noise(is_diagonal, data.statistics.variance), LEAST_COUNT * data.weight_unit)
+    def for_data(cls, data: Dataset, is_diagonal: bool, n_subspaces: int = 1) -> "LinearModel":
+        """One subspace must hold every row, so the whole variance limits its noise's digits.
+
+        Several each hold a cluster. They can also collapse onto rounded values, as one cannot.
+        """
+        noise = Noise(is_diagonal, data.statistics.variance)
+        if n_subspaces > 1:
+            rounding = noise.layout.least_of(rounding_variance(data))
+            noise = Noise(is_diagonal, data.statistics.scale.variance, rounding)
+        return cls(noise, LEAST_COUNT * data.weight_unit, data.row_weight)
 
     def arrange(self, data: Dataset, params: LinearParams, is_once: bool = False) -> Dataset:
         if is_once:
@@ -91,7 +109,20 @@ class LinearModel(Stepwise[LinearParams]):
         if isinstance(found.sources, IndependentSources) and not found.sources.is_exact:
             step = found.sources.turn(*_slope_within_span(params, statistics))
             return replace(found, mixing=found.mixing + found.mixing @ step)
+        counts, n_sources = statistics.grams[..., 0, 0], params.mixing.shape[2]
+        if len(counts) > 1 and (is_weak := self.are_weak(counts.max(axis=1), n_sources)).any():
+            means = params.means + per_count(statistics.cross[..., 0], counts + self.least_count)
+            return LinearParams(
+                np.where(is_weak[:, None, None], params.mixing, found.mixing),
+                np.where(is_weak[:, None], means, found.means),
+                np.where(is_weak[:, None], params.noise, found.noise),
+                found.sources,
+            )
         return found
+
+    def are_weak(self, counts: Array, n_sources: int) -> Array:
+        """Subspaces that would pass through all of their rows. EM moves only their means."""
+        return counts < (n_sources + 1.5) * self.row_weight
 
     def is_exact(self, params: LinearParams) -> bool:
         return params.sources.is_exact

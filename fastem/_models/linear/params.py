@@ -134,6 +134,17 @@ class LinearParams(Structure):
         found = getattr(out, wanted)
         return found if wanted == "labels" else found.astype(dtype, copy=False)
 
+    def own_sources(self, X: Array, dtype: DType) -> Array:
+        """E[s | x, c] for each row's likeliest subspace c, whose sources are standard normal."""
+        labels, n_sources = self.infer(X, "labels")[:, 0], self.mixing.shape[2]
+        found, order = np.empty((len(X), n_sources), dtype), np.argsort(labels, kind="stable")
+        for c, rows in enumerate(np.split(order, np.cumsum(np.bincount(labels))[:-1])):
+            own = self.mixing[c, None], self.means[c, None], self.noise[c, None]
+            single = LinearParams(*own, SharedSources.standard(np.ones(1), n_sources))
+            for part in np.split(rows, range(2**16, len(rows), 2**16)) if len(rows) else ():
+                found[part] = single.infer(X[part], "sources")
+        return found
+
     def project(self, X: Array) -> Array:
         """E[s | x] for complete rows, which is affine in x if s is standard normal."""
         Q, lengths, rotation = (each[0] for each in self.whitened_axes())
