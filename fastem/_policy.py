@@ -31,10 +31,17 @@ class Policy:
     variance_floor: float = 1e-6
     # Noise below this fraction of a feature's variance is lost when the signal is subtracted.
     noise_floor: float = 1e-12
+    # That is of its variance within clusters. Where one subspace must hold them all, it is of at
+    # least this fraction of the whole variance, which leaves the noise its last digit or two.
+    least_resolved: float = 1e-3
     # Within one state of a source of variance 1. It keeps the state's precision finite.
     source_variance_floor: float = 1e-10
     # Beyond this many joint states, mean field is over four times faster than exact inference.
     most_exact_states: int = 256
+    # If a state has under this fraction of its source's variance, short rows are also scored by a
+    # search that keeps this many joint states.
+    narrow_state: float = 0.05
+    beam_width: int = 32
 
     # Collapse
 

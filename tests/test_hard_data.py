@@ -142,3 +142,10 @@ def test_a_raised_floor_holds_still_so_that_em_converges(size):
             model = GaussianMixture(5, random_state=seed).fit(X)
         assert model.converged_
         assert np.diff(model.lower_bounds_).min() > -0.01
+
+
+def test_far_float32_rows_get_the_labels_of_float64(shape):
+    model = fit(blobs(900, 3, 3, separation=6)[0].astype(np.float32), 3, shape)
+    far = 1e8 * np.random.default_rng(0).standard_normal((300, 3), np.float32)
+    np.testing.assert_array_equal(model.predict(far), model.predict(far.astype(float)))
+    assert model.predict_proba(far).dtype == np.float32

@@ -318,3 +318,37 @@ def test_mean_field_in_mixed_units_beats_gaussian_sources():
     rows = load_breast_cancer().data
     model = IndependentFactorAnalysis(tol=1e-2, random_state=0).fit(rows)
     assert model.score(rows) > PPCA().fit(rows).score(rows) + 5
+
+
+def test_equal_principal_axes_are_all_found():
+    counts = np.r_[[30] * 9, np.random.default_rng(0).integers(1, 30, 150)]
+    X = np.eye(159).repeat(counts, axis=0)
+    model = PPCA(8).fit(X)
+    found = np.sort((model.mixing_**2).sum(axis=0)) + model.noise_variance_
+    assert_close(found, np.linalg.eigvalsh(np.cov(X.T, bias=True))[-8:], 1e-9)
+
+
+def test_a_mixture_of_subspaces_gives_the_sources_of_the_likeliest():
+    X = np.random.default_rng(0).normal(size=(400, 5))
+    model = MixtureOfPPCA(3, 2, random_state=0, tol=1e-2).fit(X)
+    labels = model.predict(X)
+    A, noise = model.mixing_[labels], model.noise_variance_[labels, None, None]
+    expected = np.linalg.solve(
+        A.mT @ A + noise * np.eye(2), A.mT @ (X - model.mean_[labels])[..., None]
+    )
+    assert_close(model.transform(X), expected[..., 0], 1e-9)
+
+
+@pytest.mark.parametrize("n_values", [1, 3, 5, 6])
+def test_mean_field_stays_close_on_short_rows_with_narrow_states(n_values):
+    mixing, each = np.random.default_rng(0).normal(size=(9, 6)), np.ones((6, 1))
+    sources = each * [0.6, 0.2, 0.2], each * [0, -1, 1], each * [1e-6, 1, 1]
+    exact, rough = (
+        IndependentFactorAnalysis.from_parameters(mixing, 0.01, *sources, inference=name)
+        for name in ("exact", "mean_field")
+    )
+    X = exact.sample(200, random_state=0)[0]
+    X[:, n_values:] = np.nan
+    gaps = exact.score_samples(X) - rough.score_samples(X)
+    assert -1e-9 < gaps.min() <= gaps.max() < 1.5
+    assert np.abs(exact.transform(X) - rough.transform(X)).mean() < 0.06

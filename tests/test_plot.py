@@ -114,3 +114,11 @@ def test_circles_ignore_the_scale_of_the_weights_and_take_short_names_for_styles
         model = fastem.KMeans(1).fit(X, sample_weight=np.full(len(X), weight))
         plot.components(model, ax=ax, c="k")
     np.testing.assert_allclose(*(line.get_xydata() for line in ax.lines))
+
+
+@pytest.mark.parametrize(("name", "size"), [("full", 2), ("variational", 5)])
+def test_every_component_that_owns_rows_has_an_ellipse(name, size):
+    rows = np.random.default_rng(0).normal(size=(20_012, 2))
+    rows[:12] += 30
+    ax = plot.components(make(name, size).fit(rows), ax=Figure().add_subplot())
+    assert len(ax.lines) == 2

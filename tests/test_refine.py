@@ -1,13 +1,24 @@
 """Default starts find every cluster."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from sklearn import datasets, mixture
 
-from fastem import GaussianMixture, KMeans, SoftKMeans
+from fastem import BayesianGaussianMixture, FamilyMixture, GaussianMixture, KMeans, SoftKMeans
 from fastem._data.in_memory import InMemory
+from fastem._policy import POLICY
 from fastem._starts.samples import representatives
-from tests.reference import blobs, grid_clusters, missed_clusters, same_partition, squared_distances
+from tests.reference import (
+    assert_close,
+    blobs,
+    grid_clusters,
+    missed_clusters,
+    same_partition,
+    squared_distances,
+)
+from tests.saved.coins import COINS
 
 
 def locations(model):
@@ -88,3 +99,72 @@ def test_rounded_values_do_not_lure_a_mixture_into_collapse(n_components):
     X = datasets.load_iris().data
     models = [GaussianMixture(n_components, random_state=seed).fit(X) for seed in range(15)]
     assert min(np.linalg.eigvalsh(model.covariances_).min() for model in models) > 1e-5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_group_beside_a_large_one_gets_a_component(seed):
+    centres = np.r_[8 * np.eye(5)[:3], [8 * np.eye(5)[0] + 6.5 * np.eye(5)[4]]]
+    y = np.repeat(range(4), [30_000, 20_000, 9880, 120])
+    X = centres[y] + np.random.default_rng(seed).normal(size=(len(y), 5))
+    model = GaussianMixture(4, random_state=seed).fit(X)
+    assert np.linalg.norm(model.means_ - centres[3], axis=1).min() < 0.6
+
+
+def test_moves_undo_a_split_that_em_cannot(monkeypatch):
+    """k-means cuts the wide group in two, and leaves the two narrow ones together."""
+    rng = np.random.default_rng(0)
+    X = np.r_[rng.normal(0, 10, 3000), rng.normal(60, 0.2, 300), rng.normal(63, 0.2, 300)][:, None]
+    assert_close(
+        np.sort(GaussianMixture(3, random_state=0).fit(X).means_.ravel())[1:], [60, 63], 1e-3
+    )
+    monkeypatch.setitem(vars(POLICY), "moves_each_round", 0)
+    assert np.sum(GaussianMixture(3, random_state=0).fit(X).means_ > 50) == 1
+
+
+def test_no_cluster_is_traded_for_the_tails_of_others(monkeypatch):
+    rng = np.random.default_rng(0)
+    truth = 5.0 * np.indices((3, 3)).reshape(2, -1).T
+    X = truth.repeat(500, axis=0) + rng.normal(size=(4500, 2)) * rng.choice([0.8, 2.2], (4500, 1))
+
+    def misses():
+        models = (GaussianMixture(9, random_state=seed).fit(X) for seed in range(3))
+        return sum(missed_clusters(model.means_, truth) for model in models)
+
+    assert misses() == 0
+    monkeypatch.setitem(vars(POLICY), "clear_gain", 0)
+    assert misses() > 0
+
+
+@pytest.mark.parametrize("kind", [KMeans, GaussianMixture])
+def test_chunks_keep_tiny_remote_groups(kind, monkeypatch):
+    monkeypatch.setitem(vars(POLICY), "chunked_sample_rows", 4096)
+    truth = np.array([[0.0, 0], [10, 0], [3000, 0], [0, 3000], [-3000, 3000]])
+    X = np.repeat(truth, [200_000, 200_000, 6, 6, 6], axis=0)
+    X += np.random.default_rng(0).normal(size=X.shape)
+    model = kind(5, random_state=0).fit(np.array_split(X, 9))
+    assert missed_clusters(locations(model), truth) == 0
+
+
+@pytest.mark.parametrize("shape", ["full", "diag"])
+def test_variational_bayes_uses_one_component_for_one_gaussian(shape):
+    X = np.random.default_rng(1).normal(size=(400, 12))
+    model = BayesianGaussianMixture(n_components=7, covariance_type=shape, random_state=0).fit(X)
+    assert np.sum(model.weights_ > 0.01) == 1
+    assert np.diff(model.lower_bounds_).min() > -1e-6
+    assert model.n_iter_ == len(model.lower_bounds_)
+
+
+def test_a_latent_class_model_reaches_the_optimum_of_its_true_classes():
+    rng = np.random.default_rng(0)
+    y = rng.choice(3, 2000, p=[0.6, 0.3, 0.1])
+    X = rng.random((2000, 12)) < rng.uniform(0.1, 0.9, (3, 12))[y]
+    best = FamilyMixture(COINS, 3, init_params=y).fit(X).score(X)
+    for seed in range(3):
+        assert (best - FamilyMixture(COINS, 3, random_state=seed).fit(X).score(X)) * len(X) < 1
+
+
+def test_a_familys_own_start_has_no_probability_of_zero():
+    X, seen = np.eye(3).repeat(50, axis=0), []
+    family = dataclasses.replace(COINS, m_step=lambda *a: seen.append(a[1]) or COINS.m_step(*a))
+    FamilyMixture(family, 3, max_iter=0, random_state=0).fit(X)
+    assert 0 < seen[0].min() < 0.01

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.metrics import adjusted_rand_score
 from sklearn.utils import get_tags
 
 import fastem
@@ -202,3 +203,56 @@ def test_float32_centres_follow_steps_below_their_rounding():
     for _ in range(300):
         model.partial_fit(rows + 0.125, step_size=1e-4)
     assert model.cluster_centers_[0, 0] - 300 == pytest.approx(0.125 * (1 - 0.9999**300), abs=3e-5)
+
+
+@pytest.mark.parametrize("name", ["full", "variational", "k-means", "soft k-means", "subspaces"])
+@pytest.mark.parametrize("size", [5, 100])
+@pytest.mark.parametrize("idle", ["one row", "two rows", "jitter"])
+def test_an_idle_beginning_does_not_spoil_a_stream(idle, size, name):
+    rng = np.random.default_rng(0)
+    y = rng.integers(4, size=3000)
+    rows = 8.0 * np.c_[y % 2, y // 2] + rng.normal(size=(3000, 2))
+    beginning = {
+        "one row": np.zeros((100, 2)),
+        "two rows": np.eye(2).repeat(50, axis=0),
+        "jitter": 1e-4 * rng.normal(size=(100, 2)),
+    }[idle]
+    model = make(name, 4).partial_fit(beginning).partial_fit(beginning)
+    for batch in np.split(rows, len(rows) // size):
+        model.partial_fit(batch)
+    assert adjusted_rand_score(y, model.predict(rows)) > 0.9
+    assert model.n_samples_seen_ == 3200
+    assert not len(model.running_statistics_["opening"]["rows"])
+
+
+@pytest.mark.parametrize("noise", ["isotropic", "diagonal"])
+@pytest.mark.parametrize("size", [2, 150])
+def test_ppca_does_not_depend_on_the_order_of_its_batches(size, noise):
+    rows, y = blobs(300, 6, 4, separation=12)
+    rows = rows[np.argsort(y)]
+    model, whole = fastem.PPCA(3, noise), fastem.PPCA(3, noise).fit(rows)
+    for batch in np.split(rows, len(rows) // size)[: None if noise == "isotropic" else 10]:
+        model.partial_fit(batch)
+    if model.n_samples_seen_ < len(rows):
+        model.partial_fit(rows[model.n_samples_seen_ :])
+    assert_close(model.score_samples(rows), whole.score_samples(rows), 1e-6)
+
+
+def test_batches_of_fewer_rows_than_sources_reach_every_source():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(2000, 8)) @ rng.normal(size=(8, 12)) + 0.3 * rng.normal(size=(2000, 12))
+    rows[::3, 0] = np.nan
+    model = fastem.PPCA(8)
+    for batch in np.split(rows, 400):
+        model.partial_fit(batch)
+    assert model.score(rows) > fastem.PPCA(8).fit(rows).score(rows) - 0.3
+
+
+@pytest.mark.parametrize("name", ["MAP", "variational"])
+def test_a_prior_counts_once_after_a_fit(name):
+    rows = blobs(40, 3, 2, separation=9)[0]
+    model = make(name, 2).fit(rows)
+    before = model.covariances_
+    assert_close(
+        model.partial_fit(rows, step_size=1e-9, total_weight=40).covariances_, before, 2e-2
+    )

@@ -93,7 +93,12 @@ class ColumnStatistics:
 
     @classmethod
     def from_moments(
-        cls, weight: float, mean: Array, variance: Array, n_rows: int, scale: Scale | None = None
+        cls,
+        weight: float,
+        mean: Array,
+        variance: Array,
+        n_rows: int,
+        scale: Scale | Glimpse | None = None,
     ) -> Self:
         return cls(np.full(len(mean), weight), mean, variance, np.sqrt(variance), n_rows, scale)
 

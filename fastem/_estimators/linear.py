@@ -9,6 +9,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter, check_table
 from fastem._data.views import float_type
+from fastem._engine.driver import Fit
+from fastem._errors import warn
 from fastem._estimators.base import Attributes
 from fastem._estimators.density import DensityEstimator
 from fastem._estimators.gaussian_mixture import GaussianMixture, conditional, marginal
@@ -19,6 +21,7 @@ from fastem._models.gaussian.layout import MOST_ENTRIES
 from fastem._models.linear.model import LinearModel
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import Sources
+from fastem._policy import POLICY
 from fastem._typing import FLOAT64, Array, DType
 
 CONSTRAINTS = {
@@ -103,7 +106,7 @@ class LinearEstimator(
 
     def _start_size(self, n_features: int) -> int:
         n_sources, n_components = self._size()
-        return max(int(n_sources or n_features), int(n_components))
+        return int(n_sources or n_features) * self._count_subspaces() + int(n_components)
 
     def _model(self, data: Dataset) -> LinearModel:
         return LinearModel.for_data(data, self.noise == "diagonal", self._count_subspaces())
@@ -114,6 +117,17 @@ class LinearEstimator(
         wanted = data.n_features, self._count_sources(data), self._size()[1]
         check_same_size("n_features, n_sources, n_components", current, wanted)
         return params.with_noise_for_missing() if data.has_missing else params
+
+    def _warn_of_fit(self, fit: Fit[LinearParams]) -> None:
+        super()._warn_of_fit(fit)
+        columns = fit.data.statistics
+        is_lost = columns.variance * POLICY.source_variance_floor > columns.scale.variance
+        if self._has_components and self._count_subspaces() == 1 and is_lost.any():
+            warn(
+                f"Column {is_lost.argmax()} of X has values so far from the rest that one subspace "
+                "cannot resolve the clusters among the others. Make fill values NaN, or use "
+                "MixtureOfPPCA."
+            )
 
     def _feature_moments(self) -> tuple[Array, Array]:
         return self._params().feature_moments()

@@ -17,6 +17,7 @@ from fastem._estimators.linear import (
 )
 from fastem._estimators.sklearn_private import constrained, integers
 from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.linear.model import LinearModel
 from fastem._models.linear.sources import SharedSources
 from fastem._starts.linear import SharedStart
 from fastem._typing import Seed
@@ -94,6 +95,9 @@ class MixtureSourcePPCA(LinearEstimator):
         """A model that can score and sample without a fit. Shapes are those of the attributes."""
         sources = {"source_means": source_means, "source_covariances": source_covariances}
         return cls()._with_parameters(mixing, noise_variance, mean, weights=weights, **sources)
+
+    def _model(self, data: Dataset) -> LinearModel:
+        return LinearModel.for_data(data, self.noise == "diagonal", 1, int(self.n_components))
 
     def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
         split, n_sources = self._split(data), self._count_sources(data)

@@ -148,7 +148,7 @@ class PPCA(LinearEstimator):
     ) -> Stepwise[LinearParams]:
         if batch.has_missing or batch.n_features > MOST_FEATURES:
             return self._model(batch)
-        return ExactStream(self._solver(batch))
+        return ExactStream(self._solver(batch), batch.statistics)
 
     def _sources(self, n_sources: int) -> SharedSources:
         return SharedSources.standard(np.ones(1), n_sources)

@@ -101,8 +101,10 @@ def refined_cells(
     if not split.is_searched:
         return split.cells(rows, layout, rng)
     # This floor follows large units too, so that the units cannot change what is found.
-    floor = layout.auto_floor(rows.statistics.scale.variance, most=np.inf)
-    model = maximum_likelihood(rows, layout, floor, is_guarded=True)
+    variance = rows.statistics.scale.variance
+    floor = POLICY.variance_floor * layout.finest(np.where(variance > 0, variance, 1), variance > 0)
+    # A trial may be too thin for float32. Only the fit's own first M-step decides on that.
+    model = maximum_likelihood(rows.widened(), layout, floor, is_guarded=True)
     found = search(GaussianBuilder(model), split, rows, rng)
     sorted_rows = model.arrange(rows, found)
     return Cells(sorted_rows.reduce(functools.partial(model.e_step, found)), sorted_rows)

@@ -12,7 +12,6 @@ from fastem._data.in_memory import InMemory
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
-from fastem._models.gaussian.borrowing import LENT
 from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.layout import LAYOUTS, Layout
@@ -84,11 +83,9 @@ class SubspacesBuilder(Builder):
             spreads.append(spread_of(InMemory.of(rows.X[members], weights[members], rows.dtype)))
         counts = np.bincount(labels, weights, size) + self.model.least_count
         params = _principal_subspaces(spreads, counts / counts.sum(), self.n_sources, noise)
-        is_weak = self.model.are_weak(counts, self.n_sources)
-        if is_weak.any() and not is_weak.all():
-            usual = np.average([each.variance for each in spreads], 0, counts * ~is_weak)
-            lent = np.maximum(LENT * self.layout.natural_variance(usual), noise.floor)
-            params = replace(params, noise=np.where(is_weak[:, None], lent, params.noise))
+        if loan := self.model.borrow(np.array([each.variance for each in spreads]), counts, 0):
+            lent = np.maximum(self.layout.diagonal(loan.covariances), noise.floor)
+            params = replace(params, noise=np.where(loan.is_weak[:, None], lent, params.noise))
         return Initial(params)
 
     def component_size(self, n_features: int) -> int:
@@ -104,19 +101,24 @@ class SharedStart:
     """A Gaussian mixture's own start, on PPCA's sources."""
 
     n_sources: int
-    method: Split
+    split: Split
 
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
-        rows = self.method.rows(data, rng)
+        rows = self.split.rows(data, rng)
         layout = LAYOUTS["full"]
         params = _polished_ppca(model, rows, self.n_sources)
         scores = InMemory(params.infer(rows.X, "sources"), rows.extras, dtype=rows.dtype)
-        moments = refined_cells(self.method, scores, layout, rng).moments
+        split = self.split
+        if split.is_searched and self.n_sources == rows.n_features:
+            # The sources are then only the features turned, which would hide their grids.
+            complete = filled(rows, split.n_components, rng)
+            moments = refined_cells(split, complete, layout, rng).moments
+            found = maximum_likelihood(complete, layout).m_step(None, moments)
+            split = Split(split.n_components, found.rough_labels(complete.X, complete.dtype))
+            scores = split.attach(scores)
+        moments = refined_cells(split, scores, layout, rng).moments
         mixture = maximum_likelihood(scores, layout).m_step(None, moments)
-        # Each state gets a little of the whole spread, so that none starts flat.
-        covariances = mixture.components.covariances + POLICY.variance_floor * np.eye(
-            self.n_sources
-        )
+        covariances = mixture.components.covariances
         sources = SharedSources(
             mixture.weights[None], mixture.components.means[None], covariances[None]
         )

@@ -23,8 +23,9 @@ _ROUNDING = 1e-7  # what is left of a row's density without the components that 
 
 def split_and_merge(trials: Trials, best: Trial, rng: np.random.Generator) -> Trial:
     """Go on until a few rounds of moves in a row have failed, or no move is worth trying."""
-    n_failures = 0
-    while n_failures < POLICY.move_rounds and trials.steps_left > 0:
+    # Further rounds split in other directions, of which one feature has none.
+    n_failures, n_rounds = 0, POLICY.move_rounds if trials.sample.n_features > 1 else 1
+    while n_failures < n_rounds and trials.steps_left > 0:
         n_failures, n_tried = n_failures + 1, 0
         with contextlib.suppress(*INVALID):  # a move may leave a component that cannot be fitted
             for labels in _moves(trials, best.params, rng):

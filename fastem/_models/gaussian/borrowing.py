@@ -17,7 +17,7 @@ from fastem._policy import POLICY
 from fastem._typing import Array
 
 # With this many times the others' covariance, a row at its mean is as likely as their usual row.
-LENT = math.e
+_LENT = math.e
 _ROUNDING = 1e-10  # as a fraction of a variance
 
 
@@ -36,24 +36,34 @@ def borrow(
     if not is_small.any():
         return None
     own, n_free = layout.stack(covariances), behind - layout.pool(np.minimum(n_rows, 1))
-    lenders = behind * (is_small.all() | ~is_small)
-    pooled = np.tensordot(lenders / lenders.sum(), own, 1)
-    if not layout.is_diagonal and n_free @ (lenders > 0) < size:  # it is singular too
+    lenders = behind if is_small.all() else behind * ~is_small
+    lenders = lenders / lenders.sum()
+    pooled = own.T @ lenders
+    is_short = n_free @ (lenders > 0) < size
+    if is_short and not layout.is_diagonal:  # it is singular too
         pooled = (pooled + np.diag(np.diag(pooled))) / 2
-    elif not layout.is_diagonal:  # rows need span only what the other components do
-        units = np.sqrt(np.where(np.diag(pooled) > 0, np.diag(pooled), 1))
-        size = int(np.sum(np.linalg.eigvalsh(pooled / units / units[:, None]) > _ROUNDING))
 
-    # The more rows it has to spare, the less likely it is to be thin by chance.
-    thinnest = np.minimum(0.5, np.maximum(n_free - size + 1, 1) ** -POLICY.thinness_power)
-    margins = (own - np.multiply.outer(thinnest, pooled)).reshape(covariances.shape)
-    layout.diagonal(margins)[...] += least + _ROUNDING * layout.diagonal(covariances)
-    if not (is_weak := is_small & ~layout.are_positive(margins)).any():
+    def are_weak(n_spanned: int) -> Array:
+        """The more rows a component has to spare, the less likely it is to be thin by chance."""
+        thinnest = np.minimum(0.5, np.maximum(n_free - n_spanned + 1, 1) ** -POLICY.thinness_power)
+        margins = (own - np.multiply.outer(thinnest, pooled)).reshape(covariances.shape)
+        layout.diagonal(margins)[...] += least + _ROUNDING * layout.diagonal(covariances)
+        return is_small & ~layout.are_positive(margins)
+
+    is_weak = are_weak(size)
+    if is_weak.any() and not layout.is_diagonal:  # its rows need span only what the others' do
+        is_weak = are_weak(_rank(pooled))
+    if not is_weak.any():
         return None
 
     # The less spread a component has of its own, the more it is lent.
     variances = layout.diagonal(covariances)
-    usual = lenders @ variances / lenders.sum()
+    usual = lenders @ variances
     spread = np.minimum(1, per_count(variances, usual).sum(axis=1) / max(1, np.sum(usual > 0)))
-    lent = own / 2 + np.multiply.outer(LENT + (0.5 - LENT) * spread, pooled)
+    lent = own / 2 + np.multiply.outer(_LENT + (0.5 - _LENT) * spread, pooled)
     return Loan(is_weak, np.where(is_weak, lent.T, own.T).T.reshape(covariances.shape))
+
+
+def _rank(covariance: Array) -> int:
+    units = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), 1))
+    return int(np.sum(np.linalg.eigvalsh(covariance / units / units[:, None]) > _ROUNDING))

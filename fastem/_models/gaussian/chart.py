@@ -44,9 +44,12 @@ class GaussianChart(StatisticsChart[GaussianParams]):
         return self.model.m_step(near, self._moments(position).scaled(self.total_weight))
 
     def is_too_far(self, position: Array, target: Array, after: GaussianParams) -> Array:
-        """A component may not lose much more of its count, or of any variance, than EM takes."""
+        """A component may not lose much more of its count, or of any variance, than EM takes.
+
+        Nor may it have far more than all of the weight, where a prior's terms would be rounding.
+        """
         layout, size = self.layout, len(self.origins)
-        is_lost = position[:size] <= POLICY.least_kept * target[:size]
+        is_lost = (position[:size] <= POLICY.least_kept * target[:size]) | (position[:size] > 2)
         found = self._moments(np.where(self._spread(is_lost, False), target, position))
         margin = self._covariances(found) - POLICY.least_kept * self._covariances(
             self._moments(target)

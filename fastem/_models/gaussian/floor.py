@@ -45,10 +45,11 @@ def fits_float32(gaussians: Gaussians) -> bool:
     return is_in_range and not _is_too_thin(layout, gaussians.covariances, factors, FLOAT32)
 
 
-def rounding_variance(data: Dataset) -> Array:
-    """Of each feature. A handful of rows says nothing of a grid."""
+def rounding_variance(data: Dataset, layout: Layout) -> Array:
+    """For each entry of the layout's `diagonal`. A handful of rows says nothing of a grid."""
+    _, variance, step = data.statistics.scale
     is_known = data.total_weight >= POLICY.least_grid_rows * data.row_weight
-    return data.statistics.scale.step**2 / 12 * is_known
+    return layout.finest(step**2 / 12 * is_known, variance > 0)
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Floor:
         """A number is all that is added, unless the floor `is_guarded` against collapse anyway."""
         if not (is_guarded or isinstance(reg_covar, str)):
             return cls(layout, data.dtype, np.float64(reg_covar))
-        rounding = layout.least_of(rounding_variance(data))
+        rounding = rounding_variance(data, layout)
         if isinstance(reg_covar, str):
             value = layout.auto_floor(data.statistics.scale.variance)
             return cls(layout, data.dtype, value, True, rounding)

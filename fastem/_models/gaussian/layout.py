@@ -169,13 +169,13 @@ class Layout(ABC):
         """The squared unit in which to measure each feature, given its variance."""
         return variance
 
-    def least_of(self, variance: Array) -> Array:
-        """The least of these features' values for each entry of `diagonal`, leaving out zeros."""
-        return variance
+    def finest(self, values: Array, is_varying: Array) -> Array:
+        """For each entry of `diagonal`, the least value among those of its features that vary."""
+        return values
 
-    def auto_floor(self, variance: Array, most: float = 1) -> Array:
+    def auto_floor(self, variance: Array) -> Array:
         """`reg_covar="auto"` for features of this variance, ready to add to `diagonal`."""
-        return POLICY.variance_floor * np.where(variance > 0, np.minimum(variance, most), 1)
+        return POLICY.variance_floor * np.where(variance > 0, np.minimum(variance, 1), 1)
 
 
 class Full(Layout):
@@ -361,13 +361,13 @@ class Spherical(Diagonal):
     def natural_variance(self, variance: Array) -> Array:
         return np.full_like(variance, variance.mean())  # this model itself compares the features
 
-    def least_of(self, variance: Array) -> Array:
-        return np.array([min(variance[variance > 0], default=0.0)])
+    def finest(self, values: Array, is_varying: Array) -> Array:
+        return (values[is_varying] if is_varying.any() else values).min(keepdims=True)
 
-    def auto_floor(self, variance: Array, most: float = 1) -> Array:
+    def auto_floor(self, variance: Array) -> Array:
         # A constant feature's floor has no unit, and would swamp features in small ones.
         varying = variance[variance > 0] if variance.any() else variance
-        return super().auto_floor(varying, most).mean(keepdims=True)
+        return super().auto_floor(varying).mean(keepdims=True)
 
 
 LAYOUTS: dict[str, Layout] = {

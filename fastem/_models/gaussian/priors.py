@@ -104,7 +104,8 @@ class PartialPrior:
         if self.is_mean_automatic and columns.is_split.any():
             # Means may lie as far apart as the rows do. A prior that did not allow for that would
             # stretch every covariance towards the data's mean.
-            ratios = per_count(columns.scale.variance, columns.variance)
+            furthest = columns.variance * np.maximum(columns.counts, 1)  # no row's square is more
+            ratios = per_count(columns.scale.variance, furthest)
             mean_precision = mean_precision * ratios[columns.is_split].min()
         scale, is_singular = self.scale, False
         if scale is None:

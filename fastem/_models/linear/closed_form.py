@@ -11,6 +11,7 @@ from scipy.sparse.linalg import svds
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.scale import Glimpse
 from fastem._data.statistics import ColumnStatistics
 from fastem._engine.protocol import Result
 from fastem._kernels.runtime.threads import fitting
@@ -123,7 +124,7 @@ def _by_lanczos(root: Array, n_axes: int) -> Array | None:
     return found[np.argsort(-values)]
 
 
-Solver = Callable[[Spread], Result[LinearParams]]
+Solver = Callable[[Spread, ColumnStatistics], Result[LinearParams]]
 
 
 def fit_complete(data: Dataset, solve: Solver) -> tuple[Result[LinearParams], ColumnStatistics]:
@@ -131,27 +132,33 @@ def fit_complete(data: Dataset, solve: Solver) -> tuple[Result[LinearParams], Co
     # BLAS's threads only slow the decomposition of a small matrix.
     with fitting() if data.n_features <= 256 else contextlib.nullcontext():
         spread = spread_of(data)
-        moments = data.total_weight, spread.mean, spread.variance, data.n_weighted
-        return solve(spread), ColumnStatistics.from_moments(*moments)
+        if isinstance(data, InMemory):
+            moments = data.total_weight, spread.mean, spread.variance, data.n_weighted
+            columns = ColumnStatistics.from_moments(
+                *moments, Glimpse.of(data.X, data.relative_weights)
+            )
+        else:
+            columns = data.statistics
+        return solve(spread, columns), columns
 
 
-def ppca(spread: Spread, n_sources: int) -> Result[LinearParams]:
+def ppca(spread: Spread, columns: ColumnStatistics, n_sources: int) -> Result[LinearParams]:
     """From Tipping and Bishop (1999), "Probabilistic principal component analysis"."""
     axes = principal_axes(spread.root, n_sources)
-    noise = max(axes.noise(), Noise(False, spread.variance).floor[0])
+    noise = max(axes.noise(), Noise.of(columns, False).floor[0])
     params = _gaussian(axes.mixing(noise), spread.mean, np.full(len(spread.mean), noise))
     return Result(params, [axes.log_likelihood(noise)], "converged")
 
 
 def factor_analysis(
-    spread: Spread, n_sources: int, max_iter: int, tol: float
+    spread: Spread, columns: ColumnStatistics, n_sources: int, max_iter: int, tol: float
 ) -> Result[LinearParams]:
     """Given the noise, the mixing matrix is PPCA's on whitened rows. So only the noise is sought.
 
     EM crawls where a variance tends to zero, so this ascends by L-BFGS, from three starts. The
     method is that of Jöreskog (1967), "Some contributions to maximum likelihood factor analysis".
     """
-    variance, floor = spread.variance, Noise(True, spread.variance).floor
+    variance, floor = spread.variance, Noise.of(columns, True).floor
     units = np.maximum(variance, floor)
 
     def whitened(log_fractions: Array) -> Axes:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._data.statistics import ColumnStatistics
 from fastem._engine.stepwise import Arrays, Stepwise
 from fastem._models.gaussian.family import restore_moments
 from fastem._models.gaussian.layout import LAYOUTS
@@ -21,6 +22,7 @@ class ExactStream(Stepwise[LinearParams]):
     """The statistics are the rows' own mean and scatter, and the M-step is a whole fit to those."""
 
     solve: Solver
+    columns: ColumnStatistics  # of all the rows so far
 
     adds_exactly = True
 
@@ -32,7 +34,7 @@ class ExactStream(Stepwise[LinearParams]):
         return replace(moments, objective=params.sums(block).objective)
 
     def m_step(self, params: LinearParams, statistics: Moments) -> LinearParams:
-        return self.solve(Spread.of(statistics)).params
+        return self.solve(Spread.of(statistics), self.columns).params
 
     def implied_statistics(self, params: LinearParams) -> Moments:
         covariances = params.mixing @ params.mixing.mT + np.diag(params.noise[0])

@@ -1,19 +1,23 @@
 """EM for every linear model: the sources get their own update, and x is regressed on them."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._data.statistics import ColumnStatistics
 from fastem._engine.stepwise import Stepwise, surviving_memory
 from fastem._errors import TOO_FAR
 from fastem._formulas import per_count
+from fastem._models.gaussian.borrowing import Loan, borrow
 from fastem._models.gaussian.floor import rounding_variance
 from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.moments import Moments
 from fastem._models.linear.chart import LinearChart
 from fastem._models.linear.params import LinearParams
-from fastem._models.linear.sources import IndependentSources
+from fastem._models.linear.sources import IndependentSources, SharedSources, Sources
 from fastem._models.linear.tables import LinearSums
 from fastem._models.rarity import rarity
 from fastem._models.weights import LEAST_COUNT
@@ -28,6 +32,11 @@ class Noise:
     is_diagonal: bool
     variance: Array  # of each feature
     rounding: Array | float = 0.0  # the variance that its grid adds, if the noise may not be less
+
+    @classmethod
+    def of(cls, columns: ColumnStatistics, is_diagonal: bool, n_subspaces: int = 1) -> Self:
+        least = POLICY.least_resolved * columns.variance if n_subspaces == 1 else 0
+        return cls(is_diagonal, np.maximum(columns.scale.variance, least))
 
     @property
     def layout(self) -> Layout:
@@ -69,15 +78,12 @@ class LinearModel(Stepwise[LinearParams]):
     takes_samples = True
 
     @classmethod
-    def for_data(cls, data: Dataset, is_diagonal: bool, n_subspaces: int = 1) -> "LinearModel":
-        """One subspace must hold every row, so the whole variance limits its noise's digits.
-
-        Several each hold a cluster. They can also collapse onto rounded values, as one cannot.
-        """
-        noise = Noise(is_diagonal, data.statistics.variance)
-        if n_subspaces > 1:
-            rounding = noise.layout.least_of(rounding_variance(data))
-            noise = Noise(is_diagonal, data.statistics.scale.variance, rounding)
+    def for_data(
+        cls, data: Dataset, is_diagonal: bool, n_subspaces: int = 1, n_states: int = 1
+    ) -> "LinearModel":
+        noise = Noise.of(data.statistics, is_diagonal, n_subspaces)
+        if n_subspaces * n_states > 1:  # only a mixture can collapse onto rounded values
+            noise = replace(noise, rounding=rounding_variance(data, noise.layout))
         return cls(noise, LEAST_COUNT * data.weight_unit, data.row_weight)
 
     def arrange(self, data: Dataset, params: LinearParams, is_once: bool = False) -> Dataset:
@@ -105,24 +111,39 @@ class LinearModel(Stepwise[LinearParams]):
     def m_step(self, params: LinearParams, statistics: LinearSums) -> LinearParams:
         # A trace of the current model is mixed in, so that an empty state stays as it is.
         moments = statistics.sources + params.sources.as_moments(self.least_count)
+        moments = self._without_collapse(params.sources, moments)
         found = self._regress(params, statistics).with_sources(*params.sources.updated(moments))
         if isinstance(found.sources, IndependentSources) and not found.sources.is_exact:
             step = found.sources.turn(*_slope_within_span(params, statistics))
             return replace(found, mixing=found.mixing + found.mixing @ step)
-        counts, n_sources = statistics.grams[..., 0, 0], params.mixing.shape[2]
-        if len(counts) > 1 and (is_weak := self.are_weak(counts.max(axis=1), n_sources)).any():
+        counts = statistics.grams[..., 0, 0]
+        if loan := self.borrow(found.noise, counts.max(axis=1), params.mixing.shape[2]):
             means = params.means + per_count(statistics.cross[..., 0], counts + self.least_count)
             return LinearParams(
-                np.where(is_weak[:, None, None], params.mixing, found.mixing),
-                np.where(is_weak[:, None], means, found.means),
-                np.where(is_weak[:, None], params.noise, found.noise),
+                np.where(loan.is_weak[:, None, None], params.mixing, found.mixing),
+                np.where(loan.is_weak[:, None], means, found.means),
+                np.where(loan.is_weak[:, None], params.noise, found.noise),
                 found.sources,
             )
         return found
 
-    def are_weak(self, counts: Array, n_sources: int) -> Array:
-        """Subspaces that would pass through all of their rows. EM moves only their means."""
-        return counts < (n_sources + 1.5) * self.row_weight
+    def borrow(self, variances: Array, counts: Array, n_sources: int) -> Loan | None:
+        """As for Gaussians, from (C, D) variances. Each source uses up one of the rows."""
+        if len(counts) == 1:
+            return None
+        layout, n_rows = self.noise.layout, np.maximum(counts / self.row_weight - n_sources, 1e-9)
+        return borrow(layout, layout.from_second_moments(variances), n_rows, variances.shape[1], 0)
+
+    def _without_collapse(self, sources: Sources, moments: Moments) -> Moments:
+        """A weak state of shared sources keeps its covariance."""
+        if not isinstance(sources, SharedSources) or sources.weights.shape[1] == 1:
+            return moments
+        counts, current = moments.counts[:, None, None], sources.covariances[0]
+        n_rows = moments.counts / self.row_weight
+        if loan := borrow(moments.layout, moments.scatter / counts, n_rows, current.shape[1], 0):
+            scatter = np.where(loan.is_weak[:, None, None], counts * current, moments.scatter)
+            return replace(moments, scatter=scatter)
+        return moments
 
     def is_exact(self, params: LinearParams) -> bool:
         return params.sources.is_exact

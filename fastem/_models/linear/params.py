@@ -17,6 +17,7 @@ from fastem._kernels.passes.inspection import MISSING, worst_cell
 from fastem._kernels.runtime.processor import strip_rows
 from fastem._models.gaussian.components import GaussianParams, Gaussians, draw_gaussians
 from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.linear.beam import search_states
 from fastem._models.linear.sources import Coordinates, IndependentSources, SharedSources, Sources
 from fastem._models.linear.tables import (
     LinearSums,
@@ -26,6 +27,7 @@ from fastem._models.linear.tables import (
     affine,
 )
 from fastem._models.mixture import MixtureParams
+from fastem._policy import POLICY
 from fastem._typing import FLOAT64, Array, DType
 
 # The source pass adds the prior to AᵀΨ⁻¹A, which leaves it 16 digits less those of the signal.
@@ -176,7 +178,28 @@ class LinearParams(Structure):
                     self._by_pattern(part, wanted, found)
                 out.evidence[indices] = found.evidence
                 getattr(out, wanted)[indices] = getattr(found, wanted)
+        elif isinstance(self.sources, IndependentSources) and self.sources.misleads_mean_field:
+            self._search_states(X, wanted, out)
         return out
+
+    def _search_states(self, X: Array, wanted: str, out: RowOutputs) -> None:
+        """An incomplete row with no values to spare gets the beam's results, if they are better."""
+        assert isinstance(self.sources, IndependentSources)
+        mixing, (mean, variance) = self.mixing[0], self.sources.overall()
+        normal = SharedSources(np.ones((1, 1)), mean[None, None], np.diag(variance)[None, None])
+        gaussian, n_sources = replace(self, sources=normal), len(mean)
+        for indices, part, _ in incomplete_parts(X, POLICY.beam_width * n_sources**2):
+            is_short = np.sum(~np.isnan(part), axis=1) <= n_sources
+            if not is_short.any():
+                continue
+            indices, part = indices[is_short], part[is_short]
+            first = gaussian._infer(part, "sources")
+            curvatures = (mixing.T * (~np.isnan(part) / self.noise)[:, None]) @ mixing
+            covariances = np.linalg.inv(curvatures + np.diag(1 / variance))
+            found = search_states(self.sources, first.evidence, first.sources, covariances)
+            is_higher = found.evidence > out.evidence[indices]
+            for name in ("evidence", wanted):
+                getattr(out, name)[indices[is_higher]] = getattr(found, name)[is_higher]
 
     def _by_pattern(self, X: Array, wanted: str, out: RowOutputs) -> None:
         """Slow, but accurate at any noise: each pattern of NaN gets a model of the other values."""

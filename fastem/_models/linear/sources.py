@@ -145,6 +145,13 @@ class IndependentSources:
         return self.weights.shape[0], self.weights.shape[1]
 
     @property
+    def misleads_mean_field(self) -> bool:
+        """Whether it is used, and some state is so narrow that it may be far out on short rows."""
+        if self.is_exact:
+            return False
+        return bool((self.variances.min(axis=1) < POLICY.narrow_state * self.overall()[1]).any())
+
+    @property
     def has_few_states(self) -> bool:
         """Whether rows are drawn sooner by joint state than source by source."""
         return self.weights.shape[1] ** len(self.weights) <= 32
