@@ -95,40 +95,35 @@ class Policy:
 
     # It may cost as many passes over all the rows as this, plus some tens of milliseconds' worth of
     # multiply-adds. It stops sooner if nothing looks promising.
-    search_passes: float = 60
+    search_passes: float = 100
     free_work: float = 6e9
     # A covariance needs more rows than a centre does.
     search_rows_per_component: int = 256
     # Moves need tables with a cell for each row and component. The sample is cut to this many, if
     # that leaves enough. With over four times as many, there are no moves.
     move_cells: int = 2**18
-    # EM will move the cells anyway, so k-means need not converge.
-    candidate_split_steps: int = 10
     # k-means is tried a second time in whitened features. A user's family also gets random labels.
     whitened_split: bool = True
     random_splits: int = 4
     # A trial takes at most this many steps. A gain under `trial_tol` nats a row ends it, and is no
-    # reason to prefer it. It is given up if it would not lead after `trial_hope` like its last.
+    # reason to prefer it.
     trial_steps: int = 40
     trial_tol: float = 1e-4
-    trial_hope: float = 10
     # A gain of this many nats for each row of an average component needs no second opinion.
     # A smaller one may not spoil a clustering: a mixture whose components all have `least_cluster`
     # of an equal weight, and are peaks from which every way up first dips by `least_dip` nats.
     clear_gain: float = 0.5
     least_cluster: float = 0.25
-    least_dip: float = 0.01
+    least_dip: float = 0.1
     # A trial that trails by under this many times a component's gain from noise is a close contest.
     noise_margin: float = 2
     # The search ends when this many rounds in a row have failed, each with this many moves.
-    move_rounds: int = 3
+    move_rounds: int = 4
     moves_each_round: int = 5
     # A move is not tried if its split seems to gain under this fraction of what its removal costs.
     least_promise: float = 0.1
-    # Once a component has been tried in a round, its other moves seem this much less promising.
-    move_variety: float = 1.5
     # Halves get this many steps to show what they gain.
-    halving_steps: int = 8
+    halving_steps: int = 4
     # This fraction of splits part an outlying row, and all that are this far along the way to it.
     outlying_splits: float = 0.5
     outlying_cut: float = 0.4

@@ -50,7 +50,7 @@ class FamilyBuilder(Builder):
             sums = cells.reduce(functools.partial(family.sum_by_label, CELL, size))
             if self.is_soft:
                 average = np.tile(sums.sums.sum(axis=0) / sums.weight, (size, 1))
-                sums += WeightedSums(0.0, np.ones(size), average).scaled(rows.weight_unit)
+                sums += WeightedSums(0.0, np.ones(size), average).scaled(rows.row_weight)
             components = family.update(None, sums)
         family.check(components, size, rows.X[weights.argmax()])
         proportions = self.model.weights.update(None, np.bincount(labels, weights, size))

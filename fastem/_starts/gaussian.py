@@ -18,8 +18,8 @@ from fastem._models.gaussian.moments import Moments, pooled_moments
 from fastem._models.gaussian.priors import unbiased
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
-from fastem._starts.collapse import broadened
 from fastem._starts.filling import filled
+from fastem._starts.pseudo_rows import broadened
 from fastem._starts.samples import mean_filled
 from fastem._starts.search import search
 from fastem._starts.split import Cells, Split, cell_moments, viable

@@ -51,8 +51,6 @@ def _moves(trials: Trials, params: Any, rng: np.random.Generator) -> Iterator[Ar
         removed, split = np.unravel_index(promise.argmax(), promise.shape)
         if promise[removed, split] < POLICY.least_promise or trials.steps_left <= 0:
             return
-        promise[removed] /= POLICY.move_variety
-        promise[:, split] /= POLICY.move_variety
         promise[removed, split] = 0
         moved, orphans = labels.copy(), np.flatnonzero(labels == removed)
         moved[orphans] = _drawn((table[orphans] + _TRACE) * (np.arange(size) != removed), rng)

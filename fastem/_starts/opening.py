@@ -42,21 +42,24 @@ class Opening:
 
         `before` are the statistics of the earlier batches.
         """
-        if len(self.rows):
-            X = np.concatenate([self.rows, batch.X[batch.weights > 0]])
-            rows = _distinct(X, size)
-            if rows is not None and len(rows) < 2 * self.n_used:
-                return Opening(rows, self.n_used), None
-            X = X if rows is None else rows
-            again = InMemory.of(X, None, batch.dtype, bool(np.isnan(X).any()))
-            return Opening.of(again, size), again
-        own, least = batch.statistics, before.variance * POLICY.idle_ratio
-        half = np.count_nonzero(own.variance) / 2
-        # The second test is slower, but one far row cannot pass it.
-        is_idle = np.sum(own.variance > least) > half and np.sum(own.scale.variance > least) > half
-        if is_idle and batch.n_weighted >= size:
-            return Opening.of(batch, size), batch
-        return self, None
+        opening = self if len(self.rows) or not _were_idle(before, batch) else Opening(self.rows, 0)
+        if opening.n_used and not len(opening.rows):
+            return self, None
+        X = np.concatenate([opening.rows, batch.X[batch.weights > 0]])
+        rows = _distinct(X, size)
+        if rows is not None and len(rows) < max(size, 2 * opening.n_used):
+            return Opening(rows, opening.n_used), None
+        X = X if rows is None else rows
+        again = InMemory.of(X, None, batch.dtype, bool(np.isnan(X).any()))
+        return Opening.of(again, size), again
+
+
+def _were_idle(before: ColumnStatistics, batch: InMemory) -> bool:
+    """Whether most features vary far more in this batch than they did in all the earlier ones."""
+    own, least = batch.statistics, before.variance * POLICY.idle_ratio
+    half = np.count_nonzero(own.variance) / 2
+    # The second test is slower, but one far row cannot pass it.
+    return np.sum(own.variance > least) > half and np.sum(own.scale.variance > least) > half
 
 
 def _distinct(X: Array, size: int) -> Array | None:

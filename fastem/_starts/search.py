@@ -36,7 +36,6 @@ def search(builder: Builder, split: Split, rows: InMemory, rng: np.random.Random
     build_steps = 2 + size * builder.extra_work(rows.n_features) / step_work
     trials = Trials(builder, size, rows, sample, budget / step_work, build_steps)
 
-    split = replace(split, max_iter=POLICY.candidate_split_steps)
     labels = split.labels(sample, builder.layout, rng)[0]
     best = trials.run(trials.build(labels))
     with contextlib.suppress(*INVALID):  # only the plain split may decide that a fit fails

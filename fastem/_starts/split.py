@@ -18,7 +18,7 @@ from fastem._models.kmeans import lloyd, lloyd_loop
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
 from fastem._starts.centres import CentreStart
-from fastem._starts.collapse import is_starved, with_pseudo_rows
+from fastem._starts.pseudo_rows import with_pseudo_rows
 from fastem._starts.samples import starting_rows
 from fastem._starts.seeds import plus_plus_centres, plus_plus_seeds, random_seeds
 from fastem._typing import Array
@@ -41,7 +41,6 @@ class Split:
     means: Array | None = None  # if given, each row goes to the nearest, whatever the method
     refine: bool = False  # the centres of k-means, by the local search
     units: Array | None = None  # in which to measure each feature, if not `natural_units`
-    max_iter: int | None = None  # of k-means
 
     @property
     def has_labels(self) -> bool:
@@ -90,7 +89,7 @@ class Split:
             centres = CentreStart(self.n_components, plus_plus_centres, self.refine).centres(
                 scaled, rng
             )
-            loop = lloyd_loop(scaled, self.max_iter or POLICY.split_steps, POLICY.split_tol)
+            loop = lloyd_loop(scaled, POLICY.split_steps, POLICY.split_tol)
             return lloyd(scaled, centres, loop).labels(), None
         draw = plus_plus_seeds if self.method == "k-means++" else random_seeds
         seeds = rows.take(draw(scaled, self.n_components, rng))
@@ -120,7 +119,8 @@ def viable(moments: Moments, seeds: Array | None, data: Dataset) -> Moments:
     since seeds, unlike the centres of k-means, have not been moved to where the rows are.
     """
     n_rows = moments.counts / data.weight_unit
-    is_weak = n_rows <= 0 if seeds is None else is_starved(moments.layout, data.n_features, n_rows)
+    n_spanned = moments.layout.wishart_terms(data.n_features)[0]
+    is_weak = n_rows <= 0 if seeds is None else n_rows < n_spanned + POLICY.spare_rows
     if is_weak.any():
         moments = with_pseudo_rows(moments, is_weak, data)
     return moments if seeds is None else replace(moments, means=seeds)

@@ -76,11 +76,11 @@ class Trials:
         return params.infer(self.sample.X, wanted, self.sample.dtype)
 
     def run(self, initial: Initial, goal: float = -math.inf, most: int | None = None) -> Trial:
-        """A run is given up if it could not soon reach the `goal`, even at its present pace."""
+        """A run is given up if it could not reach the `goal`, even at its present pace."""
         n_steps = most or POLICY.trial_steps
 
         def is_over(step: Step[Any]) -> bool:
-            hope = step.bound + step.gain * min(POLICY.trial_hope, n_steps - step.iteration + 1)
+            hope = step.bound + step.gain * (n_steps - step.iteration + 1)
             return step.gain < POLICY.trial_tol or hope < goal
 
         result = run(self.builder.model, self.sample, initial, Loop(n_steps, has_converged=is_over))

@@ -1,23 +1,11 @@
-"""What it means for a Gaussian component to collapse, and how a start guards against it.
-
-A component that shrinks onto a few rows, or onto rounded values, has a likelihood that is limited
-only by the floor, and means nothing. It has collapsed if it is *starved*, with too few rows to span
-its dimensions, or *flat*, with little variance but the floor's in a direction where the data as a
-whole have more. These rules are fastem's own.
-"""
+"""Made-up rows for cells that are too small, so that their components can grow."""
 
 import numpy as np
 
 from fastem._data.dataset import Dataset
-from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Moments
 from fastem._policy import POLICY
 from fastem._typing import Array
-
-
-def is_starved(layout: Layout, n_features: int, n_rows: Array, n_flat_anyway: int = 0) -> Array:
-    """For each covariance that has this many rows behind it."""
-    return n_rows < layout.wishart_terms(n_features)[0] - n_flat_anyway + POLICY.spare_rows
 
 
 def with_pseudo_rows(moments: Moments, n_rows: Array, data: Dataset) -> Moments:
