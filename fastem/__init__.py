@@ -43,7 +43,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Pickles name a class by its module, and only this one is sure to last.
 for _name in __all__:

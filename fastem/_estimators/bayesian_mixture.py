@@ -61,19 +61,20 @@ class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture
         "auto" converges: it goes on until more steps would gain next to nothing. A number stops the
         fit when the whole bound, not its mean over rows, changes by less than that.
     reg_covar : float or "auto", default="auto"
-        Added to the variances of each component's rows. "auto" adds nothing unless there is no
+        Added to the variances of each component's rows. "auto" adds no floor unless there is no
         `covariance_prior` and the data's covariance is singular. See `GaussianMixture`.
     weight_concentration_prior_type : {"dirichlet_process", "dirichlet_distribution"}
     weight_concentration_prior : float, default=1 / n_components
         Smaller values favour fewer components.
     mean_precision_prior : float, default=1
-        How many rows `mean_prior` is worth.
+        How many rows `mean_prior` is worth. If neither is given, it is less for far-flung data.
     mean_prior : array of shape (n_features,), default: the data's mean
     degrees_of_freedom_prior : float, default=n_features
-    covariance_prior : float or array, default: the data's covariance
+    covariance_prior : float or array, default: the data's covariance, without far values
         The inverse of the Wishart's scale, shaped like one component's covariance.
     refine : "auto" or bool, default="auto"
-        Improve a "kmeans" start by the local search of `KMeans`.
+        Search for a start as `GaussianMixture` does; and if `tol` is "auto", switch off components
+        for as long as that raises the bound.
     covariance_type, max_iter, n_init, init_params, random_state, warm_start, verbose, \
 verbose_interval, accelerate
         As for `GaussianMixture`.

@@ -38,7 +38,7 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
     n_components, tol, max_iter, n_init, init_params, random_state, warm_start, verbose, accelerate
         As for `GaussianMixture`.
     refine : "auto" or bool, default="auto"
-        Improve a "kmeans" start by the local search of `KMeans`.
+        Search for a good start, as `GaussianMixture` does.
 
     Attributes
     ----------

@@ -89,8 +89,9 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         "auto" converges: it goes on until more steps would gain next to nothing. A number stops the
         fit when the weighted mean log-likelihood changes by less than that.
     reg_covar : float or "auto", default="auto"
-        Added to every variance. "auto" is 1e-6 × min(1, the feature's variance), or 1e-6 for a
-        constant feature, and is raised with a warning where a covariance cannot be factored.
+        Added to every variance. "auto" is 1e-6 × min(1, the feature's variance within clusters), or
+        1e-6 for a constant feature, and is raised with a warning where a covariance cannot be
+        factored. It also keeps components from collapsing onto rounded values or a few rows.
     max_iter : int, default=2000
         The most iterations. One is a step on all the rows that was kept.
     n_init : int, default=1
@@ -110,12 +111,12 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     verbose_interval : int, default=10
         Iterations between updates of the bar.
     refine : "auto" or bool, default="auto"
-        Try several starts on a sample and keep the likeliest, unless the start was given as
+        Search for a good start by short runs and by split and merge, unless the start was given as
         labels or `means_init`.
     prior : "auto" or ConjugatePrior, optional
         Find the posterior's mode, where no component can collapse. "auto" is a weak prior that
-        follows the data's location and scale. With a prior, `reg_covar="auto"` adds nothing
-        unless the data's own covariance is singular.
+        follows the data's location and scale. With a prior, `reg_covar="auto"` adds no
+        floor unless the data's own covariance is singular.
     fixed : str or collection of str, default=()
         Any of "weights", "means" and "covariances", to be held at their starting values. `bic`
         and `aic` do not count them.
@@ -134,14 +135,16 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     n_iter_ : int
     lower_bound_ : float
         The mean log-likelihood at the start of the last iteration. With a prior, the
-        log-likelihood plus the log prior density, divided by the total weight.
+        log-likelihood plus the log prior density, divided by the total weight. A component
+        that is as narrow as the automatic floor is charged for it.
     lower_bounds_ : list of float
         The same for every iteration.
     n_features_in_ : int
     feature_names_in_ : array of str
         Only after fitting a data frame.
-    n_samples_seen_, weight_seen_, feature_means_, feature_variances_, running_statistics_
-        What `partial_fit` goes on from. Only it sets the last.
+    n_samples_seen_, weight_seen_, feature_means_, feature_variances_, feature_scales_, \
+running_statistics_
+        What `partial_fit` goes on from. Without a prior, only it sets the last.
     """
 
     _parameter_attributes = "means_", "weights_", "precisions_cholesky_"

@@ -54,7 +54,8 @@ class KMeans(CentreEstimator, Parent):
     max_iter : int, default=300
     tol : float, default=1e-4
         Stop when the centres' squared movement is at most this times the features' mean variance,
-        or when no row changes cluster.
+        or when no row changes cluster. Unless you give the start, far values and the distances
+        between far groups are left out of that variance.
     verbose : int, default=0
         Print each iteration's inertia.
     random_state : int or RandomState, optional

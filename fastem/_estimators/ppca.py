@@ -178,7 +178,7 @@ class MixtureOfPPCA(LinearEstimator):
     tol, accelerate, max_iter, n_init, init_params, random_state, warm_start, verbose
         As for `GaussianMixture`.
     refine : "auto" or bool, default="auto"
-        Improve a "kmeans" start by the local search of `KMeans`.
+        Search for a good start, as `GaussianMixture` does.
 
     Attributes
     ----------
