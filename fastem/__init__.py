@@ -1,6 +1,12 @@
 """Expectation-maximisation for mixture models, compiled with Numba for multicore CPUs."""
 
+import copyreg as _copyreg
+from functools import partial as _partial
+from pkgutil import resolve_name as _resolve_name
+from typing import Any as _Any
+
 from fastem import contracts, em, plot
+from fastem._data.sources import Weighted
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
 from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
@@ -31,6 +37,7 @@ __all__ = [
     "MixtureSourcePPCA",
     "NormalWishart",
     "SoftKMeans",
+    "Weighted",
     "contracts",
     "decompose_bound",
     "em",
@@ -45,7 +52,21 @@ __all__ = [
 ]
 __version__ = "0.4.0"
 
-# Pickles name a class by its module, and only this one is sure to last.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
+
+def _rebuild(name: str, is_called: bool, *arguments: _Any) -> _Any:
+    """Pickles name this function, so it must never move or change."""
+    kind = _resolve_name(name)
+    return kind(*arguments) if is_called else kind.__new__(kind, *arguments)
+
+
+def _reduce(name: str, value: _Any) -> tuple[_Any, ...]:
+    """A pickle would name the class's own module, and only its public name is sure to last."""
+    make, arguments, *rest = value.__reduce_ex__(2)
+    is_called = make is type(value)
+    return _rebuild, (name, is_called, *arguments[not is_called :]), *rest
+
+
+for _module, _names in (("fastem", __all__), ("fastem.em", em.__all__)):
+    for _name in (f"{_module}:{each}" for each in _names):
+        if isinstance(_resolve_name(_name), type):
+            _copyreg.pickle(_resolve_name(_name), _partial(_reduce, _name))

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from importlib import metadata
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent / "_")[:-1]  # with its last separator
@@ -15,6 +16,17 @@ class NaNError(FloatingPointError, ValueError):
 
 class NeedsFloat64(Exception):
     """float32 cannot hold this model. The driver catches this, and runs the fit in float64."""
+
+
+class BadIndexError(IndexError, ValueError):
+    """A user's compiled function indexed an array out of its bounds."""
+
+
+def unsupported_numba(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"Numba {metadata.version('numba')} has changed how it {what}, and this fastem cannot "
+        "follow. Upgrade fastem, or install an older Numba."
+    )
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

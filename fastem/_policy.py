@@ -257,6 +257,8 @@ class Policy:
     opening_rows: int = 4
     # It is also made again if a batch varies this many times more than all rows before it did.
     idle_ratio: float = 100
+    # A batch needs this many rows to show that, or a single far row could pass for a change.
+    least_waking_rows: int = 5
     # The running statistics remember at least this many rows, however small the batches are.
     least_memory: int = 500
     # They also remember this many of the smallest component's rows, for each dimension that it

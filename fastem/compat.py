@@ -16,7 +16,13 @@ from fastem._estimators.kmeans import KMeans
 from fastem._estimators.linear import LinearEstimator
 from fastem._estimators.ppca import PPCA
 from fastem._estimators.selector import MixtureSelector
-from fastem._estimators.sklearn_private import kmeans_scratch, numeric_tol
+from fastem._estimators.sklearn_private import (
+    SETTINGS,
+    kmeans_scratch,
+    numeric_tol,
+    requests_as_data,
+    requests_from_data,
+)
 from fastem._estimators.soft_kmeans import SoftKMeans
 
 _HOMES = {GaussianMixture: mixture, BayesianGaussianMixture: mixture, KMeans: cluster}
@@ -65,6 +71,8 @@ def to_sklearn(model: Any) -> Any:
         is_automatic = name in ("reg_covar", "tol") and isinstance(value, str)
         if hasattr(found, name) and not is_labels and not is_automatic:
             setattr(found, name, value)
+    if (requests := state.get(SETTINGS["requests"])) is not None:  # it names the model that owns it
+        state[SETTINGS["requests"]] = requests_from_data(requests_as_data(requests))
     vars(found).update(state)
     if isinstance(model, GaussianMixture | BayesianGaussianMixture):
         found.tol = numeric_tol(model)

@@ -252,8 +252,3 @@ def _check_arguments(
             inspect.signature(model.e_step).bind(None, None, temperature=1)
         except TypeError:
             raise TypeError("To anneal, e_step must take the keyword `temperature`.") from None
-
-
-# Pickles name a class by its module.
-for _kind in (FallingBoundWarning, Interrupted, NaNError, Result, Step):
-    _kind.__module__ = __name__

@@ -200,9 +200,7 @@ def _columns(model: Any, features: Features) -> Array:
     check_is_fitted(model)
     if features is None:
         return np.arange(min(2, model.n_features_in_))
-    columns = check_features(
-        features, model.n_features_in_, getattr(model, "feature_names_in_", None)
-    )
+    columns = check_features(features, model.n_features_in_, model)
     if len(columns) > 2:
         raise ValueError(f"features must be one or two columns, not {len(columns)}.")
     return columns

@@ -8,8 +8,8 @@ import collections
 import json
 import math
 import os
+import secrets
 import shutil
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -32,17 +32,6 @@ from fastem._models.gaussian.priors import ConjugatePrior
 from fastem._typing import Array
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
-_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    zipfile.BadZipFile,
-)
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -53,16 +42,22 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     if not isinstance(model, BaseEstimator) or type(model) not in _classes().values():
         raise TypeError(f"Only fastem's own estimators can be saved, not {type(model)}.")
     arrays: dict[str, Any] = {}
-    text = json.dumps({"format": FORMAT, "model": _encode(model, "model", arrays)})
+    text = json.dumps({"format": FORMAT, "model": _encode(model, "model", arrays)}, allow_nan=False)
     target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        with open(Path(folder, "draft"), "wb") as file:
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} is a folder, a pipe or a device. Give the name of a file.")
+    # The tempfile module would give the draft permissions of its own, and the file would keep them.
+    draft = target.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             np.savez(file, fastem=np.frombuffer(text.encode(), np.uint8), **arrays)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, file.name)
-        os.replace(file.name, target)
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: str | os.PathLike[str], **functions: Any) -> Any:
@@ -77,7 +72,7 @@ def load(path: str | os.PathLike[str], **functions: Any) -> Any:
                 raise TypeError("There is no estimator in it.")
         except Refusal as error:
             raise ValueError(f"Cannot load {path}. {error}") from None
-        except _DAMAGE as error:
+        except Exception as error:  # NumPy, zipfile and json each have several kinds for damage
             raise ValueError(
                 f"{path} is truncated or damaged, or was not written by fastem.save: {error!r}"
             ) from error
@@ -100,6 +95,8 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         return [_encode(part, name, arrays) for part in values]
 
     kind = type(value)
+    if kind is float and not math.isfinite(value):
+        return {"float": repr(value)}
     if value is None or kind in (bool, int, float, str):
         return value
     if kind is list:
@@ -162,10 +159,18 @@ def _with_fields(kind: type, fields: dict[str, Any], saved_format: int) -> Any:
 
 
 def _decode(
-    value: Any, arrays: dict[str, Array], functions: dict[str, Any], saved_format: int
+    value: Any,
+    arrays: dict[str, Array],
+    functions: dict[str, Any],
+    saved_format: int,
+    takes_ranges: bool = True,
 ) -> Any:
-    def inner(part: Any) -> Any:
-        return _decode(part, arrays, functions, saved_format)
+    """Nothing may stand for more than it takes up in the file. So each array is used only once, and
+    no range is allowed where it would be read as numbers.
+    """
+
+    def inner(part: Any, takes_ranges: bool = takes_ranges) -> Any:
+        return _decode(part, arrays, functions, saved_format, takes_ranges)
 
     if isinstance(value, list):
         return [inner(part) for part in value]
@@ -173,31 +178,34 @@ def _decode(
         return value
     match list(value.items()):
         case [("array", member)]:
-            return arrays[member]
+            return arrays.pop(member)
         case [("scalar", member)]:
-            return arrays[member][()]
-        case [("objects", [shape, parts])]:
+            return arrays.pop(member)[()]
+        case [("float", text)]:
+            return float(text)
+        case [("objects", [shape, list(parts)])]:
             return np.fromiter(inner(parts), object).reshape(shape)
-        case [("dict", pairs)]:
-            return dict(inner(pairs))
-        case [("range", limits)]:
+        case [("dict", list(pairs))]:
+            return {inner(key): inner(part) for key, part in pairs}
+        case [("range", limits)] if takes_ranges:
             return range(*limits)
-        case [("namedtuple", [name, fields, parts])]:
+        case [("namedtuple", [name, list(fields), list(parts)])]:
             return collections.namedtuple(name, fields)(*inner(parts))
         case [("random_state", state)]:
-            return _random_state(inner(state))
+            return _random_state(inner(state, takes_ranges=False))
         case [("requests", methods)]:
             return requests_from_data(methods)
         case [("object", [name, state])]:
             if name not in _classes():
                 raise Refusal(f"This version has no class {name!r}. Upgrade fastem.")
-            fields = {key: inner(part) for key, part in state.items()}
-            return _with_fields(_classes()[name], fields, saved_format)
+            fitted: Any = getattr(_classes()[name], "_attribute_names", tuple)()
+            values = {key: inner(part, key not in fitted) for key, part in state.items()}
+            return _with_fields(_classes()[name], values, saved_format)
         case [("function", name)]:
             if name not in functions:
                 raise Refusal(f"Its {name} is code, which files do not hold: pass {name}= too.")
             return functions[name]
-        case [(kind, parts)]:
+        case [(kind, list(parts))]:
             return _COLLECTIONS[kind](inner(parts))
     raise ValueError("An entry has no type.")
 
@@ -217,9 +225,11 @@ def _read_arrays(file: Any) -> dict[str, Array]:
     """Sizes are checked against the file's own before anything is allocated."""
     room, arrays = os.fstat(file.fileno()).st_size, {}
     with zipfile.ZipFile(file) as archive:
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+            raise ValueError("It is compressed.")
+        if sum(member.compress_size for member in archive.infolist()) > room or archive.testzip():
+            raise ValueError("A checksum is wrong.")
         for member in archive.infolist():
-            if member.compress_type != zipfile.ZIP_STORED:
-                raise ValueError("It is compressed.")
             with archive.open(member) as stream:
                 if np.lib.format.read_magic(stream) != (1, 0):
                     raise ValueError("An array has an unknown header.")
@@ -229,7 +239,7 @@ def _read_arrays(file: Any) -> dict[str, Array]:
                     raise ValueError(f"It claims an array of shape {shape}, which it cannot hold.")
                 stream.seek(0)
                 array = np.lib.format.read_array(stream, allow_pickle=False)
-                if stream.read(1):  # the checksum is tested only at the end
+                if stream.read(1):
                     raise ValueError("An array is longer than it claims.")
             arrays[member.filename.removesuffix(".npy")] = array
     return arrays

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import tracemalloc
 
 import pytest
@@ -32,7 +33,7 @@ def run_python(tmp_path):
     """Run code in a new process and an empty folder, and return what it printed."""
 
     def run(code, **environment):
-        script = tmp_path / "script.py"
+        script = tmp_path / f"script_{threading.get_ident()}.py"
         script.write_text(textwrap.dedent(code), encoding="utf-8")
         done = subprocess.run(
             [sys.executable, script],

@@ -123,5 +123,5 @@ def fitted_state(model):
     return {
         name: fitted_state(value) if isinstance(value, BaseEstimator) else copy.deepcopy(value)
         for name, value in vars(model).items()
-        if name.endswith("_") and name != "feature_names_in_"
+        if name.endswith("_") and name not in ("feature_names_in_", "column_labels_")
     }

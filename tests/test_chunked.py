@@ -72,9 +72,9 @@ def one_buffer(rows, weights, folder):
 
 def pairs(rows, weights, folder):
     parts = np.split(rows, CUTS)
-    return parts if weights is None else list(
-        zip(parts, np.split(weights, CUTS), strict=True)
-    ), None
+    return parts if weights is None else [
+        *map(fastem.Weighted, parts, np.split(weights, CUTS))
+    ], None
 
 
 def dask_frame(rows, weights, folder):
@@ -229,13 +229,12 @@ def test_a_source_that_can_be_read_only_once_is_refused():
         fastem.GaussianMixture().fit(lambda: once)
 
 
-def test_the_next_chunk_is_read_while_this_one_is_computed():
-    asked = [threading.Event() for _ in range(6)]
+def test_the_next_slice_is_read_while_this_one_is_computed(tmp_path, monkeypatch):
+    asked, read = [threading.Event() for _ in range(6)], h5py.Dataset.__getitem__
 
-    def batches():
-        for event, part in zip(asked, np.split(X, 6), strict=True):
-            event.set()
-            yield part
+    def spy(rows, key):
+        asked[(key.start or 0) // 500].set()
+        return read(rows, key)
 
     class Waiting(StudentMixture):
         def e_step(self, params, block):
@@ -247,7 +246,11 @@ def test_the_next_chunk_is_read_while_this_one_is_computed():
         for event in asked:
             event.clear()
 
-    assert len(fastem.em.fit(Waiting(3), batches, callback=forget, **STEPS).bounds) == 6
+    monkeypatch.setattr(sources, "_SLICE_SIZE", X[:500].size)
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", spy)
+    with h5py.File(tmp_path / "X.h5", "w") as file:
+        rows = file.create_dataset("X", data=X)
+        assert len(fastem.em.fit(Waiting(3), rows, callback=forget, **STEPS).bounds) == 6
 
 
 def test_a_memmap_is_not_copied(tmp_path, monkeypatch):

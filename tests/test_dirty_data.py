@@ -215,3 +215,17 @@ class TestSelector:
         )
         if n_features == 1:
             assert_close(full, spherical, 1e-12)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_weak_subspace_with_gaps_does_not_lower_the_bound(seed):
+    X = np.random.default_rng(0).normal(size=(300, 6)) + 9 * np.eye(6)[np.arange(300) % 3]
+    X[2:][np.random.default_rng(seed).random((298, 6)) < 0.1] = np.nan
+    assert np.diff(fastem.MixtureOfPPCA(4, random_state=0).fit(X).lower_bounds_).min() > -1e-9
+
+
+def test_ppca_names_a_column_that_a_fill_value_swamps():
+    X = np.random.default_rng(0).normal(size=(300, 6))
+    X[0, 2] = 1e20
+    with pytest.warns(UserWarning, match="Column 2 of X has values so far"):
+        fastem.PPCA(2).fit(X)

@@ -225,6 +225,32 @@ def test_an_idle_beginning_does_not_spoil_a_stream(idle, size, name):
     assert not len(model.running_statistics_["opening"]["rows"])
 
 
+def test_a_new_start_remembers_how_often_each_row_came():
+    rng = np.random.default_rng(0)
+    ratings = rng.normal(rng.choice([2, 6], (10_000, 1)), 0.6).round().clip(1, 7)
+    model = fastem.GaussianMixture(2, random_state=0)
+    for batch in [*np.split(ratings, 100), [[0.0]]]:
+        model.partial_fit(batch)
+    assert np.sort(model.means_.ravel()) == pytest.approx([2, 6], abs=0.05)
+    assert model.covariances_.ravel() == pytest.approx(ratings[ratings < 4].var(), rel=0.2)
+    means = fastem.KMeans(2, random_state=0).partial_fit([[0], [1], [8], [9]], None, [1e4] * 4)
+    means.partial_fit([[3], [4], [5], [30]])
+    assert np.sort(means.cluster_centers_.ravel()) == pytest.approx([0.5, 8.5], abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["full", "variational", "k-means", "soft k-means", "subspaces"])
+@pytest.mark.parametrize("odd", ["far row", "wrong units"])
+def test_one_odd_batch_does_not_start_a_long_stream_again(odd, name):
+    rows, y = blobs(3000, 3, 3, separation=12)
+    model = make(name, 3)
+    for batch in np.split(rows, 30):
+        model.partial_fit(batch)
+    before = model.predict(rows)
+    model.partial_fit(np.r_[rows[:3], np.full((1, 3), 150)] if odd == "far row" else 15 * rows[:20])
+    assert adjusted_rand_score(y, before) > 0.95
+    assert np.mean(model.predict(rows) == before) > 0.95
+
+
 @pytest.mark.parametrize("noise", ["isotropic", "diagonal"])
 @pytest.mark.parametrize("size", [2, 150])
 def test_ppca_does_not_depend_on_the_order_of_its_batches(size, noise):

@@ -1,12 +1,14 @@
 """Threads, forks and the compiled cache. Each needs a process of its own."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from fastem import GaussianMixture
-from fastem._kernels.runtime.threads import fitting
+from fastem._kernels.runtime.threads import Schedule, fitting
 from tests.reference import blobs
 
 PRELUDE = """
@@ -136,18 +138,41 @@ def test_ctrl_c_stops_a_pass_part_way_and_changes_nothing(run_python):
     assert run_python(code, NUMBA_NUM_THREADS="2") == "True False\n"
 
 
-def test_works_where_no_cache_can_be_written(run_python):
+def test_a_source_may_run_parallel_code_of_its_own(run_python):
     code = """
-    import tempfile
-    def refuse(*args, **kwargs):
-        raise PermissionError
-    tempfile.TemporaryFile = refuse  # how Numba probes a folder
-    import fastem
-    from fastem._kernels.passes.inspection import _probe
-    model = fastem.GaussianMixture.from_parameters([0.5, 0.5], [[0], [9]], [1, 1], "spherical")
-    print(model.predict([[8]]), _probe.stats.cache_path)
+    @numba.njit(parallel=True)
+    def doubled(batch):
+        return 2 * batch
+
+    def batches():
+        return map(doubled, [X] * 10)
+
+    print(GaussianMixture(7, max_iter=3, tol=0, refine=False).fit(batches).n_iter_)
     """
-    assert run_python(code) == "[1] None\n"
+    threads = {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_NUM_THREADS": "2"}
+    assert run_python(PRELUDE + code, **threads) == "3\n"
+
+
+def test_a_limit_on_openmp_is_respected(monkeypatch):
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    with threadpool_limits(1), fitting():
+        assert Schedule(1000, 1e10).n_threads == 1
+
+
+def test_blas_gets_its_threads_back_if_the_first_fit_ends_first():
+    def later():
+        with fitting():
+            has_begun.set()
+            assert may_end.wait(20)
+
+    before, has_begun, may_end = threadpool_info(), threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with fitting():
+            second = pool.submit(later)
+            assert has_begun.wait(20)
+        may_end.set()
+        second.result()
+    assert threadpool_info() == before
 
 
 def test_blas_gets_its_threads_back_after_overlapping_fits():

@@ -92,9 +92,9 @@ class Chunked(Dataset):
             )
         return found.value
 
-    def map(self, function: Callable[[Array], Array]) -> Any:
+    def label(self, function: Labeller, n_values: int) -> Any:
         example = functools.partial(function, self.statistics.mean[None].astype(self.dtype))
-        return self.source.map(function, self.reader, example)
+        return self.source.gathered(self.source.map(function, self.reader, example), n_values)
 
     def with_extra(self, name: str, values: Array) -> Self:
         return self._changed(source=self.source.with_extra(name, values))

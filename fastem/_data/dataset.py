@@ -45,8 +45,8 @@ class Dataset(ABC):
         """The sum of `function` over the chunks that have any weight, in a fixed order."""
 
     @abstractmethod
-    def map(self, function: Callable[[Array], Array]) -> Any:
-        """One array of the results for every row. It is lazy if the rows are."""
+    def label(self, function: Labeller, n_values: int) -> Any:
+        """One array of every row's label. It holds no reference to the rows."""
 
     @abstractmethod
     def sample(self, n_clusters: int, rng: np.random.RandomState) -> Any:

@@ -73,7 +73,7 @@ class InMemory(Dataset):
     def reduce_chunks(self, function: Callable[[Self], T]) -> T:
         return function(self)
 
-    def map(self, function: Callable[[Array], Array]) -> Array:
+    def label(self, function: Labeller, n_values: int) -> Array:
         return function(self.X)
 
     def sample(self, n_clusters: int, rng: np.random.RandomState) -> Self:

@@ -21,7 +21,9 @@ def missing_counts(keys: Array) -> Array:
     return keys >> inspection.PATTERN_BITS
 
 
-def incomplete_parts(X: Array, n_outputs: int = 0) -> Iterator[tuple[Array, Array, int]]:
+def incomplete_parts(
+    X: Array, n_outputs: int = 0, least_rows: int = 256
+) -> Iterator[tuple[Array, Array, int]]:
     """The incomplete rows, a few at a time and sorted by pattern.
 
     Yields their indices, a float64 copy of them, and the most values that any of them lacks.
@@ -29,7 +31,7 @@ def incomplete_parts(X: Array, n_outputs: int = 0) -> Iterator[tuple[Array, Arra
     keys = pattern_keys(X)
     order = np.flatnonzero(keys)
     order = order[np.argsort(keys[order], kind="stable")]
-    step = max(256, 2**20 // max(X.shape[1], n_outputs))
+    step = max(least_rows, 2**20 // max(X.shape[1], n_outputs))
     for start in range(0, len(order), step):
         indices = order[start : start + step]
         yield indices, X[indices].astype(np.float64), int(missing_counts(keys[indices[-1]]))

@@ -5,10 +5,10 @@ import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,13 @@ from fastem._typing import Array, T
 _SLICE_SIZE, _LEAST_SIZE = 2**22, 2**20
 _MOST_ROWS = 2**20
 _PAGE_BYTES = 4096
+
+
+class Weighted(NamedTuple):
+    """A batch of `rows`, with one of the `weights` for each."""
+
+    rows: Any
+    weights: Any
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,10 @@ class Source(ABC):
         other._extras = {**self._extras, name: self._divisible(name, values)}
         return other
 
+    def gathered(self, labels: Any, n_values: int) -> Any:
+        """What `map` gave, in a form that an estimator can keep."""
+        return labels
+
     def reader(self, **options: bool) -> Reader:
         return Reader(np.shape(self.head)[1:], column_names(self.head), **options)
 
@@ -123,11 +134,11 @@ class _Local(Source):
     """A source that this process reads from beginning to end."""
 
     @abstractmethod
-    def _read(self, reader: Reader) -> Iterator[InMemory]: ...
+    def _read(self, reader: Reader) -> Generator[InMemory, None, None]: ...
 
     def reduce(self, function: Callable[[InMemory], T], reader: Reader) -> T | None:
         total = None
-        with contextlib.closing(_read_ahead(self._read(reader))) as chunks:
+        with contextlib.closing(self._read(reader)) as chunks:
             for chunk in chunks:
                 total = add(total, function(chunk))
         return total
@@ -154,7 +165,7 @@ class _Local(Source):
             check_length(name, values, n_rows)
 
 
-def _read_ahead(chunks: Iterator[InMemory]) -> Any:
+def _read_ahead(chunks: Iterator[InMemory]) -> Generator[InMemory, None, None]:
     """Yield each chunk while another thread reads the next."""
 
     def read() -> InMemory | None:
@@ -178,7 +189,10 @@ class Slices(_Local):
         stored = (getattr(X, "chunks", None) or [1])[0]
         self._step = step // stored * stored if stored <= step else min(stored, 4 * step)
 
-    def _read(self, reader: Reader) -> Iterator[InMemory]:
+    def _read(self, reader: Reader) -> Generator[InMemory, None, None]:
+        return _read_ahead(self._slices(reader))
+
+    def _slices(self, reader: Reader) -> Iterator[InMemory]:
         self._check_lengths(self._X.shape[0])
         for number, start in enumerate(range(0, self._X.shape[0], self._step)):
             rows = self._X[start : start + self._step]
@@ -195,8 +209,18 @@ def _touch_pages(rows: Array) -> None:
     rows[tuple(slice(None, None, step) for step in steps)].copy()
 
 
+def is_plain_pair(batch: Any) -> bool:
+    """Data loaders give rows and labels as a tuple, or as a list."""
+    if isinstance(batch, Weighted) or not isinstance(batch, tuple | list) or len(batch) != 2:
+        return False
+    return isinstance(batch, tuple) or len({getattr(part, "ndim", 0) for part in batch}) > 1
+
+
 class Batches(_Local):
-    """An iterable of batches, or a function that gives one. Each is rows, or (rows, weights)."""
+    """An iterable of batches, or a function that gives one. Each is rows, or is `Weighted`.
+
+    It is the user's code, so it runs on the user's thread, and never during a pass.
+    """
 
     is_repeatable = False
 
@@ -220,12 +244,16 @@ class Batches(_Local):
 
     def _batches(self) -> Iterator[tuple[Any, Any]]:
         for batch in self._source if isinstance(self._source, Iterable) else self._source():
-            is_pair = isinstance(batch, tuple) and len(batch) == 2
-            rows, weights = batch if is_pair else (batch, None)
+            if is_plain_pair(batch):
+                raise ValueError(
+                    "A batch is a pair, whose second part could be labels or weights. Give the "
+                    "rows alone, or fastem.Weighted(rows, weights)."
+                )
+            rows, weights = batch if isinstance(batch, Weighted) else (batch, None)
             yield arrow_batch_as_table(rows), weights
 
-    def _read(self, reader: Reader) -> Iterator[InMemory]:
-        """Small batches are joined. All are copied, since a source may reuse its buffer."""
+    def _read(self, reader: Reader) -> Generator[InMemory, None, None]:
+        """Small batches of a table are joined. All are copied: a source may reuse its buffer."""
         start, size, waiting = 0, 0, []
         batches = self._begun.pop() if self._begun else self._batches()
         for number, (rows, weights) in enumerate(batches):
@@ -238,7 +266,7 @@ class Batches(_Local):
                     replace(chunk, X=chunk.X.copy("K"), extras=copy.deepcopy(chunk.extras))
                 )
                 start, size = start + len(rows), size + chunk.X.size
-            if size >= _LEAST_SIZE:
+            if size >= _LEAST_SIZE or (waiting and not reader.is_table):
                 yield joined(waiting)
                 size, waiting = 0, []
         self._check_lengths(start)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from fastem._data.frames import as_frame, frame_values
+from fastem._data.frames import as_frame, frame_values, refuse_text_and_lists
 from fastem._data.views import float_type, views
 from fastem._kernels.passes.inspection import FINITE, INFINITE, MISSING, worst_cell
 from fastem._typing import Array
@@ -27,11 +27,16 @@ def as_table(X: Any, estimator_name: str | None = None, min_rows: int = 1) -> Ar
     is_table = type(X) is np.ndarray and X.ndim == 2 and X.size and len(X) >= min_rows
     if is_table and X.dtype.kind in "biuf":
         return X  # the general check would take as long as scoring it
+    if isinstance(X, list | tuple) and np.ma.MaskedArray in set(map(type, X)):
+        X = np.ma.stack(X)
+    if hasattr(X, "to_numpy") or getattr(X, "dtype", None) == np.dtype(object):
+        refuse_text_and_lists(np.asarray(X), "Input X")
     if np.ma.is_masked(X) and X.dtype.kind in "biuf":
         X = X.astype(float_type(X)).filled(np.nan)
     options = {"ensure_all_finite": False, "estimator": estimator_name, "input_name": "X"}
     table = check_array(X, ensure_min_samples=min_rows, **options)
     if table.dtype == object:  # a list that NumPy could not type
+        refuse_text_and_lists(table, "Input X")
         table = check_array(table, dtype=np.float64, **options)
     if table.dtype.kind not in "biuf":
         raise ValueError(f"Input X holds {table.dtype}, not numbers.")
@@ -57,11 +62,14 @@ def check_cells(table: Array, takes_missing: bool) -> bool:
     return worst == MISSING
 
 
-def check_features(features: Any, n_features: int, names: Array | None) -> Array:
-    """The positions of some distinct columns, given by name, by position or by a mask."""
+def check_features(features: Any, n_features: int, model: Any) -> Array:
+    """The positions of some of a model's columns, given by name, by position or by a mask."""
     wanted: list[Any] = [features] if isinstance(features, str | Integral) else list(features)
     if len(wanted) == n_features and all(isinstance(each, bool | np.bool_) for each in wanted):
         wanted = np.flatnonzero(wanted).tolist()
+    elif (labels := getattr(model, "column_labels_", None)) is not None:
+        wanted = [_position_of(each, list(labels)) for each in wanted]
+    names = getattr(model, "feature_names_in_", None)
     known = {} if names is None else {name: position for position, name in enumerate(names)}
     positions = []
     for each in wanted:
@@ -75,6 +83,19 @@ def check_features(features: Any, n_features: int, names: Array | None) -> Array
     if not positions or len(set(positions)) < len(positions):
         raise ValueError(f"features must name at least one column, and none twice; got {wanted}.")
     return np.array(positions)
+
+
+def _position_of(feature: Any, labels: list[str]) -> Any:
+    """Where columns are labelled by numbers, a number could mean two of them."""
+    if str(feature) not in labels:
+        return feature
+    position = labels.index(str(feature))
+    if isinstance(feature, Integral) and position != feature and int(feature) < len(labels):
+        raise ValueError(
+            f"Feature {feature} could be a position or a column's label. For the label, give "
+            f"'{feature}'; for the position, a mask."
+        )
+    return position
 
 
 def check_sample_weight(

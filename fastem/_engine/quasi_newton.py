@@ -86,7 +86,7 @@ class Curvature:
         moves, changes, em_changes = np.array(self.triples).swapaxes(0, 1)
         products = moves @ changes.T
         first = dtrtrs(products, moves @ here.gradient)[0]
-        stretch = products[-1, -1] / max(changes[-1] @ em_changes[-1], 1e-300)
+        stretch = float(products[-1, -1]) / max(float(changes[-1] @ em_changes[-1]), 1e-300)
         found = min(max(stretch, 1), POLICY.most_stretch) * (here.em_step - first @ em_changes)
         second = dtrtrs(products, products.diagonal() * first - changes @ found, trans=1)[0]
         found += second @ moves

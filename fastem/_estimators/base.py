@@ -239,11 +239,7 @@ class Estimator(BaseEstimator):
         else:
             data, head = inputs.chunks_to_fit(source, *limits)
         columns = inputs.column_attributes(head)
-        if (
-            self._is_warm()
-            and "feature_names_in_" in columns
-            and hasattr(self, "feature_names_in_")
-        ):
+        if self._is_warm() and columns.keys() & vars(self).keys() - {"n_features_in_"}:
             inputs.check_names(self, head)
         self._check(data)
         return data.widened() if self._always_float64 else data, columns
@@ -377,7 +373,7 @@ class Estimator(BaseEstimator):
         return tags
 
 
-_COLUMN_ATTRIBUTES = "n_features_in_", "feature_names_in_"
+_COLUMN_ATTRIBUTES = "n_features_in_", "feature_names_in_", "column_labels_"
 
 
 def without(estimator: BaseEstimator, *names: str) -> Any:

@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from fastem._data.dataset import Dataset
-from fastem._data.frames import with_values
+from fastem._data.frames import as_frame, with_values
 from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_labels
 from fastem._data.views import float_type
@@ -117,12 +117,8 @@ class DensityEstimator(Estimator):
             density.impute(filled.copy(), deviations, None)
         rng = self._generator(1, random_state) if draw else None
         density.impute(filled, None if draw else deviations, rng)
-        # This is lazy, since only a frame needs to know.
-        changed = (j for j, column in enumerate(table.T) if np.isnan(column).any())
-        found = with_values(X, filled, changed)
-        if deviations is None:
-            return found
-        return found, with_values(X, deviations, range(table.shape[1]))
+        found = filled if as_frame(X) is None else with_values(X, filled, np.isnan(table))
+        return found if deviations is None else (found, with_values(X, deviations))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -47,7 +47,7 @@ def marginal(self: _GaussianDensity, features: Any) -> "GaussianMixture":
     """The mixture of these columns alone, given by number or name, and in this order."""
     self._check_is_fitted()
     names = getattr(self, "feature_names_in_", None)
-    chosen = check_features(features, self._width(), names)
+    chosen = check_features(features, self._width(), self)
     return GaussianMixture._of(self._as_gaussians(chosen), None if names is None else names[chosen])
 
 
@@ -58,7 +58,7 @@ def conditional(self: _GaussianDensity, features: Any, values: ArrayLike) -> "Ga
     """
     self._check_is_fitted()
     names, row = getattr(self, "feature_names_in_", None), np.full(self._width(), np.nan)
-    given = check_features(features, len(row), names)
+    given = check_features(features, len(row), self)
     if len(given) == len(row):
         raise ValueError("features names every column, which leaves none to describe.")
     values = values if names is None else in_order(values, names[given])

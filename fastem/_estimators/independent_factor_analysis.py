@@ -21,6 +21,7 @@ from fastem._starts.linear import IndependentStart
 from fastem._typing import Array, Seed
 
 _SOURCE_ATTRIBUTES = "weights_", "source_means_", "source_variances_"
+_MOST_SOURCES = 1024  # mean field holds a q × q matrix for each row of a strip
 
 
 @constrained(
@@ -110,6 +111,11 @@ class IndependentFactorAnalysis(LinearEstimator):
     @property
     def exact_(self) -> bool:
         return is_enumerated(self.inference, *np.shape(self.weights_))
+
+    def _check(self, data: Dataset) -> None:
+        super()._check(data)
+        if self._count_sources(data) > _MOST_SOURCES:
+            raise ValueError(f"n_sources is over the limit of {_MOST_SOURCES}. Ask for fewer.")
 
     def _is_exact(self, data: Dataset) -> bool:
         return is_enumerated(self.inference, self._count_sources(data), self.n_components)

@@ -18,14 +18,26 @@ from fastem._typing import Array
 
 
 def column_attributes(X: Any) -> dict[str, Any]:
-    """`n_features_in_`, and `feature_names_in_` if scikit-learn takes X's names for such."""
+    """`n_features_in_`; and for a frame `feature_names_in_`, or else `column_labels_` as text."""
     blank = BaseEstimator()
     validate_data(blank, X, skip_check_array=True)
+    if not hasattr(blank, "feature_names_in_") and (labels := column_names(X)) is not None:
+        blank.column_labels_ = list(map(str, labels))
     return vars(blank)
+
+
+def _check_labels(wanted: list[str], X: Any) -> None:
+    """scikit-learn checks only names that are strings. pandas' own 0, 1, … name nothing."""
+    found = list(map(str, column_names(X) or wanted))
+    is_numbered = list(map(str, range(len(wanted)))) in (found, wanted)
+    if found != wanted and (not is_numbered or sorted(found) == sorted(wanted)):
+        raise ValueError(f"The columns are {found}, but those of the fit were {wanted}.")
 
 
 def check_names(estimator: BaseEstimator, X: Any) -> None:
     """scikit-learn's check of X's columns, which would not say which one is out of order."""
+    if hasattr(estimator, "column_labels_"):
+        _check_labels(estimator.column_labels_, X)
     try:
         validate_data(estimator, X, reset=False, skip_check_array=True)
     except ValueError as error:

@@ -1,5 +1,6 @@
 """`KMeans`."""
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ from fastem._estimators.sklearn_private import (
 )
 from fastem._models.kmeans import Clustering, KMeansModel, lloyd_loop
 from fastem._typing import Array, DType, Seed
+
+_DENSE_CELLS = 2**24  # of a sparse batch at a time
 
 
 @with_kmeans_steps
@@ -146,8 +149,37 @@ class KMeans(CentreEstimator, Parent):
         self._check_is_fitted()
         return X.astype(np.asarray(self.cluster_centers_).dtype, copy=False)
 
-    def _next_batch(self, X: Any, sample_weight: ArrayLike | None, is_first: bool) -> Any:
-        return super()._next_batch(_dense_if_cheap(X), sample_weight, is_first)
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+        total_weight: float | None = None,
+    ) -> Self:
+        """As for `GaussianMixture`. A sparse batch is made dense, a large one in several steps."""
+        if not issparse(X):
+            steps = {"step_size": step_size, "total_weight": total_weight}
+            return super().partial_fit(X, y, sample_weight, **steps)
+        X, twin = X.tocsr(), copy.copy(self)
+        checked = check_sample_weight(sample_weight, X.shape[0])
+        weights = np.ones(X.shape[0]) if checked is None else checked
+        used, n_rows = np.flatnonzero(weights), max(self.n_clusters, _DENSE_CELLS // X.shape[1])
+        parts = np.array_split(used, max(1, len(used) // n_rows))
+        # So that together the steps leave as much of the old statistics as one would.
+        step_size = step_size and 1 - (1 - step_size) ** (1 / len(parts))
+        for rows in parts:
+            twin.partial_fit(
+                X[rows].toarray(),
+                None,
+                weights[rows],
+                step_size=step_size,
+                total_weight=total_weight,
+            )
+        twin.labels_, twin.inertia_ = twin.predict(X), -twin.score(X, None, weights)
+        self.__dict__.update(vars(twin))
+        return self
 
     def _model(self, data: Dataset) -> KMeansModel:
         return KMeansModel(int(self.n_clusters))
@@ -187,5 +219,12 @@ class KMeans(CentreEstimator, Parent):
 
 
 def _dense_if_cheap(X: Any) -> Any:
-    """Dense rows are faster, unless nearly all of their cells are zero."""
-    return X.toarray() if issparse(X) and math.prod(X.shape) <= 4 * X.nnz else X
+    """Dense rows are faster, unless nearly all cells are zero. The parent needs 32-bit indices."""
+    if not issparse(X):
+        return X
+    if math.prod(X.shape) <= 4 * X.nnz:
+        return X.toarray()
+    X = X.tocsr()
+    if X.indices.dtype == np.int32 or max(X.nnz, *X.shape) >= 2**31:
+        return X
+    return type(X)((X.data, X.indices.astype(np.int32), X.indptr.astype(np.int32)), X.shape)

@@ -121,12 +121,12 @@ class LinearEstimator(
     def _warn_of_fit(self, fit: Fit[LinearParams]) -> None:
         super()._warn_of_fit(fit)
         columns = fit.data.statistics
-        is_lost = columns.variance * POLICY.source_variance_floor > columns.scale.variance
-        if self._has_components and self._count_subspaces() == 1 and is_lost.any():
+        resolution = POLICY.source_variance_floor if self._has_components else np.spacing(1.0)
+        is_lost = columns.variance * resolution > columns.scale.variance
+        if self._count_subspaces() == 1 and is_lost.any():
             warn(
                 f"Column {is_lost.argmax()} of X has values so far from the rest that one subspace "
-                "cannot resolve the clusters among the others. Make fill values NaN, or use "
-                "MixtureOfPPCA."
+                "cannot resolve the others. Make fill values NaN, or use MixtureOfPPCA."
             )
 
     def _feature_moments(self) -> tuple[Array, Array]:

@@ -84,7 +84,7 @@ def as_for_mixtures(*names: str) -> dict[str, list[Any]]:
 
 def overridden_steps(kind: type) -> list[str]:
     """The private methods of scikit-learn's model that a user's subclass replaces."""
-    if kind.__module__ == "fastem":
+    if kind.__module__.startswith("fastem."):
         return []
     packages = [(base.__module__.partition(".")[0], base) for base in kind.__mro__]
     known = "sklearn", "fastem", "abc", "builtins"
@@ -95,9 +95,12 @@ def overridden_steps(kind: type) -> list[str]:
         name
         for package, base in packages
         for name, value in vars(base).items()
-        if package == "sklearn" and callable(value) and name.startswith("_")
+        if package == "sklearn"
+        and callable(value)
+        and name.startswith("_")
+        and not name.endswith("__")
     }
-    return sorted((theirs & users) - {*dir(BaseEstimator), "_n_parameters", "__call__"})
+    return sorted((theirs & users) - {*dir(BaseEstimator), "_n_parameters"})
 
 
 def yields_to_overrides(**fallbacks: Callable[..., Any]) -> Callable[[Class], Class]:

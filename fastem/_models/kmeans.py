@@ -161,7 +161,7 @@ def measure(centres: Array, wanted: str, dtype: DType, X: Array) -> Array:
 
 
 def _all_labels(data: Dataset, centres: Array) -> Any:
-    return data.map(functools.partial(measure, centres, "labels", data.dtype))
+    return data.label(functools.partial(measure, centres, "labels", data.dtype), len(centres))
 
 
 def _inertia(centres: Array, rows: InMemory) -> float:

@@ -41,7 +41,7 @@ def _on_stack(_: Any, like: Any) -> Typed:
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         view = context.make_array(like)(context, builder, values[0])
-        view.data = cgutils.alloca_once(builder, view.data.type.pointee, size=_LANES)
+        view.data = cgutils.alloca_once(builder, context.get_data_type(like.dtype), size=_LANES)
         return view._getvalue()
 
     return like(like), emit
@@ -73,7 +73,12 @@ class RowFunctions:
     """
 
     def __init__(
-        self, log_density: Compiled, statistics: Compiled, n_features: int, n_statistics: int
+        self,
+        log_density: Compiled,
+        statistics: Compiled,
+        n_features: int,
+        n_statistics: int,
+        check_bounds: bool = True,
     ) -> None:
         if n_statistics < 1:
             raise ValueError(f"n_statistics must be at least 1, not {n_statistics}.")
@@ -83,9 +88,12 @@ class RowFunctions:
         self._trials = {
             role: user_function(function, boundscheck=True) for role, function in given.items()
         }
-        self._score = _scoring_stage(user_function(log_density), n_features)
+        used = self._trials
+        if not check_bounds:
+            used = {role: user_function(each, boundscheck=False) for role, each in given.items()}
+        self._score = _scoring_stage(used["log_density"], n_features)
         make = _own_statistics_stage if self.needs_params else _shared_statistics_stage
-        self._add = make(user_function(statistics), n_features, n_statistics)
+        self._add = make(used["statistics"], n_features, n_statistics)
 
     def check(self, x: Array, n_components: int, params: Any) -> None:
         """Try the user's functions on one row, with indices checked."""

@@ -11,10 +11,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.callconv import CPUCallConv
 from numba.extending import intrinsic
 
+from fastem._errors import unsupported_numba
 from fastem._kernels.runtime.compiler import kernel, uncached_kernel
-from fastem._kernels.runtime.simd import Typed
+from fastem._kernels.runtime.simd import Typed, address
 from fastem._typing import Array
 
 # A closure is an array of words: its caller's address, its kernel's address, the arguments.
@@ -32,36 +34,56 @@ def bind(worker: Any, leading: Any, arguments: tuple[Any, ...]) -> Array:
     closure[0] = caller = freeze(closure[2:], leading, arguments)
     if (worker, caller) not in _entry_points:  # there is one caller for each list of types
         signature = tuple(numba.typeof(argument) for argument in (leading, *arguments))
-        worker.compile(signature)
-        compiled = worker.overloads[signature]
-        name = compiled.fndesc.llvm_func_name
-        _entry_points[worker, caller] = compiled.library.get_pointer_to_function(name)
+        _entry_points[worker, caller] = _entry_point(worker, signature)
     closure[1] = _entry_points[worker, caller]
     return closure
 
 
+def _entry_point(worker: Any, signature: tuple[Any, ...]) -> int:
+    """A call by address is checked by no compiler, so all that it assumes is checked here."""
+    worker.compile(signature)
+    compiled = worker.overloads[signature]
+    description = compiled.fndesc
+    convention = getattr(description, "call_conv", None) or compiled.target_context.call_conv
+    found = compiled.library.get_pointer_to_function(description.llvm_func_name)
+    is_as_assumed = (description.restype, tuple(description.argtypes)) == (types.none, signature)
+    if not (found and is_as_assumed and type(convention) is CPUCallConv):
+        raise unsupported_numba("calls compiled functions")
+    return found
+
+
+class _Callee(ir.Value):
+    """A function's address, with the type that a pointer no longer carries."""
+
+    def __init__(self, pointer: Any, function_type: Any) -> None:
+        self.type, self.function_type = pointer.type, function_type
+        self.get_reference = pointer.get_reference
+
+
+def _callee(builder: Any, words: Any, index: int, function_type: Any) -> _Callee:
+    word = address(builder, words, cgutils.intp_t(index), cgutils.intp_t)
+    return _Callee(builder.load(word, typ=ir.PointerType()), function_type)
+
+
 def _caller_type(context: Any, leading: Any) -> Any:
-    return ir.FunctionType(
-        cgutils.bool_t, [cgutils.intp_t.as_pointer(), context.get_value_type(leading)]
-    )
+    return ir.FunctionType(cgutils.bool_t, [ir.PointerType(), context.get_value_type(leading)])
 
 
 @intrinsic
 def _store_and_define_caller(_: Any, words: Any, leading: Any, arguments: Any) -> Typed:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        frame_type = values[2].type.as_pointer()
-        assert context.get_abi_sizeof(values[2].type) <= 8 * (_WORDS - 2)
-        frame = context.make_array(words)(context, builder, values[0]).data
-        builder.store(values[2], builder.bitcast(frame, frame_type))
+        frame_type = values[2].type
+        assert context.get_abi_sizeof(frame_type) <= 8 * (_WORDS - 2)
+        start = context.make_array(words)(context, builder, values[0]).data
+        builder.store(values[2], address(builder, start, cgutils.intp_t(0), cgutils.intp_t))
 
         caller = ir.Function(builder.module, _caller_type(context, leading), "fastem_caller")
         caller.linkage = "internal"
         inner = ir.IRBuilder(caller.append_basic_block())
-        entry, frame = (inner.gep(caller.args[0], [cgutils.intp_t(word)]) for word in (1, 2))
-        stored = cgutils.unpack_tuple(inner, inner.load(inner.bitcast(frame, frame_type)))
+        frame = address(inner, caller.args[0], cgutils.intp_t(2), cgutils.intp_t)
+        stored = cgutils.unpack_tuple(inner, inner.load(frame, typ=frame_type))
         kinds, convention = (leading, *arguments), context.call_conv
-        worker_type = convention.get_function_type(types.none, kinds).as_pointer()
-        worker = inner.inttoptr(inner.load(entry), worker_type)
+        worker = _callee(inner, caller.args[0], 1, convention.get_function_type(types.none, kinds))
         unpacked = (caller.args[1], *stored)
         inner.ret(convention.call_function(inner, worker, types.none, kinds, unpacked)[0].is_error)
         return builder.ptrtoint(caller, cgutils.intp_t)
@@ -69,12 +91,11 @@ def _store_and_define_caller(_: Any, words: Any, leading: Any, arguments: Any) -
     return types.intp(words, leading, arguments), emit
 
 
-@kernel
-def _freeze(words: Array, leading: Any, arguments: tuple[Any, ...]) -> int:
+def _store(words: Array, leading: Any, arguments: tuple[Any, ...]) -> int:
     return _store_and_define_caller(words, leading, arguments)
 
 
-_freeze_uncached = uncached_kernel(_freeze.py_func)
+_freeze, _freeze_uncached = kernel(_store), uncached_kernel(_store)
 
 
 @intrinsic
@@ -83,7 +104,7 @@ def call(_: Any, closure: Any, leading: Any) -> Typed:
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         words = context.make_array(closure)(context, builder, values[0]).data
-        caller = builder.inttoptr(builder.load(words), _caller_type(context, leading).as_pointer())
+        caller = _callee(builder, words, 0, _caller_type(context, leading))
         return builder.call(caller, [words, values[1]])
 
     return types.boolean(closure, leading), emit

@@ -1,7 +1,6 @@
-"""The one place for Numba's options and its disk cache."""
+"""The one place for Numba's options."""
 
-import contextlib
-import hashlib
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -11,19 +10,13 @@ import numba
 from numba.core.serialize import dumps
 from numba.extending import register_jitable
 
+from fastem._kernels.runtime.cache import Cache, digest
+
 Compiled = Callable[..., Any]
 
 # Kernels allocate nothing, so they need no reference counts, which threads would fight over.
 # They have no fastmath: the vector operations say exactly which roundings happen.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-
-
-def _digest(text: bytes) -> str:
-    return hashlib.sha256(text).hexdigest()[:12]
-
-
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-_EDITION = _digest(_SOURCES + repr(numba.config.BOUNDSCHECK).encode())
 
 
 def micro_kernel(function: Compiled) -> Compiled:
@@ -38,18 +31,26 @@ def inlined(function: Compiled) -> Compiled:
 
 def uncached_kernel(function: Compiled, **options: Any) -> Any:
     """For kernels that name users' functions or types, which another process could not find."""
-    return numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS | options)(function)
+    return _jit(function, no_cfunc_wrapper=True, **options)
 
 
-def kernel(function: Compiled, edition: str = _EDITION, **options: bool) -> Any:
+def kernel(function: Compiled, **options: bool) -> Any:
     """Compile `function` on its first call from Python, and keep the machine code on disk."""
-    # Numba's cache notices edits to the function's own file only. The name is part of its key, so
-    # the name gets a digest of all the other sources.
-    function.__qualname__ += f"_{edition}"
     compiled = uncached_kernel(function, **options)
-    with contextlib.suppress(RuntimeError):  # raised where no folder is writable
-        compiled.enable_caching()
+    if not numba.config.DISABLE_JIT:
+        Cache(f"{function.__module__}.{function.__qualname__}").attach(compiled)
     return compiled
+
+
+def _jit(function: Compiled, **options: Any) -> Any:
+    if not numba.config.DISABLE_JIT:
+        return numba.njit(nogil=True, **_OPTIONS | options)(function)
+
+    @functools.wraps(function)
+    def refuse(*arguments: Any) -> None:
+        raise RuntimeError("fastem's kernels cannot run as Python. Unset NUMBA_DISABLE_JIT.")
+
+    return refuse
 
 
 def specialised(function: Compiled, *stages: Compiled) -> Any:
@@ -60,8 +61,9 @@ def specialised(function: Compiled, *stages: Compiled) -> Any:
     names = [f"{stage.__module__}.{stage.__qualname__}" for stage in stages]
     if not all(name.startswith("fastem.") and "<locals>" not in name for name in names):
         return uncached_kernel(function)
-    sources = b"".join(Path(inspect.getfile(stage)).read_bytes() for stage in stages)
-    return kernel(function, _digest(sources + repr([_EDITION, *names]).encode()))
+    sources = [Path(inspect.getfile(stage)).read_bytes() for stage in stages]
+    function.__qualname__ += f"_{digest(names, sources)}"
+    return kernel(function)
 
 
 def closure_stage(function: Compiled) -> Any:
@@ -69,14 +71,14 @@ def closure_stage(function: Compiled) -> Any:
     return uncached_kernel(function, forceinline=True, no_cpython_wrapper=True)
 
 
-def user_function(function: Compiled, boundscheck: bool | None = None) -> Any:
+def user_function(function: Compiled, boundscheck: bool) -> Any:
     """Compile a user's function, whose sums may be reordered so that they vectorise.
 
     NaN and ∞ keep their meaning.
     """
     options = {"_nrt": True, "fastmath": {"reassoc", "contract"}, "forceinline": True}
     plain = getattr(function, "py_func", function)
-    return numba.njit(nogil=True, boundscheck=boundscheck, **_OPTIONS | options)(plain)
+    return _jit(plain, boundscheck=boundscheck, **options)
 
 
 def fingerprint(function: Compiled) -> bytes:

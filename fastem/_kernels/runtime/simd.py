@@ -78,6 +78,17 @@ emit_fma = functools.partial(_call_llvm, "fmuladd")
 # Memory
 
 
+def address(builder: Any, start: Any, index: Any, element: Any) -> Any:
+    """That of the `index`-th element of this LLVM type, as a pointer with no type of its own."""
+    found = builder.gep(start, [index], source_etype=element)
+    found.type = ir.PointerType()
+    return found
+
+
+def _number(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    return address(builder, array.data, index, context.get_data_type(kind.dtype))
+
+
 def _pointer(context: Any, builder: Any, kind: Any, vector: Any, array: Any, slot: Any) -> Any:
     """The address of vector number `slot` in a contiguous array of any shape."""
     assert (kind.layout, kind.dtype) == ("C", vector.dtype), f"no {vector} in {kind}"
@@ -85,8 +96,7 @@ def _pointer(context: Any, builder: Any, kind: Any, vector: Any, array: Any, slo
     lanes = cgutils.intp_t(vector.lanes)
     if context.enable_boundscheck:
         cgutils.do_boundscheck(context, builder, slot, builder.sdiv(array.nitems, lanes))
-    first = builder.gep(array.data, [builder.mul(slot, lanes)])
-    return builder.bitcast(first, context.get_value_type(vector).as_pointer())
+    return _number(context, builder, kind, array, builder.mul(slot, lanes))
 
 
 def _loader(registers: int) -> Any:
@@ -95,7 +105,8 @@ def _loader(registers: int) -> Any:
         vector = _registers(array.dtype, registers)
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return builder.load(_pointer(context, builder, array, vector, *values), align=4)
+            pointer = _pointer(context, builder, array, vector, *values)
+            return builder.load(pointer, align=4, typ=context.get_value_type(vector))
 
         return vector(array, types.intp), emit
 
@@ -143,7 +154,7 @@ def _strided(context: Any, builder: Any, kind: Any, values: Any, lanes: int) -> 
     places = [builder.add(start, builder.mul(step, cgutils.intp_t(i))) for i in range(lanes)]
     if context.enable_boundscheck:
         cgutils.do_boundscheck(context, builder, places[-1], array.nitems)
-    return [builder.gep(array.data, [place]) for place in places]
+    return [_number(context, builder, kind, array, place) for place in places]
 
 
 def _converted(context: Any, builder: Any, value: Any, old: Any, new: Any) -> Any:
@@ -162,7 +173,8 @@ def gather(_: Any, array: Any, start: Any, step: Any, like: Any) -> Typed:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         found = context.get_value_type(VectorType(array.dtype, vector.lanes))(ir.Undefined)
         for lane, place in enumerate(_strided(context, builder, array, values, vector.lanes)):
-            found = builder.insert_element(found, builder.load(place), cgutils.int32_t(lane))
+            number = builder.load(place, typ=found.type.element)
+            found = builder.insert_element(found, number, cgutils.int32_t(lane))
         return _converted(context, builder, found, array.dtype, like.dtype)
 
     return vector(array, types.intp, types.intp, like), emit
@@ -191,16 +203,15 @@ def transpose(_: Any, source: Any, start: Any, step: Any, target: Any, slot: Any
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         array = context.make_array(source)(context, builder, values[0])
-        row_type = context.get_value_type(VectorType(source.dtype, width)).as_pointer()
+        row_type = context.get_value_type(VectorType(source.dtype, width))
         rows = []
         for row in range(width):
             first = builder.add(values[1], builder.mul(values[2], cgutils.intp_t(row)))
             if context.enable_boundscheck:
                 last = builder.add(first, cgutils.intp_t(width - 1))
                 cgutils.do_boundscheck(context, builder, last, array.nitems)
-            found = builder.load(
-                builder.bitcast(builder.gep(array.data, [first]), row_type), align=4
-            )
+            pointer = _number(context, builder, source, array, first)
+            found = builder.load(pointer, align=4, typ=row_type)
             rows.append(_converted(context, builder, found, source.dtype, target.dtype))
         for span in (1 << level for level in range(width.bit_length() - 1)):
             lower = [lane - span + width if lane & span else lane for lane in range(width)]
@@ -224,11 +235,11 @@ def prefetch(_: Any, array: Any, byte: Any) -> Typed:
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         start = context.make_array(array)(context, builder, values[0]).data
-        address = builder.gep(builder.bitcast(start, cgutils.voidptr_t), [values[1]])
+        place = address(builder, start, values[1], cgutils.int8_t)
         options = [cgutils.int32_t(value) for value in (0, 3, 1)]  # read, keep, data
-        prototype = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        prototype = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        builder.call(function, [address, *options])
+        builder.call(function, [place, *options])
 
     return types.void(array, types.intp), emit
 
@@ -401,6 +412,7 @@ def add_totals(_: Any, sums: Any, start: Any, vectors: Any) -> Typed:
                 context, builder, sums, VectorType(sums.dtype, width), values[0], slot
             )
             totals = _in_float64(builder, _shuffle(builder, register, register, range(width)))
-            builder.store(builder.fadd(builder.load(target, align=8), totals), target, align=8)
+            earlier = builder.load(target, align=8, typ=totals.type)
+            builder.store(builder.fadd(earlier, totals), target, align=8)
 
     return types.void(sums, types.intp, vectors), emit

@@ -8,11 +8,13 @@ import contextlib
 import contextvars
 import functools
 import math
+import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import joblib
 import numba
 import numpy as np
 from numba import types
@@ -20,6 +22,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from threadpoolctl import ThreadpoolController
 
+from fastem._errors import BadIndexError
 from fastem._kernels.runtime.closures import bind, call
 from fastem._kernels.runtime.compiler import inlined, kernel
 from fastem._kernels.runtime.processor import aligned
@@ -59,7 +62,7 @@ class Schedule:
         most = max(1, min(_MOST_SLABS, n_items, int(work // SLAB_WORK), affordable))
         self.n_items, self._work = n_items, work
         self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
-        is_worthwhile = self.n_slabs > 1 and (work > _LONE_WORK or _state.n_fits > 0)
+        is_worthwhile = self.n_slabs > 1 and (work > _LONE_WORK or _fit_threads.get() > 0)
         self.n_threads = min(self.n_slabs, _usable_threads()) if is_worthwhile else 1
 
     def scratch(self, rooms: Any) -> Any:
@@ -105,8 +108,14 @@ class Schedule:
         self._run_serially(worker, arguments)
 
     def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
-        for number in range(self.n_slabs):
-            worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
+        try:
+            for number in range(self.n_slabs):
+                worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)
+        except IndexError as error:  # only users' functions check their indices
+            raise BadIndexError(
+                "An index in log_density or statistics is out of bounds. X may hold a value that "
+                "the family does not allow for, or params may have too few components."
+            ) from error
 
 
 def _allocate(rooms: Any, n_threads: int) -> Any:
@@ -165,30 +174,50 @@ def _take_ticket(_: Any, tickets: Any) -> Typed:
 class _ProcessState:
     """Locks and counts, which a forked child must not inherit."""
 
-    def __init__(self, pool_is_dead: bool = False) -> None:
-        self.pool_is_dead = pool_is_dead
+    def __init__(self, may_be_forked: bool) -> None:
+        self.may_be_forked = may_be_forked
         self.pool = threading.Lock()
         self.blas = threading.Lock()
-        self.n_fits = 0
-        self.blas_limit: Any = None
 
 
 def _after_fork() -> None:
     global _state
+    _state = _ProcessState(may_be_forked=True)
+
+
+def _layer() -> str | None:
     try:
-        _state = _ProcessState(pool_is_dead=numba.threading_layer() == "omp")
-    except ValueError:  # the parent started no threads
-        _state = _ProcessState()
+        return numba.threading_layer()
+    except ValueError:  # no threads have started
+        return None
 
 
-_state = _ProcessState()
+# A child that finds Numba's threads already started may have been forked before this import.
+_state = _ProcessState(multiprocessing.parent_process() is not None and _layer() is not None)
 _is_serial = contextvars.ContextVar("is_serial", default=False)
+# Within a fit, what `_allowed_threads` was before the fit limited anything; and otherwise 0.
+_fit_threads = contextvars.ContextVar("fit_threads", default=0)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
+_controller = functools.cache(ThreadpoolController)
+_pools = functools.cache(lambda kind: _controller().select(user_api=kind))
+_count_cores = functools.cache(joblib.cpu_count)  # which allows for a container's quota
+
+
+def _allowed_threads() -> int:
+    """As in scikit-learn: OpenMP's limit, which `threadpool_limits` and Dask's workers set."""
+    if "NUMBA_NUM_THREADS" in os.environ:
+        return _MOST_SLABS
+    return min([_count_cores(), *(pool.num_threads for pool in _pools("openmp").lib_controllers)])
+
 
 def _usable_threads() -> int:
-    return 1 if _state.pool_is_dead or _is_serial.get() else numba.get_num_threads()
+    if _is_serial.get():
+        return 1
+    n_threads = min(numba.get_num_threads(), _fit_threads.get() or _allowed_threads())
+    # GNU OpenMP kills or hangs a child if any library used it before the fork.
+    return 1 if _state.may_be_forked and _layer() == "omp" else n_threads
 
 
 @contextlib.contextmanager
@@ -201,26 +230,20 @@ def serial_kernels() -> Iterator[None]:
         _is_serial.reset(token)
 
 
-_blas = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
-
-
 @contextlib.contextmanager
 def fitting() -> Iterator[None]:
     """Give the cores to our passes, for the length of a fit.
 
     BLAS is held to one thread, since its idle threads spin and would slow the next pass. With
-    nothing to compete with, even short passes then use the pool. The limit on BLAS is the whole
-    process's, so the first fit to start sets it and the last lifts it.
+    nothing to compete with, even short passes then use the pool. The limit on BLAS may be the whole
+    process's, and only the thread that set it can lift it. So it belongs to one fit at a time.
     """
-    state = _state
-    with state.blas:
-        if state.n_fits == 0:
-            state.blas_limit = _blas().limit(limits=1)
-        state.n_fits += 1
-    try:
+    if _fit_threads.get():
         yield
-    finally:
-        with state.blas:
-            state.n_fits -= 1
-            if state.n_fits == 0:
-                state.blas_limit.restore_original_limits()
+        return
+    with contextlib.ExitStack() as undo:
+        undo.callback(_fit_threads.reset, _fit_threads.set(_allowed_threads()))
+        if _state.blas.acquire(blocking=False):
+            undo.callback(_state.blas.release)
+            undo.enter_context(_pools("blas").limit(limits=1))
+        yield

@@ -45,6 +45,9 @@ class Family:
     natural : function (params) -> (constants, coefficients), optional
         Arrays (K,) and (K, n_statistics), for which `log_density` is constants[k] plus
         coefficients[k] @ out, apart from terms without k. Fits then converge in fewer passes.
+    check_bounds : bool, default=True
+        Make a bad index in the compiled functions an error. Without that they may be faster, but
+        such an index reads stray memory, and can crash Python.
     """
 
     log_density: Callable[..., float]
@@ -55,6 +58,7 @@ class Family:
     draw: Callable[[int, Any, int, np.random.Generator], Array] | None = None
     n_parameters: int | Callable[[int], int] | None = None
     natural: Callable[[Any], tuple[Array, Array]] | None = None
+    check_bounds: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Workers get new copies of a script's functions with each task. Compile them once."""
@@ -85,7 +89,8 @@ def _count(stated: int | Callable[[int], int], n_features: int) -> int:
 
 def _compiled(family: Family, n_features: int) -> RowFunctions:
     n_statistics = _count(family.n_statistics, n_features)
-    return compile_rows(family.log_density, family.statistics, n_features, n_statistics)
+    functions = family.log_density, family.statistics
+    return compile_rows(*functions, n_features, n_statistics, bool(family.check_bounds))
 
 
 def has_lasting_statistics(family: Family) -> bool:

@@ -118,7 +118,10 @@ class LinearModel(Stepwise[LinearParams]):
             return replace(found, mixing=found.mixing + found.mixing @ step)
         counts = statistics.grams[..., 0, 0]
         if loan := self.borrow(found.noise, counts.max(axis=1), params.mixing.shape[2]):
-            means = params.means + per_count(statistics.cross[..., 0], counts + self.least_count)
+            errors = statistics.cross[..., 0]
+            if counts.shape[1] > 1:  # with gaps, a plain mean is not the likeliest one
+                errors = errors - (params.mixing * statistics.grams[..., 0, 1:]).sum(axis=2)
+            means = params.means + per_count(errors, counts + self.least_count)
             return LinearParams(
                 np.where(loan.is_weak[:, None, None], params.mixing, found.mixing),
                 np.where(loan.is_weak[:, None], means, found.means),

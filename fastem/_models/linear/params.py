@@ -2,13 +2,16 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from fastem._data.block import Block
+from fastem._data.block import Block, PackedBlock
+from fastem._data.in_memory import InMemory
 from fastem._data.missing import incomplete_parts
+from fastem._data.statistics import add
 from fastem._data.views import as_view, float_type, views
 from fastem._errors import TOO_FAR
 from fastem._formulas import mixture_moments
@@ -34,6 +37,7 @@ from fastem._typing import FLOAT64, Array, DType
 _MOST_SIGNAL_IF_INCOMPLETE, _MOST_SIGNAL_TO_FIT = 1e10, 1e13
 # Within these, a whole covariance scores rows sooner than the subspace does, and as accurately.
 _MOST_DENSE_FEATURES, _MOST_DENSE_SIGNAL = 8, 1e3
+_MOST_FEATURE_ENTRIES = 2**24  # 128 MiB, of which a fit holds a few copies
 
 
 class LinearParams(Structure):
@@ -119,10 +123,36 @@ class LinearParams(Structure):
 
     def sums(self, block: Block) -> LinearSums:
         """The E-step."""
+        if block.most_missing and not self._has_room_for_features:
+            assert isinstance(block, PackedBlock)
+            return self._sums_by_pattern(block)
         tables = self._incomplete if block.most_missing else self._complete
         return tables.in_source_terms(
             tables.run(block.rows, block.weights, self._outputs(0)), block
         )
+
+    def _sums_by_pattern(self, block: PackedBlock) -> LinearSums:
+        """With the missing values as hidden variables, so that all features share one gram."""
+        places = np.flatnonzero(block.weights)
+        X, weights = block.rows_at(places), block.weights.ravel()[places] * block.weight_unit
+        total = None
+        for rows, is_missing, observed in self._patterns(X):
+            part = InMemory.of(np.where(is_missing, 0, X[rows]), weights[rows])
+            found = observed.sums(part.pack())
+            grams = found.grams[:, 0]
+            cross = self.mixing @ grams[:, 1:] * is_missing[:, None]
+            squares = grams[:, :1, 0] * self.noise * is_missing + (
+                cross[..., 1:] * self.mixing
+            ).sum(2)
+            found = replace(found, squares=found.squares + squares, cross=found.cross + cross)
+            total = add(total, found)
+        assert total is not None
+        return total
+
+    @property
+    def _has_room_for_features(self) -> bool:
+        """The source pass keeps a q × q matrix for each feature of incomplete rows."""
+        return self.mixing.size * self.mixing.shape[2] <= _MOST_FEATURE_ENTRIES
 
     def infer(self, X: Array, wanted: str, dtype: DType = FLOAT64) -> Array:
         """One field of `RowOutputs`. It is computed in float64, and then rounded to `dtype`."""
@@ -163,22 +193,23 @@ class LinearParams(Structure):
 
     def _infer(self, X: Array, wanted: str) -> RowOutputs:
         out, no_weights = self._outputs(len(X), wanted), np.empty((0, strip_rows(FLOAT64)))
+        is_direct = not self.sources.is_exact and self._has_room_for_features
         for rows, view in views(X, float_type(X)):
             # Mean field would take NaN for the mean, so it must be told. The subspace pass gives
             # such a row no score, and it is scored again below.
-            has_missing = not self.sources.is_exact and worst_cell(view) == MISSING
+            has_missing = is_direct and worst_cell(view) == MISSING
             tables = self._incomplete if has_missing else self._complete
             tables.run(view, no_weights, RowOutputs(*(each[rows] for each in out)))
-        if self.sources.is_exact and not np.isfinite(out.evidence).all():
+        if not (is_direct or (self.sources.is_exact and np.isfinite(out.evidence).all())):
             for indices, part, _ in incomplete_parts(X, out.responsibilities.shape[1]):
                 found = self._outputs(len(part), wanted)
-                if self.signal().max() < _MOST_SIGNAL_IF_INCOMPLETE:
+                if self.signal().max() < _MOST_SIGNAL_IF_INCOMPLETE and self._has_room_for_features:
                     self._incomplete.run(as_view(part), no_weights, found)
                 else:
                     self._by_pattern(part, wanted, found)
                 out.evidence[indices] = found.evidence
                 getattr(out, wanted)[indices] = getattr(found, wanted)
-        elif isinstance(self.sources, IndependentSources) and self.sources.misleads_mean_field:
+        if isinstance(self.sources, IndependentSources) and self.sources.misleads_mean_field:
             self._search_states(X, wanted, out)
         return out
 
@@ -188,7 +219,9 @@ class LinearParams(Structure):
         mixing, (mean, variance) = self.mixing[0], self.sources.overall()
         normal = SharedSources(np.ones((1, 1)), mean[None, None], np.diag(variance)[None, None])
         gaussian, n_sources = replace(self, sources=normal), len(mean)
-        for indices, part, _ in incomplete_parts(X, POLICY.beam_width * n_sources**2):
+        for indices, part, _ in incomplete_parts(
+            X, n_sources * (POLICY.beam_width * n_sources + len(mixing)), 1
+        ):
             is_short = np.sum(~np.isnan(part), axis=1) <= n_sources
             if not is_short.any():
                 continue
@@ -203,14 +236,18 @@ class LinearParams(Structure):
 
     def _by_pattern(self, X: Array, wanted: str, out: RowOutputs) -> None:
         """Slow, but accurate at any noise: each pattern of NaN gets a model of the other values."""
+        for rows, is_missing, observed in self._patterns(X):
+            found = observed._infer(np.where(is_missing, 0, X[rows]), wanted)
+            out.evidence[rows], getattr(out, wanted)[rows] = found.evidence, getattr(found, wanted)
+
+    def _patterns(self, X: Array) -> Iterator[tuple[Array, Array, "LinearParams"]]:
+        """For each pattern of NaN: its rows, itself, and a model that ignores zeros put there."""
         patterns, members = np.unique(np.isnan(X), axis=0, return_inverse=True)
         order, ends = np.argsort(members.ravel()), np.cumsum(np.bincount(members.ravel()))
         for is_missing, rows in zip(patterns, np.split(order, ends[:-1]), strict=True):
             mixing, means = self.mixing * ~is_missing[:, None], self.means * ~is_missing
             noise = np.where(is_missing, 1 / (2 * np.pi), self.noise)  # whose density at 0 is 1
-            observed = LinearParams(mixing, means, noise, self.sources)
-            found = observed._infer(np.where(is_missing, 0, X[rows]), wanted)
-            out.evidence[rows], getattr(out, wanted)[rows] = found.evidence, getattr(found, wanted)
+            yield rows, is_missing, LinearParams(mixing, means, noise, self.sources)
 
     def _outputs(self, n_rows: int, wanted: str = "") -> RowOutputs:
         return RowOutputs.allocate(n_rows, self.mixing.shape[2], self.sources.label_shape, wanted)

@@ -173,9 +173,12 @@ class PrecisionTables:
         gains = mixing / params.noise[..., None]
         rows, columns = self.triangle = np.tril_indices(mixing.shape[2])
         normalisers = -np.log(2 * np.pi * params.noise)[..., None] / 2
-        self.outers = in_quads(
-            np.concatenate([gains[..., rows] * mixing[..., columns], normalisers], axis=2)
-        )
+        if has_missing:
+            outers = np.concatenate([gains[..., rows] * mixing[..., columns], normalisers], axis=2)
+        else:  # every feature is seen, so the first can stand for the sum of them all
+            curvatures = (gains.mT @ mixing)[:, None, rows, columns]
+            outers = np.concatenate([curvatures, normalisers.sum(axis=1, keepdims=True)], axis=2)
+        self.outers = in_quads(outers)
         self.subspaces, self.has_missing = _subspaces(params, gains, mixing.mT), has_missing
         self.sources: Priors | SourceMixtures
         if isinstance(sources, IndependentSources) and not sources.is_exact:
