@@ -43,6 +43,10 @@ def test_each_column_may_have_its_own_unit(shape, method):
     X, _ = blobs(900, 3, 3)
     units = np.array([1e-9, 1, 1e9])
     plain, mixed = (fit(data, 3, shape, init_params=method) for data in (X, X * units))
+    assert mixed.score(X * units) == pytest.approx(plain.score(X), abs=1e-6)
+    # The optimum is flat, so rounding decides where on it a default fit stops.
+    for model, data in [(plain, X), (mixed, X * units)]:
+        model.set_params(tol=1e-13, accelerate=True, warm_start=True).fit(data)
     assert_close(mixed.means_ / units, plain.means_, 1e-4)
 
 

@@ -10,7 +10,7 @@ from fastem._typing import Array
 
 def with_pseudo_rows(moments: Moments, n_rows: Array, data: Dataset) -> Moments:
     """Give each component this many pseudo-rows with the data's variance, so that it can grow."""
-    layout, counts = moments.layout, data.weight_unit * n_rows
+    layout, counts = moments.layout, data.row_weight * n_rows
     spread = np.broadcast_to(np.sqrt(data.statistics.scale.variance), moments.means.shape)
     scatter = np.zeros_like(moments.scatter)
     layout.diagonal(scatter)[...] = layout.diagonal(layout.outer(counts, spread))
@@ -23,4 +23,4 @@ def broadened(moments: Moments, data: Dataset) -> Moments:
     Each cell is made up to half of the rows that stepwise EM will remember of it.
     """
     wanted = POLICY.surviving_rows * moments.layout.n_spanned(data.n_features) / 2
-    return with_pseudo_rows(moments, (wanted - moments.counts / data.weight_unit).clip(0), data)
+    return with_pseudo_rows(moments, (wanted - moments.counts / data.row_weight).clip(0), data)

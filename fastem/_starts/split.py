@@ -118,7 +118,7 @@ def viable(moments: Moments, seeds: Array | None, data: Dataset) -> Moments:
     An empty cell gets a pseudo-row. So does a seed's cell that is too small to have a covariance,
     since seeds, unlike the centres of k-means, have not been moved to where the rows are.
     """
-    n_rows = moments.counts / data.weight_unit
+    n_rows = moments.counts / data.row_weight
     n_spanned = moments.layout.wishart_terms(data.n_features)[0]
     is_weak = n_rows <= 0 if seeds is None else n_rows < n_spanned + POLICY.spare_rows
     if is_weak.any():
