@@ -16,7 +16,7 @@ from fastem._data.missing import first_observed
 from fastem._data.statistics import weighted_sum
 from fastem._engine import driver
 from fastem._engine.loop import Loop
-from fastem._engine.protocol import Result, Start, given
+from fastem._engine.protocol import Initial, Result, Start, given
 from fastem._models.gaussian.components import GaussianParams, count_parameters
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.floor import SingularError
@@ -86,13 +86,24 @@ class Grid:
         variance = self.data.statistics.scale.variance
         if smaller:
             starts.append(given(grown(smaller.result.params, size, variance, POLICY.growing_step)))
-        rough = list(filter(None, (self._fit(layout, start, hasty) for start in starts)))
+        rough = list(filter(None, (self._fair_fit(layout, start, hasty) for start in starts)))
         if smaller and all(each.score < smaller.score for each in rough):
             # Components that coincide are the smaller mixture itself.
             start = given(grown(smaller.result.params, size, variance, 0))
             rough += filter(None, [self._fit(layout, start, hasty)])
         polished = (self.polish(each.result) for each in sorted(rough, key=lambda fit: -fit.score))
         return next(filter(None, polished), None)
+
+    def _fair_fit(self, layout: Layout, start: Start, loop: Loop) -> Candidate | None:
+        """A component that grew weak on the way is thin by chance, so it must borrow anew."""
+        found, n_rows = (
+            self._fit(layout, start, loop),
+            self.data.total_weight / self.data.row_weight,
+        )
+        enough = POLICY.small_rows * (layout.wishart_terms(self.data.n_features)[0] + 1)
+        if not found or found.result.params.weights.min() * n_rows >= enough:
+            return found
+        return self._fit(layout, functools.partial(_afresh, found.result.params), loop)
 
     def _fit(self, layout: Layout, start: Start, loop: Loop) -> Candidate | None:
         build = functools.partial(
@@ -101,6 +112,12 @@ class Grid:
         with contextlib.suppress(SingularError):
             return driver.fit(driver.Plan(build, [start], loop), self.data, self.rng)
         return None
+
+
+def _afresh(params: GaussianParams, model: Any, data: Dataset, _: Any) -> Initial:
+    """A start from a fit's statistics, which forgets its covariances."""
+    rows = model.arrange(data, params, is_once=True)
+    return Initial(model.m_step(None, rows.reduce(functools.partial(model.e_step, params))))
 
 
 def _within(name: str, names: Sequence[str]) -> Iterator[str]:

@@ -107,11 +107,12 @@ class SharedStart:
         rows = self.split.rows(data, rng)
         layout = LAYOUTS["full"]
         params = _polished_ppca(model, rows, self.n_sources)
-        scores = InMemory(params.infer(rows.X, "sources"), rows.extras, dtype=rows.dtype)
         split = self.split
+        # Gaps would shrink each row's sources by another amount, and so blur the clusters.
+        complete = filled(rows, 1 if split.has_labels else split.n_components, rng)
+        scores = InMemory(params.infer(complete.X, "sources"), rows.extras, dtype=rows.dtype)
         if split.is_searched and self.n_sources == rows.n_features:
             # The sources are then only the features turned, which would hide their grids.
-            complete = filled(rows, split.n_components, rng)
             moments = refined_cells(split, complete, layout, rng).moments
             found = maximum_likelihood(complete, layout).m_step(None, moments)
             split = Split(split.n_components, found.rough_labels(complete.X, complete.dtype))
