@@ -21,6 +21,10 @@ def unpickled(name):
     return pickle.loads((SAVED / f"{name}.pickle").read_bytes())
 
 
+def as_array(value):
+    return np.asarray([value[key] for key in sorted(value)] if isinstance(value, dict) else value)
+
+
 def public(model):
     return {name for name in vars(model) if not name.startswith("_")}
 
@@ -59,7 +63,7 @@ def test_partial_fit_goes_on_as_the_release_that_saved_it_did(path, tmp_path):
             assert_close(model.mean_, total / model.weight_seen_, 1e-11)
             continue
         for name, expected in case["after"].items():
-            found, expected = np.asarray(getattr(model, name)), np.asarray(expected)
+            found, expected = as_array(getattr(model, name)), as_array(expected)
             assert found.dtype == expected.dtype
             tolerance = 1e-6 if "float32" in path.stem else 1e-11
             assert_close(found.astype(float), expected.astype(float), tolerance)
