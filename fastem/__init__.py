@@ -19,7 +19,9 @@ from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._models.families.user import Family
 from fastem._models.gaussian.priors import ConjugatePrior
 from fastem.compat import patch_sklearn, to_sklearn
+from fastem.deployment import precompile
 from fastem.divergence import NormalWishart, kl_divergence
+from fastem.many import fit_many
 from fastem.steps import decompose_bound, responsibilities, weighted_moments
 from fastem.storage import load, save
 
@@ -41,10 +43,12 @@ __all__ = [
     "contracts",
     "decompose_bound",
     "em",
+    "fit_many",
     "kl_divergence",
     "load",
     "patch_sklearn",
     "plot",
+    "precompile",
     "responsibilities",
     "save",
     "to_sklearn",

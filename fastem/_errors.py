@@ -1,7 +1,10 @@
 """Errors and warnings that several layers raise."""
 
+import contextlib
+import contextvars
 import inspect
 import warnings
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -29,8 +32,27 @@ def unsupported_numba(what: str) -> RuntimeError:
     )
 
 
+_collected = contextvars.ContextVar[list[tuple[str, type[Warning]]] | None](
+    "warnings", default=None
+)
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[tuple[str, type[Warning]]]]:
+    """This thread's calls of `warn` only add to the list."""
+    found: list[tuple[str, type[Warning]]] = []
+    token = _collected.set(found)
+    try:
+        yield found
+    finally:
+        _collected.reset(token)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn on behalf of the user's own line, however deep in the package this is called."""
+    if (collected := _collected.get()) is not None:
+        collected.append((message, category))
+        return
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

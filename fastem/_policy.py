@@ -54,6 +54,9 @@ class Policy:
     small_rows: int = 10
     # It is so if some variance is under its spare rows to minus this power, beside the others'.
     thinness_power: float = 4
+    # Spare rows are those beyond this many for each dimension. With fewer, a covariance fits each
+    # of its rows about equally well, however wild one is.
+    rows_per_dimension: float = 1.49
     # A cell needs this many rows more than the dimensions that it must span.
     spare_rows: float = 0.5
 
@@ -228,6 +231,13 @@ class Policy:
     most_shortenings: int = 3
     # SQUAREM's longest leap grows by this factor when it succeeds, and shrinks when it fails.
     squarem_growth: float = 4
+
+    # Fits that are compiled whole
+
+    # Their passes have one thread. Beyond this many multiply-adds, more threads repay the Python.
+    small_pass_work: float = 1e7
+    # Ctrl-C waits for such a run, so it may take a second or two at the very most.
+    small_run_work: float = 5e10
 
     # Samples first
 

@@ -12,7 +12,7 @@ from scipy import linalg, special, stats
 
 from fastem._data.validation import check_parameter
 from fastem._estimators.base import without
-from fastem._formulas import kl_dirichlet, kl_gaussian, kl_wishart
+from fastem._models.distributions import kl_dirichlet, kl_gaussian, kl_wishart
 from fastem._typing import Array, Seed
 
 
@@ -93,20 +93,20 @@ def _categorical(q: _Parameters, p: _Parameters) -> float:
     return q[1] * special.rel_entr(q[0], p[0]).sum() if q[1] == p[1] else math.inf
 
 
-def _dirichlet(q: _Parameters, p: _Parameters) -> Array:
+def _dirichlet(q: _Parameters, p: _Parameters) -> float:
     """(concentrations, lower limit, width)."""
     _require(q[1:] == p[1:], "Beta distributions must have the same loc and scale.")
     _require(min(q[0].min(), p[0].min(), q[2]) > 0, "Concentrations and scale must be positive.")
     return kl_dirichlet(q[0], p[0])
 
 
-def _gaussian(q: _Parameters, p: _Parameters) -> Array:
+def _gaussian(q: _Parameters, p: _Parameters) -> float:
     """(mean, covariance)."""
     distance = np.sum(linalg.solve_triangular(_root(p[1]), q[0] - p[0], lower=True) ** 2)
     return kl_gaussian(len(q[0]), *_ratio(q[1], p[1]), distance)
 
 
-def _wishart(q: _Parameters, p: _Parameters) -> Array:
+def _wishart(q: _Parameters, p: _Parameters) -> float:
     """(degrees of freedom, scale, lower limit). A Gamma is a Wishart of size one."""
     size = len(q[1])
     _require(q[2] == p[2], "Gamma distributions must have the same loc.")
@@ -114,7 +114,7 @@ def _wishart(q: _Parameters, p: _Parameters) -> Array:
     return kl_wishart(size, q[0], p[0], *_ratio(q[1], p[1]))
 
 
-def _normal_wishart(q: _Parameters, p: _Parameters) -> Array:
+def _normal_wishart(q: _Parameters, p: _Parameters) -> float:
     """(mean, mean precision, degrees of freedom, scale)."""
     _require(min(q[1], p[1]) > 0, "mean_precision must be positive.")
     size, ratio = len(q[0]), p[1] / q[1]

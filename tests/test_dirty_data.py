@@ -139,8 +139,9 @@ def test_a_far_row_does_not_raise_the_noise_floor():
 def test_a_mistyped_value_is_not_among_the_likeliest(n_features):
     X = load_iris().data if n_features == 4 else np.random.default_rng(0).normal(size=(400, 30))
     X[0, 0] = 51
-    scores = fastem.GaussianMixture(3, random_state=0).fit(X).score_samples(X)
-    assert scores[0] < np.quantile(scores, 0.4)
+    for seed in range(8):
+        scores = fastem.GaussianMixture(3, random_state=seed).fit(X).score_samples(X)
+        assert scores[0] < np.quantile(scores, 0.4)
 
 
 class TestRounding:

@@ -32,7 +32,12 @@ def test_an_offset_only_shifts_the_means(offset, dtype, shape):
 @pytest.mark.parametrize("scale", [1e-25, 1e-5, 1e5, 1e25])
 def test_a_change_of_unit_only_rescales_the_fit(scale, dtype, shape):
     X, _ = blobs(900, 3, 3)
-    plain, scaled = fit(X, 3, shape), fit((X * scale).astype(dtype), 3, shape)
+    rescaled = (X * scale).astype(dtype)
+    plain, scaled = fit(X, 3, shape), fit(rescaled, 3, shape)
+    assert scaled.score(rescaled) + 3 * np.log(scale) == pytest.approx(plain.score(X), abs=1e-5)
+    # The optimum is flat, so rounding decides where on it a default fit stops.
+    for model, data in [(plain, X), (scaled, rescaled)]:
+        model.set_params(tol=1e-13, accelerate=True, warm_start=True).fit(data)
     restored = scaled.weights_, scaled.means_ / scale, scaled.covariances_ / scale / scale
     assert_close(restored, parameters(plain), 1e-4)
 

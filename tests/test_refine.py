@@ -117,6 +117,7 @@ def test_moves_undo_a_split_that_em_cannot(monkeypatch):
     assert_close(
         np.sort(GaussianMixture(3, random_state=0).fit(X).means_.ravel())[1:], [60, 63], 1e-3
     )
+    monkeypatch.setitem(vars(POLICY), "small_pass_work", 0)  # compiled code would not see a change
     monkeypatch.setitem(vars(POLICY), "moves_each_round", 0)
     assert np.sum(GaussianMixture(3, random_state=0).fit(X).means_ > 50) == 1
 
@@ -130,6 +131,8 @@ def test_no_cluster_is_traded_for_the_tails_of_others(monkeypatch):
         models = (GaussianMixture(9, random_state=seed).fit(X) for seed in range(3))
         return sum(missed_clusters(model.means_, truth) for model in models)
 
+    assert misses() == 0
+    monkeypatch.setitem(vars(POLICY), "small_pass_work", 0)
     assert misses() == 0
     monkeypatch.setitem(vars(POLICY), "clear_gain", 0)
     assert misses() > 0

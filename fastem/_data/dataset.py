@@ -1,6 +1,5 @@
 """What models, starts and the engine know of their rows, whether those are in memory or not."""
 
-import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -130,8 +129,8 @@ class Dataset(ABC):
 
     def _changed(self, **values: Any) -> Self:
         """Like `dataclasses.replace`, but it keeps what was computed, and can set that too."""
-        other = copy.copy(self)
-        vars(other).update(values)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **values)
         return other
 
 

@@ -70,6 +70,11 @@ class InMemory(Dataset):
         # A positive weight must not underflow to zero.
         return np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
 
+    @functools.cached_property
+    def derived(self) -> dict[str, Self]:
+        """A place to keep other datasets that were made from this one."""
+        return {}
+
     def reduce_chunks(self, function: Callable[[Self], T]) -> T:
         return function(self)
 
@@ -97,10 +102,12 @@ class InMemory(Dataset):
         """Some rows with new weights, which stand for all: they keep the whole's statistics."""
         extras = {name: values[indices] for name, values in self.extras.items() if name != WEIGHTS}
         extras |= {} if weights is None else {WEIGHTS: weights}
-        found = replace(
-            self, X=self.X[indices], extras=extras, is_merged=is_merged, packed_blocks=None
+        found = self._changed(
+            X=self.X[indices], extras=extras, is_merged=is_merged, statistics=self.statistics
         )
-        return found.with_statistics(self.statistics)
+        for name in ("totals", "relative_weights", "_pattern_keys"):
+            vars(found).pop(name, None)
+        return found
 
     def filled_as(self, X: Array) -> Self:
         """With X, a copy of the rows in which every missing value has been filled."""
@@ -114,13 +121,14 @@ class InMemory(Dataset):
 
     def _changed(self, **values: Any) -> Self:
         other = super()._changed(**{"packed_blocks": None} | values)
-        vars(other).pop("_incomplete_block", None)
+        for name in ("_incomplete_block", "derived"):
+            vars(other).pop(name, None)
         return other
 
     # Reading rows
 
-    def take(self, indices: Array) -> Array:
-        return self._rescale(self.X[indices].astype(np.float64))
+    def take(self, indices: Array | slice) -> Array:
+        return self._rescale(self.X[indices].astype(np.float64, order="C"))
 
     def views(self) -> Iterator[tuple[slice, View]]:
         return views(self.X, self.dtype, self._rescale if self.rescaling else None)

@@ -7,10 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from fastem._data.missing import first_observed
+from fastem._data.pooling import pool_means
 from fastem._data.scale import Glimpse, Scale
 from fastem._data.views import float_type, views
-from fastem._formulas import per_count, pool_means
+from fastem._formulas import per_count
 from fastem._kernels.passes import inspection
+from fastem._kernels.runtime.vectors import dense
 from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
@@ -119,7 +121,8 @@ class ColumnStatistics:
 
     def __add__(self, other: Self) -> Self:
         counts = self.counts + other.counts
-        mean, difference, between = pool_means(self.counts, self.mean, other.counts, other.mean)
+        parts = self.counts, self.mean[:, None], other.counts, other.mean[:, None]
+        mean, difference, between = map(np.ravel, pool_means(*map(dense, parts)))
         difference = np.where(between > 0, difference, 0)  # an unobserved column has no mean
         with np.errstate(over="ignore"):  # such a column is about to be refused
             variance = sum(

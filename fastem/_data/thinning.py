@@ -50,14 +50,16 @@ def merged(rows: InMemory, least: int) -> InMemory:
     """
     if rows.n_rows > POLICY.most_rows_to_merge or rows.is_merged:
         return rows
-    weights = rows.weights
-    order = np.lexsort(rows.X.T[:_SORT_KEYS][::-1])
-    order = order[weights[order] > 0]
-    X = rows.X[order]
-    firsts = np.flatnonzero(np.r_[True, (X[1:] != X[:-1]).any(axis=1)])
-    if len(firsts) < least:
-        return rows
-    return rows.subset(order[firsts], np.add.reduceat(weights[order], firsts), is_merged=True)
+    if "merged" not in rows.derived:  # a fit and each of its starts ask for this
+        weights, order = rows.weights, np.lexsort(rows.X.T[:_SORT_KEYS][::-1])
+        order = order if rows.n_weighted == rows.n_rows else order[weights[order] > 0]
+        X, is_first = rows.X[order], np.ones(len(order), bool)
+        (X[1:] != X[:-1]).any(axis=1, out=is_first[1:])
+        firsts = is_first.nonzero()[0]
+        weights = np.add.reduceat(weights[order], firsts)
+        rows.derived["merged"] = rows.subset(order[firsts], weights, is_merged=True)
+    found = rows.derived["merged"]
+    return rows if found.n_rows < least else found
 
 
 def without_repeats(data: Dataset) -> Dataset:

@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 from fastem._data.frames import as_frame, frame_values, refuse_text_and_lists
 from fastem._data.views import float_type, views
 from fastem._kernels.passes.inspection import FINITE, INFINITE, MISSING, worst_cell
-from fastem._typing import Array
+from fastem._typing import FLOAT32, FLOAT64, Array
 
 
 def check_table(X: Any) -> Array:
@@ -43,15 +43,24 @@ def as_table(X: Any, estimator_name: str | None = None, min_rows: int = 1) -> Ar
     return table
 
 
-def check_cells(table: Array, takes_missing: bool) -> bool:
-    """Refuse infinities, and NaN too unless it is taken as missing. Say whether there is any."""
+def is_finite_table(value: Any) -> bool:
+    """Whether kernels could read it as it lies, and would find only finite numbers."""
+    is_table = type(value) is np.ndarray and value.ndim == 2 and value.size > 0
+    is_ready = is_table and value.dtype in (FLOAT32, FLOAT64) and value.flags.carray
+    return is_ready and _worst_cell(value) == FINITE
+
+
+def _worst_cell(table: Array) -> int:
     is_small = table.size < 50_000 and table.itemsize <= 8
     if table.dtype.kind != "f" or (is_small and np.isfinite(table).all()):
-        return False
-    worst = FINITE
+        return FINITE
     with np.errstate(over="ignore"):
-        for _, view in views(table, float_type(table)):
-            worst = max(worst, worst_cell(view))
+        return max(worst_cell(view) for _, view in views(table, float_type(table)))
+
+
+def check_cells(table: Array, takes_missing: bool) -> bool:
+    """Refuse infinities, and NaN too unless it is taken as missing. Say whether there is any."""
+    worst = _worst_cell(table)
     if worst == INFINITE:
         raise ValueError("Input X contains infinity or a value too large for float64.")
     if worst == MISSING and not takes_missing:

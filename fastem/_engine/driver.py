@@ -1,5 +1,6 @@
 """The course of every fit: precision, starts, sorting, the loop, callbacks and Ctrl-C."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from fastem._data.thinning import without_repeats
 from fastem._engine.ladder import Ladder
 from fastem._engine.loop import Loop
 from fastem._engine.nested import has_nan
-from fastem._engine.protocol import Blocks, Fittable, Initial, Result, Start, Step, StopReason
+from fastem._engine.protocol import Fittable, Initial, Outcome, Result, Start, Step, StopReason
 from fastem._errors import NaNError, NeedsFloat64
 from fastem._kernels.runtime.threads import fitting
 from fastem._typing import FLOAT32, FLOAT64, DType, Params, T
@@ -109,7 +110,12 @@ def in_enough_precision(
 
 def run(model: Fittable[Params], data: Dataset, initial: Initial, loop: Loop) -> Result[Params]:
     """One run, such as a start makes on the way to its own result."""
-    return _run(model, data, data, initial, loop)[1]
+    return finish(model, data, initial, loop).result
+
+
+def finish(model: Fittable[Params], data: Dataset, initial: Initial, loop: Loop) -> Outcome:
+    """The same, with the means to conclude it."""
+    return _run(model, data, data, initial, loop)
 
 
 def _run(
@@ -119,16 +125,37 @@ def _run(
     initial: Initial,
     loop: Loop,
     bound: float = -math.inf,
-) -> tuple[Blocks, Result[Params]]:
+    progress: "_Progress[Params] | None" = None,
+) -> Outcome:
     """`rows` are the data, perhaps with repeats merged."""
-    params, sorted_data = model.begin(initial.params), initial.sorted_data
+    params, sorted_data, is_begun = initial
+    params = params if is_begun else model.begin(params)
+    # Weights that are not counts get the strictness of as many rows as they could stand for.
+    n_copies = data.total_weight / min(1, data.totals.lightest)
+    watched = replace(loop, callback=progress) if progress and progress.is_watched else loop
+    if len(loop.temperatures) == 0 and loop.max_iter > 0 and bound == -math.inf:
+        stop = loop.stop(model, params, n_copies)
+        if found := model.run_compiled(rows, params, loop, stop):
+            if not (watched.callback or watched.progress_interval):
+                return progress.adopt(found) if progress else found
+            assert found.replay is not None
+            if (last := watched.watch(found.replay())) is None:
+                return found
+            result = Result(last.after, found.result.bounds[: last.iteration], "callback")
+            blocks = model.arrange(rows, last.after)
+            return Outcome(
+                result, last.statistics, functools.partial(model.conclude, blocks, result)
+            )
     ladder = Ladder.of(model, rows, params) if loop.is_accelerated and loop.max_iter > 2 else None
     if rows is data and sorted_data is not None:
         rows = sorted_data
     blocks = model.arrange(rows, params, ladder is not None and ladder.spares_passes)
-    # Weights that are not counts get the strictness of as many rows as they could stand for.
-    n_copies = data.total_weight / min(1, data.totals.lightest)
-    return blocks, loop.run(model, blocks, params, bound, n_copies, ladder)
+    watched = replace(loop, callback=progress) if progress else loop
+    result = watched.run(model, blocks, params, bound, n_copies, ladder)
+    if progress and has_nan(result.params):
+        raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
+    conclude = functools.partial(model.conclude, blocks, result)
+    return Outcome(result, progress and progress.statistics, conclude)
 
 
 class _Progress(Generic[Params]):
@@ -146,6 +173,17 @@ class _Progress(Generic[Params]):
         if plan.loop.callback and plan.loop.callback(step):
             return True
         return bool(plan.callback and plan.callback(plan.present(self.so_far("callback"))))
+
+    @property
+    def is_watched(self) -> bool:
+        plan = self.plan
+        return bool(plan.callback or plan.loop.callback or plan.loop.progress_interval)
+
+    def adopt(self, outcome: Outcome) -> Outcome:
+        """For a run whose steps it did not see."""
+        self.params, self.statistics = outcome.result.params, outcome.statistics
+        self.bounds += outcome.result.bounds
+        return outcome
 
     def so_far(self, stop_reason: StopReason) -> Fit[Params]:
         """It reports float64 parameters, so that a fit that resumes from them loses nothing."""
@@ -165,25 +203,23 @@ def _best_run(plan: Plan[Params], data: Dataset, rng: np.random.RandomState) -> 
         for start in plan.starts:
             initial = start(model, data, rng)
             progress = _Progress(plan, model, data, initial.params)
-            watched = replace(loop, callback=progress)
-            blocks, result = _run(model, data, rows, initial, watched, plan.bound)
+            result, statistics, conclude, _ = _run(
+                model, data, rows, initial, loop, plan.bound, progress
+            )
             while plan.revise and result.converged and len(result.bounds) < loop.max_iter:
                 if (params := plan.revise(progress.so_far("converged"), rows, loop, rng)) is None:
                     break
-                rest = replace(watched, max_iter=loop.max_iter - len(result.bounds))
-                blocks, result = _run(model, data, rows, Initial(params), rest)
+                rest = replace(loop, max_iter=loop.max_iter - len(result.bounds))
+                result, statistics, conclude, _ = _run(
+                    model, data, rows, Initial(params), rest, progress=progress
+                )
                 result = replace(result, bounds=progress.bounds.copy())
-            if has_nan(result.params):
-                raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
             # A run that was stopped while hot has a bound that cannot be compared with the others.
             has_cooled = len(result.bounds) >= len(loop.temperatures) + min(1, loop.max_iter)
             if has_cooled or best is None:
-                ending = model.conclude(blocks, result)
-                best = _better(
-                    best, Fit(model, data, result, FLOAT64, progress.statistics, *ending)
-                )
+                best = _better(best, Fit(model, data, result, FLOAT64, statistics, *conclude()))
                 finished.append(result)
-            del blocks, initial  # so that only one packed copy of the rows exists at a time
+            del conclude, initial  # so that only one packed copy of the rows exists at a time
             if result.stop_reason == "callback":
                 return replace(best, result=replace(best.result, stop_reason="callback"))
     except KeyboardInterrupt as interrupt:

@@ -11,11 +11,13 @@ import numpy as np
 from fastem._engine.nested import has_nan
 from fastem._engine.protocol import Blocks, Fittable, Step, StopReason
 from fastem._errors import NaNError, NeedsFloat64
+from fastem._kernels.runtime.references import by_reference
 
 # How a model may say that it was handed parameters or statistics that make no sense.
 INVALID = ArithmeticError, AssertionError, NeedsFloat64, RuntimeError, ValueError, Warning
 
 
+@by_reference
 class Point(NamedTuple):
     """Parameters, with what EM finds there."""
 

@@ -83,15 +83,15 @@ class Ladder:
                 noise = POLICY.sample_tol * nats / sample.n_rows
                 steps = _climb(largest, start, curvature, max(tol, noise))
                 proposal = _last_of(steps, POLICY.sample_steps) or proposal
-        here = None
+        has_risen = False
         if proposal is not first:
-            here = whole.attempt(proposal.target, first.point.after, first.point.bound)
-        if here is None:
-            curvature.triples.clear()
+            here, has_risen = whole.attempt(proposal.target, first)
+        if not has_risen:
+            curvature.forget()
             here = whole.em_step(first, tol)
         if largest is not None and self.is_corrected:
             here = yield from _corrected_steps(whole, largest, here, curvature, tol)
-        if self.is_narrowed and POLICY.plain_horizon * here.em_gain > tol:
+        if self.is_narrowed and POLICY.plain_horizon * here.em_gain() > tol:
             here = yield from _float32_steps(whole, self.data, here, curvature, tol)
         return here
 
@@ -128,10 +128,10 @@ def _float32_steps(
     with contextlib.suppress(*INVALID):
         steps = _climb(*_step_onto(rows, whole, here), curvature, tol)
         while end := _last_of(steps, POLICY.float32_steps):
-            if (found := whole.attempt(end.target, here.point.after, here.point.bound)) is None:
+            here, has_risen = whole.attempt(end.target, here)
+            if not has_risen:
                 break
-            here = found
-            remaining = max(end.point.remaining, POLICY.plain_horizon * abs(here.em_gain))
+            remaining = max(end.point.remaining, POLICY.plain_horizon * abs(here.em_gain()))
             yield here._replace(point=here.point._replace(remaining=remaining))
             if not whole.evaluate.model.suits_float32(here.point.after):
                 break
@@ -155,14 +155,15 @@ class _Corrected(Surface):
 
     def locate(self, point: Point, position: Array) -> Located:
         own, natural = self.chart.flatten(point.statistics), self.chart.natural(point.params)
-        target = own + within_reach(self.chart, own, self.difference, point.after)
+        target = own + within_reach(self, own, self.difference, point.after)
         after = self.chart.params_at(target, point.after)
         point = point._replace(bound=point.bound + natural @ self.difference, after=after)
         return Located(point, position, target, self.chart.natural(after) - natural)
 
-    def attempt(self, position: Array, near: Any, least: float) -> Located | None:
-        found = super().attempt(position, near, -math.inf)
-        return found if found and found.point.bound >= least else None
+    def attempt(self, position: Array, here: Located) -> tuple[Located, bool]:
+        point = self._visit(position, here, -math.inf)
+        found = point and self.locate(point, position)
+        return (found, True) if found and found.point.bound >= here.point.bound else (here, False)
 
 
 def _corrected_steps(
@@ -175,11 +176,11 @@ def _corrected_steps(
             end, hoped = _propose(sample, here, curvature, tol / 2)
         except INVALID:
             break
-        remaining = max(hoped, abs(here.em_gain), end.point.remaining)
+        remaining = max(hoped, abs(here.em_gain()), end.point.remaining)
         yield here._replace(point=here.point._replace(remaining=remaining))
 
-        found = leap(whole, here, end.target - here.target)
-        if found is None:
+        found, has_risen = leap(whole, here, end.target - here.target)
+        if not has_risen:
             return whole.em_step(here, tol)
         n_letdowns += found.point.bound - here.point.bound < POLICY.retry_fraction * hoped
         curvature.learn(here, found)
@@ -198,6 +199,6 @@ def _propose(
     for end in itertools.islice(_climb(surface, start, curvature, tol), POLICY.corrected_steps):
         hoped = end.point.bound - start.point.bound
         is_near_enough = hoped > tol and end.point.remaining < hoped
-        if is_near_enough or hoped > POLICY.corrected_reach * here.em_gain:
+        if is_near_enough or hoped > POLICY.corrected_reach * here.em_gain():
             break
     return end, hoped

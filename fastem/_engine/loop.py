@@ -15,8 +15,8 @@ from fastem._engine.charts import StatisticsChart
 from fastem._engine.evaluation import Evaluator, Finished, Point
 from fastem._engine.ladder import Ladder
 from fastem._engine.plain import plain_steps, squarem_steps
-from fastem._engine.protocol import Blocks, Fittable, Result, Step
-from fastem._engine.quasi_newton import Curvature, Located, Surface, quasi_newton_steps
+from fastem._engine.protocol import Blocks, Fittable, Result, Step, Stop
+from fastem._engine.quasi_newton import Located, Surface, no_curvature, quasi_newton_steps
 from fastem._errors import warn
 from fastem._kernels.runtime.threads import fitting
 from fastem._policy import POLICY
@@ -44,6 +44,10 @@ class Loop:
     accelerate: bool | str = "auto"  # which is when `tol` is
     slack: float = 1.0  # how many times more than usual may remain
     has_converged: Callable[[Step[Any]], bool] | None = None  # a rule in place of `tol`
+    # A run is ended once it could not reach this bound at its present pace, even in `patience`
+    # more steps, or in all that are left.
+    goal: float = -math.inf
+    patience: float = math.inf
     progress_interval: int = 0  # iterations between updates of the progress bar; 0 for no bar
     callback: Callable[[Step[Any]], Any] | None = None  # returns True to stop
     temperatures: Sequence[float] = ()  # an iteration at each, before `max_iter` at 1
@@ -73,7 +77,8 @@ class Loop:
         A warm start gives the `bound` that the last fit ended with. `n_copies` is the number of
         rows that the blocks stand for, if it is not their weight.
         """
-        tol = self._tolerance(model, params, n_copies or blocks.total_weight)
+        stop = self.stop(model, params, n_copies or blocks.total_weight)
+        tol = stop.tol
         evaluate, has_warned = Evaluator(model, blocks), False
         bounds: list[float] = []
         points = self._points(evaluate, params, tol, ladder)
@@ -97,18 +102,30 @@ class Loop:
                 step = Step(point.params, statistics, params, bound, gain, iteration, temperature)
                 evaluate.last = step
                 bounds.append(bound)
-                if bar is not None:
-                    bar.set_postfix(bound=f"{bound:.6g}", refresh=False)
-                    bar.update()
-                if self.callback and self.callback(step):
+                if self._show(step, bar):
                     return Result(params, bounds, "callback")
-                is_cool = iteration > len(self.temperatures)
-                if is_cool and (remaining < tol if self.is_auto else self.is_done(step)):
+                if iteration > len(self.temperatures) and (
+                    self.has_converged(step)
+                    if self.has_converged
+                    else stop.is_met(iteration - len(self.temperatures), bound, gain, remaining)
+                ):
                     return Result(params, bounds, "converged")
         return Result(params, bounds, "max_iter")
 
-    def is_done(self, step: Step[Any]) -> bool:
-        return self.has_converged(step) if self.has_converged else abs(step.gain) < float(self.tol)
+    def watch(self, steps: Iterator[Step[Any]]) -> Step[Any] | None:
+        """Show steps that have been taken. If the callback stops at one, return that."""
+        with self._progress_bar() as bar:
+            return next((step for step in steps if self._show(step, bar)), None)
+
+    def _show(self, step: Step[Any], bar: Any) -> bool:
+        if bar is not None:
+            bar.set_postfix(bound=f"{step.bound:.6g}", refresh=False)
+            bar.update()
+        return bool(self.callback and self.callback(step))
+
+    def stop(self, model: Fittable[Params], params: Params, n_copies: float) -> Stop:
+        tol = float(self._tolerance(model, params, n_copies))
+        return Stop(int(self.max_iter), tol, self.is_auto, float(self.goal), float(self.patience))
 
     def _resumed(
         self, evaluate: Evaluator, first: Point, bound: float, tol: float
@@ -164,7 +181,8 @@ def _charted_steps(
     whole: Surface, point: Point, tol: float, ladder: Ladder | None
 ) -> Iterator[Located]:
     # A start need not be the M-step of any statistics, so it has no position.
-    first, curvature = whole.locate(point, np.empty(0)), Curvature()
+    first = whole.locate(point, np.empty(0))
+    curvature = no_curvature(len(first.target))
     if ladder is None:
         here = whole.em_step(first, tol)
     else:

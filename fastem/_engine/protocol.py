@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._engine.charts import Chart
+from fastem._kernels.runtime.references import by_reference
+from fastem._kernels.runtime.routines import jitable
 from fastem._typing import Array, DType, Params
 
 StopReason = Literal["converged", "max_iter", "stalled", "callback", "interrupted"]
@@ -55,6 +57,43 @@ class Result(Generic[Params]):
         return self.stop_reason == "converged"
 
 
+def replayed(
+    params: Params, bounds: list[float], steps: Callable[[int, Params], tuple[Any, Params]]
+) -> Iterator[Step[Params]]:
+    """`steps(index, before)` gives one iteration's statistics and result."""
+    for index, (bound, earlier) in enumerate(zip(bounds, [-math.inf, *bounds], strict=False)):
+        statistics, after = steps(index, params)
+        yield Step(params, statistics, after, bound, bound - earlier, index + 1, 1.0)
+        params = after
+
+
+@by_reference
+class Stop(NamedTuple):
+    """When a run ends, as `Loop` describes it."""
+
+    max_iter: int
+    tol: float
+    is_auto: bool
+    goal: float
+    patience: float
+
+    @jitable
+    def is_met(self, iteration: int, bound: float, gain: float, remaining: float) -> bool:
+        n_steps = min(self.patience, self.max_iter - iteration + 1.0)
+        is_hopeless = bound + gain * n_steps < self.goal
+        return is_hopeless or (remaining if self.is_auto else abs(gain)) < self.tol
+
+
+class Outcome(NamedTuple):
+    """A finished run."""
+
+    result: Result[Any]
+    statistics: Any  # those from which the last M-step found the parameters
+    conclude: Callable[[], tuple[float, Any]]  # as `Fittable.conclude`
+    # For a compiled run, which nobody could watch: this makes it again, and gives each iteration.
+    replay: Callable[[], Iterator[Step[Any]]] | None = None
+
+
 class Fittable(ABC, Generic[Params]):
     """A model, as the engine sees it. Its methods are pure: they change none of their arguments.
 
@@ -91,6 +130,10 @@ class Fittable(ABC, Generic[Params]):
         """If not, a step that lowers the bound is shortened, for which `chart` must give one."""
         return True
 
+    def run_compiled(self, data: Dataset, params: Params, loop: Any, stop: Stop) -> Outcome | None:
+        """The whole `Loop` in compiled code, if the rows are few and the model can do that."""
+        return None
+
     # For `tol="auto"` and for acceleration
 
     takes_samples = False  # whether it has `rarity`, and no parameters for single rows
@@ -121,6 +164,7 @@ class Initial(NamedTuple):
 
     params: Any
     sorted_data: Dataset | None = None  # if the start had to sort the rows, that is not done again
+    is_begun: bool = False  # whether they come from the M-step, so that they need no `begin`
 
 
 Start = Callable[[Any, Dataset, np.random.RandomState], Initial]  # the first argument is the model

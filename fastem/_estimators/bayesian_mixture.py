@@ -16,6 +16,7 @@ from fastem._estimators.base import Attributes
 from fastem._estimators.density import RECORD_ATTRIBUTES
 from fastem._estimators.gaussian import GaussianEstimator
 from fastem._estimators.gaussian_mixture import conditional, marginal
+from fastem._estimators.remembering import remembered
 from fastem._estimators.sklearn_private import (
     as_for_mixtures,
     constrained,
@@ -211,6 +212,14 @@ covariance_prior_
             "covariance_prior_": (prior.scale if is_tied else prior.scale[0]).astype(dtype),
         }
 
+    @remembered(
+        "covariance_type",
+        "covariances_",
+        "weight_concentration_prior_type",
+        "weight_concentration_",
+        "mean_precision_",
+        "degrees_of_freedom_",
+    )
     def _params(self) -> MixtureParams[Posterior]:
         expected = self._as_gaussians()
         size, n_covariances = expected.weights.shape, self._layout.pool(expected.weights).shape

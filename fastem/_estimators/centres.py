@@ -14,7 +14,7 @@ from sklearn.base import (
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
-from fastem._data.validation import check_parameter
+from fastem._data.validation import check_parameter, is_finite_table
 from fastem._data.views import float_type
 from fastem._engine.driver import Fit
 from fastem._errors import warn
@@ -123,7 +123,10 @@ class CentreEstimator(
 
 def measure_rows(estimator: CentreEstimator, X: Any, wanted: str) -> Array:
     table = estimator._checked_table(X)[0]
-    return measure(estimator._centres(), wanted, estimator._precision(table), table)
+    centres = estimator.cluster_centers_
+    if not is_finite_table(centres):  # the usual ones are read where they lie
+        centres = estimator._centres()
+    return measure(centres, wanted, estimator._precision(table), table)
 
 
 def _call_init(init: Any, rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> Array:

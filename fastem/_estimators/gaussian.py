@@ -17,6 +17,7 @@ from fastem._engine.stepwise import State
 from fastem._errors import warn
 from fastem._estimators.base import Attributes
 from fastem._estimators.density import DensityEstimator
+from fastem._estimators.remembering import remembered
 from fastem._formulas import mixture_moments
 from fastem._models.gaussian.components import GaussianParams, Gaussians, draw_gaussians
 from fastem._models.gaussian.floor import fits_float32
@@ -109,6 +110,7 @@ class GaussianEstimator(DensityEstimator):
         }
         return {name: array.astype(dtype, order="C") for name, array in arrays.items()}
 
+    @remembered("covariance_type")
     def _density(self) -> GaussianParams:
         """As in scikit-learn, scores do not depend on `covariances_`."""
         weights, means, factors = self._checked("precisions_cholesky_")

@@ -19,6 +19,8 @@ from fastem._typing import Array
 
 def column_attributes(X: Any) -> dict[str, Any]:
     """`n_features_in_`; and for a frame `feature_names_in_`, or else `column_labels_` as text."""
+    if isinstance(X, np.ndarray) and X.ndim == 2:  # the general way is slow
+        return {"n_features_in_": X.shape[1]}
     blank = BaseEstimator()
     validate_data(blank, X, skip_check_array=True)
     if not hasattr(blank, "feature_names_in_") and (labels := column_names(X)) is not None:

@@ -190,7 +190,8 @@ class KMeans(CentreEstimator, Parent):
     def _loop(self, data: Dataset) -> Loop:
         warn_of_algorithm(self.algorithm, self.n_clusters)
         loop = lloyd_loop(data, self.max_iter, self.tol, not self._is_start_automatic())
-        report = functools.partial(print_kmeans_step, loop.is_done)
+        assert loop.has_converged is not None
+        report = functools.partial(print_kmeans_step, loop.has_converged)
         return replace(loop, callback=report if self.verbose else None)
 
     def _export(self, model: Any, params: Array, dtype: DType) -> Attributes:

@@ -15,6 +15,7 @@ from fastem._estimators.base import Attributes
 from fastem._estimators.density import DensityEstimator
 from fastem._estimators.gaussian_mixture import GaussianMixture, conditional, marginal
 from fastem._estimators.inputs import check_same_size
+from fastem._estimators.remembering import remembered
 from fastem._estimators.sklearn_private import as_for_mixtures, check_arguments, one_of
 from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.layout import MOST_ENTRIES
@@ -141,6 +142,7 @@ class LinearEstimator(
         found = dict(zip(LINEAR_ATTRIBUTES, arrays, strict=True))
         return found | self._export_sources(params.sources)
 
+    @remembered("inference")
     def _params(self) -> LinearParams:
         self._check_is_fitted()
         size = np.shape(self.mixing_)

@@ -6,9 +6,10 @@ A new release of scikit-learn may change any of this, and should then need chang
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -16,7 +17,7 @@ from sklearn.cluster import KMeans
 from sklearn.mixture import BayesianGaussianMixture
 from sklearn.mixture._base import BaseMixture
 from sklearn.utils import _safe_indexing
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils._param_validation import Interval, StrOptions, make_constraint
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from fastem._data.validation import check_sample_weight, check_table
@@ -62,7 +63,28 @@ def constrained(**constraints: list[Any]) -> Callable[[Class], Class]:
 
 
 def check_arguments(estimator: BaseEstimator) -> None:
-    estimator._validate_params()
+    """scikit-learn's check takes as long as a small fit, so it only gets to explain a refusal."""
+    values, kind = vars(estimator), cast(Hashable, type(estimator))
+    for name, default, rules in _rules(kind):
+        value = values.get(name, _UNSET)
+        if value is not default and not any(rule.is_satisfied_by(value) for rule in rules):
+            estimator._validate_params()
+            return
+
+
+_UNSET = object()
+
+
+@functools.lru_cache(maxsize=64)
+def _rules(kind: Any) -> list[tuple[str, Any, list[Any]]]:
+    """Each constrained argument, its default if that is allowed, and what else it may be."""
+    found, arguments = [], inspect.signature(kind).parameters
+    for name, constraints in kind._parameter_constraints.items():
+        if name in arguments and constraints != "no_validation":
+            rules, default = [*map(make_constraint, constraints)], arguments[name].default
+            is_allowed = any(rule.is_satisfied_by(default) for rule in rules)
+            found.append((name, default if is_allowed else object(), rules))
+    return found
 
 
 MIXTURE = constraints_of(BaseMixture)
@@ -241,7 +263,8 @@ def print_kmeans_step(has_converged: Callable[[Step[Array]], bool], step: Step[A
     print(f"Iteration {step.iteration - 1}, inertia {-step.statistics.objective}.")
     if has_converged(step):
         shift = ((step.after - step.before) ** 2).sum()
-        reason = f"center shift {shift} within tolerance" if shift else "strict convergence"
+        is_strict = step.statistics.n_moved == 0
+        reason = "strict convergence" if is_strict else f"center shift {shift} within tolerance"
         print(f"Converged at iteration {step.iteration - 1}: {reason}.")
 
 

@@ -18,6 +18,7 @@ from fastem._errors import warn
 from fastem._estimators.base import Attributes
 from fastem._estimators.centres import CentreEstimator
 from fastem._estimators.kmeans import KMeans
+from fastem._estimators.remembering import remembered
 from fastem._estimators.sklearn_private import (
     as_for_mixtures,
     between,
@@ -168,6 +169,7 @@ class SoftKMeans(CentreEstimator):
     def _export(self, model: Any, params: SoftCentres, dtype: DType) -> Attributes:
         return {"cluster_centers_": params.centres.astype(dtype), "beta_": params.beta}
 
+    @remembered("beta_")
     def _params(self) -> SoftCentres:
         return SoftCentres(self._centres(), self.beta_)
 
@@ -192,4 +194,4 @@ class SoftKMeans(CentreEstimator):
 
 def _infer(model: SoftKMeans, X: Any, wanted: str) -> Array:
     table = model._checked_table(X)[0]
-    return model._params().as_mixture().infer(table, wanted, model._precision(table))
+    return model._params().mixture.infer(table, wanted, model._precision(table))

@@ -12,8 +12,10 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from fastem._data.block import Block
+from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
 from fastem._engine.charts import Chart, StatisticsChart
+from fastem._engine.protocol import Outcome, Stop
 from fastem._engine.stepwise import Arrays
 from fastem._errors import TOO_FAR
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer, no_scorer
@@ -106,6 +108,12 @@ class ComponentFamily(ABC, Generic[C]):
 
     def chart(self, model: Any, params: Any, total_weight: float) -> Chart[Any] | None:
         """As for `Fittable`, where `model` is the `Mixture` of this family."""
+        return None
+
+    def run_compiled(
+        self, model: Any, data: Dataset, params: Any, loop: Any, stop: Stop
+    ) -> Outcome | None:
+        """Likewise."""
         return None
 
     def suits_float32(self, components: C) -> bool:

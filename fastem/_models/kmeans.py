@@ -8,16 +8,23 @@ from typing import Any, Self
 import numpy as np
 
 from fastem._data.dataset import Dataset
+from fastem._data.few_rows import as_arrays
 from fastem._data.in_memory import InMemory
 from fastem._data.statistics import weighted_sum
 from fastem._data.validation import check_parameter
+from fastem._engine.driver import finish
 from fastem._engine.loop import Loop
-from fastem._engine.protocol import Result
+from fastem._engine.protocol import Initial, Outcome, Result, Step, Stop, replayed
 from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
 from fastem._errors import NeedsFloat64
-from fastem._kernels.passes.nearest import Neighbours, nearest_pass
+from fastem._kernels.passes.nearest import Neighbours, lone_distances, nearest_pass
+from fastem._kernels.runtime.vectors import dense
 from fastem._models.lloyd import Clusters, Partition
+from fastem._models.small_kmeans import is_small, small_lloyd
 from fastem._typing import FLOAT32, FLOAT64, Array, DType, Params
+
+# So few rows leave most of a strip empty, which matters if the centres have this many numbers.
+_MOST_LONE_ROWS, _LEAST_LONE_WORK = 6, 2**14
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,37 @@ class KMeansModel(CentreModel[Array]):
                 centres[donor] += weight / counts[donor] * (centres[donor] - outlier.row)
         return centres
 
+    def run_compiled(self, data: Dataset, params: Array, loop: Loop, stop: Stop) -> Outcome | None:
+        """An empty cluster is left to the general loop, which refills it."""
+        rule = loop.has_converged
+        if not (isinstance(rule, Settled) and is_small(data, len(params), stop.max_iter)):
+            return None
+        assert isinstance(data, InMemory)
+        (X, weights), limits = as_arrays(data), (stop.max_iter, rule.are_still.limit)
+        found, (inertias, has_stopped, is_strict, was_empty) = small_lloyd(
+            X, weights, dense(params), *limits, data.dtype == FLOAT32
+        )
+        if was_empty:
+            return None
+        labels = np.zeros(data.n_rows, np.int32)
+        labels[slice(None) if data.n_weighted == data.n_rows else data.weights > 0] = found.labels
+        labeller = functools.partial(_labels_with_weightless, data, labels, found.centres)
+        clustering = Clustering(found.centres, float(weights @ found.errors), labeller)
+        bounds = (inertias / -data.total_weight).tolist()
+
+        def step(index: int, before: Array) -> tuple[Clusters, Array]:
+            after = small_lloyd(X, weights, dense(before), 1, 0.0, False)[0].centres
+            has_moved = index + 1 < len(bounds) or not is_strict
+            inertia = inertias[index] if has_moved else clustering.inertia
+            return Clusters(np.empty(0), after, -inertia, has_moved), after
+
+        return Outcome(
+            Result(found.centres, bounds, "converged" if has_stopped else "max_iter"),
+            None,
+            lambda: (-clustering.inertia / data.total_weight, clustering),
+            lambda: replayed(params, bounds, step),
+        )
+
     def conclude(self, blocks: Any, result: Result[Array]) -> tuple[float, Clustering]:
         """Assign the rows once more, so that the labels and inertia go with the final centres."""
         centres, data = result.params.copy(), blocks.data
@@ -106,47 +144,52 @@ class KMeansModel(CentreModel[Array]):
         return clusters.objective / data.total_weight, found
 
 
+@dataclass(frozen=True)
+class Stillness:
+    """Whether the centres' squared movement is at most the limit."""
+
+    limit: float
+    spread: Array | None  # of each feature, if every pass takes its sums afresh, with new rounding
+
+    def __call__(self, before: Array, after: Array) -> bool:
+        noise = 0 if self.spread is None else 1e-15 * (np.abs(after) + self.spread)
+        return (np.maximum(np.abs(after - before) - noise, 0) ** 2).sum() <= self.limit
+
+
+@dataclass(frozen=True)
+class Settled:
+    """Whether no row changed cluster, or the centres are as still as they need be."""
+
+    are_still: Stillness
+
+    def __call__(self, step: Step[Array]) -> bool:
+        return step.statistics.n_moved == 0 or self.are_still(step.before, step.after)
+
+
 def lloyd_loop(data: Dataset, max_iter: int, tol: float, is_given: bool = False) -> Loop:
-    """Stop when no row changes cluster, or the centres are as still as `centres_still` asks."""
-    are_still = centres_still(data, tol, is_given)
-    return Loop(
-        max_iter,
-        has_converged=lambda step: (
-            step.statistics.n_moved == 0 or are_still(step.before, step.after)
-        ),
-    )
+    return Loop(max_iter, has_converged=Settled(centres_still(data, tol, is_given)))
 
 
-def centres_still(
-    data: Dataset, tol: float, is_given: bool = False
-) -> Callable[[Array, Array], bool]:
-    """Whether the centres' squared movement is at most `tol` times the features' mean variance.
+def centres_still(data: Dataset, tol: float, is_given: bool = False) -> Stillness:
+    """The limit is `tol` times the features' mean variance.
 
     That is their variance within clusters; or, if the start `is_given`, scikit-learn's whole one.
     """
     columns = data.statistics
-    limit = tol * (columns.variance if is_given else columns.scale.variance).mean()
-    # On chunks the sums are taken afresh each time, with new rounding.
-    rounding = 0.0 if isinstance(data, InMemory) else 1e-15
-
-    def are_still(before: Array, after: Array) -> bool:
-        noise = rounding * (np.abs(after) + np.sqrt(columns.scale.variance)) if rounding else 0
-        return (np.maximum(np.abs(after - before) - noise, 0) ** 2).sum() <= limit
-
-    return are_still
+    variance = columns.variance if is_given else columns.scale.variance
+    spread = None if isinstance(data, InMemory) else np.sqrt(columns.scale.variance)
+    return Stillness(float(tol * variance.sum() / len(variance)), spread)
 
 
 def lloyd(data: Dataset, centres: Array, loop: Loop) -> Clustering:
     """A whole run of k-means, as other models' starts make."""
-    model = KMeansModel(len(centres))
-    blocks = model.arrange(data, centres)
-    return model.conclude(blocks, loop.run(model, blocks, centres))[1]
+    return finish(KMeansModel(len(centres)), data, Initial(centres), loop).conclude()[1]
 
 
 def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
     """The fields of `Neighbours` that are `wanted`."""
     out = Neighbours.allocate(rows.n_rows, len(centres), rows.dtype, *wanted)
-    centres = centres.astype(rows.dtype, order="C")
+    centres = centres.astype(rows.dtype, order="C", copy=False)
     for part, view in rows.views():
         nearest_pass(view, centres, Neighbours(*(array[part] for array in out)))
     return out
@@ -154,6 +197,12 @@ def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
 
 def measure(centres: Array, wanted: str, dtype: DType, X: Array) -> Array:
     """One field of `Neighbours`. It is found again in float64 if a square overflowed float32."""
+    if len(X) <= _MOST_LONE_ROWS and centres.size >= _LEAST_LONE_WORK:
+        squares = lone_distances(X.astype(np.float64, order="C"), centres)
+        if wanted == "labels":
+            return squares.argmin(axis=1).astype(np.int32)
+        found = squares.min(axis=1) if wanted == "errors" else np.sqrt(squares)
+        return found.astype(dtype) if squares.max() < np.finfo(dtype).max else found
     found = getattr(neighbours(InMemory.of(X, dtype=dtype), centres, wanted), wanted)
     if dtype == FLOAT32 and wanted != "labels" and found.max() == np.inf:
         return measure(centres, wanted, FLOAT64, X)

@@ -8,9 +8,10 @@ import numpy as np
 
 from fastem._data.block import lay_out
 from fastem._data.in_memory import InMemory
+from fastem._data.pooling import pool_means
 from fastem._engine.stepwise import Arrays
-from fastem._formulas import pool_means
 from fastem._kernels.passes.lloyd import LloydPass
+from fastem._kernels.runtime.vectors import dense
 from fastem._typing import Array, T
 
 _LEAST_STRIPS_TO_SORT = 64
@@ -39,7 +40,7 @@ class Clusters:
 
     def __add__(self, other: Self) -> Self:
         counts = self.counts + other.counts
-        means = pool_means(self.counts, self.means, other.counts, other.means)[0]
+        means = pool_means(*map(dense, (self.counts, self.means, other.counts, other.means)))[0]
         outliers = sorted(self.outliers + other.outliers, key=lambda outlier: -outlier.error)
         objective, n_moved = self.objective + other.objective, self.n_moved + other.n_moved
         return type(self)(counts, means, objective, n_moved, (*outliers[: np.sum(counts == 0)],))

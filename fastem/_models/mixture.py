@@ -14,8 +14,10 @@ from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._data.views import readable_type, views
 from fastem._engine.charts import Chart
+from fastem._engine.protocol import Outcome, Stop
 from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
 from fastem._errors import NeedsFloat64
+from fastem._kernels.micro.stages import Scorer
 from fastem._kernels.passes.scoring import Outputs, scoring_pass
 from fastem._kernels.runtime.elementary import exp_limit
 from fastem._models.family import C, ComponentFamily
@@ -62,11 +64,7 @@ class MixtureParams(Generic[C]):
 
         A row with no density has no label or responsibilities. That is an error if `is_strict`.
         """
-        n_components = len(self.log_weights)
-        negligible = math.log(np.finfo(dtype).eps / n_components)
-        cutoff = {"labels": -1, "evidence": negligible}.get(wanted, exp_limit(dtype))
-        cutoffs = np.full(n_components, -np.inf if wanted == "scores" else cutoff, dtype)
-        scorer = self.components.scorer(self.log_weights, cutoffs)
+        n_components, (scorer, cutoff) = len(self.log_weights), self._scorer(wanted, dtype)
         outputs = Outputs.allocate(len(X), n_components, dtype, wanted)
         found, has_failed, has_missing = getattr(outputs, wanted), False, False
         is_relative = is_strict and wanted in ("labels", "responsibilities")
@@ -84,6 +82,23 @@ class MixtureParams(Generic[C]):
         if has_failed and is_relative:
             raise ValueError(self.components.why_no_density)
         return found
+
+    def _scorer(self, wanted: str, dtype: DType) -> tuple[Scorer, float]:
+        """With the cutoff. It is kept, since making it takes longer than scoring a few rows."""
+        n_components = len(self.log_weights)
+        if (wanted, dtype) not in self._scorers:
+            negligible = math.log(np.finfo(dtype).eps / n_components)
+            cutoff = {"labels": -1, "evidence": negligible}.get(wanted, exp_limit(dtype))
+            cutoffs = np.full(n_components, -np.inf if wanted == "scores" else cutoff, dtype)
+            self._scorers[wanted, dtype] = self.components.scorer(self.log_weights, cutoffs), cutoff
+        return self._scorers[wanted, dtype]
+
+    @functools.cached_property
+    def _scorers(self) -> dict[tuple[str, DType], tuple[Scorer, float]]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_scorers"}
 
     def rough_labels(self, X: Array, dtype: DType) -> Array:
         """Labels for sorting or splitting rows, where any will do for a row with no density."""
@@ -139,6 +154,11 @@ class Mixture(Stepwise[MixtureParams[C]]):
 
     def begin(self, params: MixtureParams[C]) -> MixtureParams[C]:
         return MixtureParams(params.proportions, self.family.begin(params.components))
+
+    def run_compiled(
+        self, data: Dataset, params: MixtureParams[C], loop: Any, stop: Stop
+    ) -> Outcome | None:
+        return self.family.run_compiled(self, data, params, loop, stop)
 
     def penalty(self, params: MixtureParams[C]) -> float:
         return self.weights.penalty(params.proportions) + self.family.penalty(params.components)

@@ -32,7 +32,8 @@ class SoftCentres:
     centres: Array
     beta: float
 
-    def as_mixture(self) -> GaussianParams:
+    @functools.cached_property
+    def mixture(self) -> GaussianParams:
         ones = np.ones(len(self.centres))
         gaussians = Gaussians(_FAMILY.layout, self.centres, ones * math.sqrt(2 * self.beta))
         return MixtureParams(ones / len(ones), gaussians)
@@ -56,12 +57,10 @@ class SoftKMeansModel(CentreModel[SoftCentres]):
         _check_precision(data, params)
         if is_once:
             return data
-        return data.ordered_by(
-            functools.partial(params.as_mixture().rough_labels, dtype=data.dtype)
-        )
+        return data.ordered_by(functools.partial(params.mixture.rough_labels, dtype=data.dtype))
 
     def e_step(self, params: SoftCentres, block: Block) -> Clusters:
-        moments = pruned_e_step(_FAMILY, params.as_mixture(), block)
+        moments = pruned_e_step(_FAMILY, params.mixture, block)
         energy = params.free_energy(moments.objective, block.total_weight)
         return Clusters(moments.counts, moments.means, -energy)
 
@@ -79,7 +78,7 @@ class SoftKMeansModel(CentreModel[SoftCentres]):
 
     def rarity(self, params: SoftCentres, X: Array, dtype: DType) -> Array:
         """The weights are equal, so a small cluster shows only in the labels' own counts."""
-        mixture = params.as_mixture()
+        mixture = params.mixture
         labels = mixture.rough_labels(X, dtype)
         sizes = np.bincount(labels, minlength=len(params.centres)) / len(X)
         return rarity(mixture.infer(X, "evidence", dtype), X.shape[1], sizes, lambda: labels)

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.special import xlogy
 
 from fastem._data.dataset import Dataset
-from fastem._formulas import expected_log_weights, kl_dirichlet, log_beta
+from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.vectors import dense, sum_of
+from fastem._models.distributions import digamma, kl_dirichlet, log_beta
 from fastem._typing import Array
 
 # The weight, in rows, that keeps an empty component's logarithms and quotients finite.
@@ -21,8 +23,16 @@ class Dirichlet:
 
     concentration: Array  # (K,)
 
+    is_sticks: ClassVar[bool] = False
+
+    @property
+    def rows(self) -> Array:
+        """The concentration as routines take it, with a row for each Dirichlet."""
+        return dense(np.atleast_2d(self.concentration))
+
     def updated(self, counts: Array) -> Self:
-        return type(self)(self.concentration + counts)
+        found = add_counts(self.rows, dense(counts), self.is_sticks)
+        return type(self)(found.reshape(self.concentration.shape))
 
     def mean(self) -> Array:
         return self.concentration / self.concentration.sum()
@@ -33,10 +43,10 @@ class Dirichlet:
         return excess / excess.sum() if excess.min() > 0 else self.mean()
 
     def expected_logs(self) -> Array:
-        return expected_log_weights(self.concentration)
+        return expected_logs(self.rows, self.is_sticks)
 
     def divergence(self, prior: Self) -> float:
-        return float(kl_dirichlet(self.concentration, prior.concentration).sum())
+        return divergence(self.rows, prior.rows, self.is_sticks)
 
     def log_density(self, weights: Array) -> float:
         return float(xlogy(self.concentration - 1, weights).sum() - log_beta(self.concentration))
@@ -50,21 +60,46 @@ class StickBreaking(Dirichlet):
     inference for Dirichlet process mixtures".
     """
 
-    def updated(self, counts: Array) -> Self:
-        later = np.append(np.cumsum(counts[:0:-1])[::-1], 0)
-        return super().updated(np.stack([counts, later], axis=1))
+    is_sticks = True
 
     def mean(self) -> Array:
         taken, left = (self.concentration / self.concentration.sum(axis=1, keepdims=True)).T
         weights = taken * np.append(1, np.cumprod(left[:-1]))
         return weights / weights.sum()
 
-    def expected_logs(self) -> Array:
-        taken, left = super().expected_logs().T
-        return taken + np.append(0, np.cumsum(left[:-1])) if len(taken) > 1 else np.zeros(1)
 
-    def divergence(self, prior: Self) -> float:
-        return super().divergence(prior) if len(self.concentration) > 1 else 0.0
+@routine
+def add_counts(rows: Array, counts: Array, is_sticks: bool) -> Array:
+    found, later = rows.copy(), 0.0
+    for k in range(len(counts) - 1, -1, -1):
+        if is_sticks:
+            found[k, 0], found[k, 1] = found[k, 0] + counts[k], found[k, 1] + later
+        else:
+            found[0, k] += counts[k]
+        later += counts[k]
+    return found
+
+
+@routine
+def expected_logs(rows: Array, is_sticks: bool) -> Array:
+    """E log π."""
+    found, left = np.zeros(len(rows) if is_sticks else rows.shape[1]), 0.0
+    for k in range(len(found) if len(found) > 1 else 0):
+        if is_sticks:
+            whole = digamma(rows[k, 0] + rows[k, 1])
+            found[k], left = left + digamma(rows[k, 0]) - whole, left + digamma(rows[k, 1]) - whole
+        else:
+            left = left if k else -digamma(sum_of(rows[0]))
+            found[k] = left + digamma(rows[0, k])
+    return found
+
+
+@routine
+def divergence(rows: Array, prior: Array, is_sticks: bool) -> float:
+    found = 0.0
+    for i in range(0 if is_sticks and len(rows) == 1 else len(rows)):
+        found += kl_dirichlet(rows[i], prior[i])
+    return found
 
 
 class WeightRule(ABC):

@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from fastem._data.dataset import Dataset
+from fastem._data.few_rows import as_arrays
 from fastem._data.in_memory import InMemory
 from fastem._data.thinning import merged
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
+from fastem._kernels.micro.draws import draws_from
+from fastem._models.small_kmeans import is_small
 from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel
 from fastem._policy import POLICY
-from fastem._starts.kmeans_search import search_locally
+from fastem._starts.kmeans_search import ManyRows, search_locally
 from fastem._starts.samples import representatives, starting_rows
 from fastem._starts.seeds import plus_plus_centres, random_centres
+from fastem._starts.small_kmeans import small_centres
 from fastem._typing import Array
 
 # Takes rows, a number of centres and randomness, and returns centres.
@@ -40,11 +44,19 @@ class CentreStart:
         rows = starting_rows(data, self.n_clusters, rng)
         if any(self.seeds is seeder for seeder in SEEDERS.values()):
             rows = merged(rows, self.n_clusters)
-        if not self.refine or self.n_clusters == 1:
+        size, refine = self.n_clusters, self.refine and self.n_clusters > 1
+        if refine and (chosen := representatives(rows, size, POLICY.sample_rows_per_cluster, rng)):
+            rows = rows.subset(*chosen)
+        is_drawn = self.seeds is plus_plus_centres
+        if is_small(rows, size, POLICY.search_rounds * POLICY.search_steps) and (
+            refine or is_drawn
+        ):
+            seeds = np.empty((0, rows.n_features)) if is_drawn else self._seeds(rows, rng)
+            return small_centres(*as_arrays(rows), seeds, size, refine, draws_from(rng))
+        if not refine:
             return self._seeds(rows, rng)
-        chosen = representatives(rows, self.n_clusters, POLICY.sample_rows_per_cluster, rng)
-        sample = (rows if chosen is None else rows.subset(*chosen)).packed()
-        return search_locally(sample, self._seeds(sample, rng), rng)
+        many = ManyRows(rows.packed(), rows.weights / rows.weight_unit)
+        return search_locally(many, self._seeds(many.rows, rng), draws_from(rng))
 
     def _seeds(self, rows: InMemory, rng: np.random.RandomState) -> Array:
         seeds = self.seeds

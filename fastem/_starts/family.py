@@ -11,9 +11,9 @@ from fastem._data.in_memory import InMemory
 from fastem._engine.protocol import Initial
 from fastem._models.family import SummedFamily, WeightedSums
 from fastem._models.mixture import Mixture, MixtureParams
+from fastem._starts.builder import Builder
 from fastem._starts.search import search
 from fastem._starts.split import CELL, Split
-from fastem._starts.trials import Builder
 from fastem._typing import Array
 
 

@@ -1,6 +1,7 @@
 """Where a Gaussian mixture starts, whatever form its rows take."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +17,16 @@ from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Moments, pooled_moments
 from fastem._models.gaussian.priors import unbiased
+from fastem._models.gaussian.small import is_small, passes_for
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
+from fastem._starts.builder import Builder
 from fastem._starts.filling import filled
 from fastem._starts.pseudo_rows import broadened
 from fastem._starts.samples import mean_filled
-from fastem._starts.search import search
+from fastem._starts.search import as_sample, search, takes_all_rows
+from fastem._starts.small_mixture import small_search
 from fastem._starts.split import Cells, Split, cell_moments, viable
-from fastem._starts.trials import Builder
 from fastem._typing import Array
 
 
@@ -51,7 +54,8 @@ class GaussianStart:
             gaussians = Gaussians(layout, model.family.estimate(moments)[0], factors)
         gaussians = gaussians if means is None else replace(gaussians, means=means)
         proportions = model.weights.update(None, moments.counts) if weights is None else weights
-        return Initial(MixtureParams(proportions, gaussians), sorted_rows)
+        is_begun = factors is None and not model.family.fixed
+        return Initial(MixtureParams(proportions, gaussians), sorted_rows, is_begun)
 
     def _given(self, model: Any) -> list[Any]:
         given = [self.weights, self.means, self.factors]
@@ -88,7 +92,7 @@ class GaussianBuilder(Builder):
 
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
         moments, sorted_rows = cell_moments(rows, self.layout, labels, size)
-        return Initial(self.model.m_step(None, viable(moments, None, rows)), sorted_rows)
+        return Initial(self.model.m_step(None, viable(moments, None, rows)), sorted_rows, True)
 
     def component_size(self, n_features: int) -> int:
         return n_features + self.layout.n_parameters(1, n_features)
@@ -104,8 +108,21 @@ def refined_cells(
     variance = rows.statistics.scale.variance
     floor = POLICY.variance_floor * layout.finest(np.where(variance > 0, variance, 1), variance > 0)
     # A trial may be too thin for float32. Only the fit's own first M-step decides on that.
-    model = maximum_likelihood(rows.widened(), layout, floor, is_guarded=True)
-    found = search(GaussianBuilder(model), split, rows, rng)
+    model: Any = maximum_likelihood(rows.widened(), layout, floor, is_guarded=True)
+    builder, size = GaussianBuilder(model), split.n_components
+    is_compiled = split.method == "kmeans" and takes_all_rows(builder, size, rows)
+    if is_compiled and is_small(rows, layout, size, POLICY.trial_steps):
+        passes, rules = (
+            passes_for(layout, 2 * size, rows.n_features),
+            model.family.rules(model, rows),
+        )
+        spread = layout.natural_variance(variance)[: len(rules.limits.value)]
+        statistics, bound = small_search(
+            passes, rules, spread, as_sample(builder, size, rows, rows, rng)
+        )
+        if not math.isnan(bound):
+            return Cells(statistics.as_moments(layout), None)
+    found = search(builder, split, rows, rng)
     sorted_rows = model.arrange(rows, found)
     return Cells(sorted_rows.reduce(functools.partial(model.e_step, found)), sorted_rows)
 

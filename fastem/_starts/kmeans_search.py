@@ -7,80 +7,148 @@ Fritzke (2020), "The breathing k-means algorithm".
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastem._data.few_rows import Packed
 from fastem._data.in_memory import InMemory
 from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
+from fastem._kernels.micro.draws import Draws, uniform
+from fastem._kernels.runtime.references import by_reference
+from fastem._kernels.runtime.routines import jitable, routine
+from fastem._kernels.runtime.vectors import argmax, dot, integers, squared_distance, take
 from fastem._models.kmeans import KMeansModel, neighbours
+from fastem._models.small_kmeans import Assignment, descent
 from fastem._policy import POLICY
 from fastem._typing import Array
 
 
 @dataclass(frozen=True)
-class _Solution:
-    centres: Array
-    labels: Array
-    errors: Array  # each row's weighted squared distance from its centre
-    removal_costs: Array  # for each centre, how much the inertia would rise without it
-    inertia: float
+class ManyRows:
+    """What the search asks of rows, all of which have weight."""
+
+    rows: InMemory
+    weights: Array
+
+    def settle(self, centres: Array, tol: float) -> Assignment:
+        """Take Lloyd's steps until one gains under `tol` of the inertia."""
+        loop = Loop(POLICY.search_steps, has_converged=lambda step: step.gain <= -tol * step.bound)
+        centres = run(KMeansModel(len(centres)), self.rows, Initial(centres), loop).params
+        labels, errors, runner_up, _ = neighbours(
+            self.rows, centres, "labels", "errors", "runner_up"
+        )
+        return Assignment(
+            centres, labels.astype(np.intp), errors.astype(float), runner_up.astype(float)
+        )
+
+    def sorted_by(self, labels: Array) -> Self:
+        return type(self)(self.rows.packed(labels), self.weights)
+
+    def take(self, indices: Array) -> Array:
+        return self.rows.take(indices)
 
 
-def search_locally(rows: InMemory, centres: Array, rng: np.random.RandomState) -> Array:
-    """Centres whose inertia on `rows` is no higher, after a bounded number of rounds."""
-    n_clusters = len(centres)
+@by_reference
+class FewRows(NamedTuple):
+    """The same, for a search that is compiled whole."""
+
+    X: Array
+    weights: Array
+    rows: Packed
+
+    @jitable
+    def settle(self, centres: Array, tol: float) -> Assignment:
+        steps = descent(self.rows, centres)
+        steps.run(POLICY.search_steps, tol, -1.0)
+        return steps.assignment()
+
+    @jitable
+    def sorted_by(self, labels: Array) -> Self:
+        return self
+
+    @jitable
+    def take(self, indices: Array) -> Array:
+        return take(self.X, indices)
+
+
+@jitable
+def search_locally(given: Any, centres: Array, draws: Draws) -> Array:
+    """Centres whose inertia on the given rows is no higher, after a bounded number of rounds."""
+    n_clusters, weights = len(centres), given.weights
     worthwhile = POLICY.search_least_gain / n_clusters
-    best = _settle(rows, centres, worthwhile)
-    rows = rows.packed(best.labels)
+    best = given.settle(centres, worthwhile)
+    rows, least = given.sorted_by(best.labels), dot(weights, best.errors)
     usual = POLICY.search_first_moves + n_clusters // POLICY.search_clusters_per_move
-    n_moved = min(usual, math.ceil(n_clusters / 2), rows.n_weighted - n_clusters)
+    n_moved = min(min(usual, (n_clusters + 1) // 2), len(weights) - n_clusters)
     for _ in range(POLICY.search_rounds):
-        if n_moved == 0 or best.inertia == 0:
+        if n_moved <= 0 or least == 0:
             break
-        crowded = _settle(rows, _add_centres(rows, best, n_moved, rng), worthwhile)
-        trial = _settle(rows, _remove_centres(crowded, n_clusters), worthwhile)
-        if trial.inertia > best.inertia * (1 - worthwhile):
+        outliers = _outliers(best, weights, n_moved, draws)
+        crowded = rows.settle(_with_children(best, outliers, rows.take(outliers)), worthwhile)
+        trial = rows.settle(_most_useful(crowded, weights, n_clusters), worthwhile)
+        inertia = dot(weights, trial.errors)
+        if inertia > least * (1 - worthwhile):
             n_moved = int(n_moved * POLICY.search_shrinkage)
-        if trial.inertia < best.inertia * (1 - 1e-6):  # rounding must not reorder the centres
-            best = trial
+        if inertia < least * (1 - 1e-6):  # rounding must not reorder the centres
+            best, least = trial, inertia
     return best.centres
 
 
-def _settle(rows: InMemory, centres: Array, tol: float) -> _Solution:
-    """Take Lloyd's steps until one gains under `tol` of the inertia, and assess the result."""
-    loop = Loop(POLICY.search_steps, has_converged=lambda step: step.gain <= -tol * step.bound)
-    centres = run(KMeansModel(len(centres)), rows, Initial(centres), loop).params
-    found = neighbours(rows, centres, "labels", "errors", "runner_up")
-    weights = np.float64(1) if rows.relative_weights is None else rows.relative_weights
-    errors = weights * found.errors
-    costs = np.bincount(found.labels, weights * (found.runner_up - found.errors), len(centres))
-    return _Solution(centres, found.labels, errors, costs, float(errors.sum()))
+@routine
+def _outliers(found: Assignment, weights: Array, most: int, draws: Draws) -> Array:
+    """For each of the clusters of greatest error, the row whose error times a draw is greatest."""
+    size = len(found.centres)
+    totals, strongest, winners = np.zeros(size), np.zeros(size), integers(size)
+    for i in range(len(weights)):
+        k, error = found.labels[i], weights[i] * found.errors[i]
+        totals[k], pull = totals[k] + error, error * uniform(draws)
+        if pull > strongest[k]:
+            strongest[k], winners[k] = pull, i
+    chosen = integers(most)
+    for count in range(most):
+        k = argmax(totals)
+        if not totals[k] > 0:
+            return chosen[:count]
+        chosen[count], totals[k] = winners[k], 0
+    return chosen
 
 
-def _add_centres(rows: InMemory, found: _Solution, n_new: int, rng: np.random.RandomState) -> Array:
-    """Split the clusters of greatest error, each towards one of its outlying rows."""
-    labels, n_clusters = found.labels, len(found.centres)
-    cluster_errors = np.bincount(labels, found.errors, n_clusters)
-    worst = np.argsort(-cluster_errors)[: min(n_new, np.count_nonzero(cluster_errors))]
-    # In each cluster, the row whose error times a random number is greatest.
-    pulls, strongest = found.errors * rng.random_sample(len(labels)), np.zeros(n_clusters)
-    np.maximum.at(strongest, labels, pulls)
-    winners, outliers = np.flatnonzero(pulls == strongest[labels]), np.zeros(n_clusters, np.intp)
-    outliers[labels[winners]] = winners
-    parents = found.centres[worst]
-    children = parents + POLICY.search_split_step * (rows.take(outliers[worst]) - parents)
-    return np.concatenate([found.centres, children])
+@routine
+def _with_children(found: Assignment, outliers: Array, rows: Array) -> Array:
+    """The centres, and a new one a little way from its own towards each of these rows."""
+    size, n_features = found.centres.shape
+    centres = np.zeros((size + len(rows), n_features))
+    for k in range(len(centres)):
+        parent = k if k < size else found.labels[outliers[k - size]]
+        for j in range(n_features):
+            centres[k, j] = found.centres[parent, j]
+            if k >= size:
+                centres[k, j] += POLICY.search_split_step * (rows[k - size, j] - centres[k, j])
+    return centres
 
 
-def _remove_centres(found: _Solution, n_kept: int) -> Array:
+@routine
+def _most_useful(found: Assignment, weights: Array, n_kept: int) -> Array:
     """Drop the centres that cost least. Each one's neighbour stays, since it inherits the rows."""
-    centres, costs = found.centres, found.removal_costs.copy()
-    kept = np.ones(len(centres), bool)
-    for _ in range(len(centres) - n_kept):
-        k = costs.argmin()
-        kept[k] = False
-        distances = ((centres - centres[k]) ** 2).sum(axis=1)
-        costs[k] = costs[np.where(kept, distances, np.inf).argmin()] = np.inf
-    return centres[kept]
+    centres, size = found.centres, len(found.centres)
+    changes, is_dropped = np.zeros(size), integers(size)  # of the bound, without each centre
+    for i in range(len(weights)):
+        changes[found.labels[i]] -= weights[i] * (found.runner_up[i] - found.errors[i])
+    for _ in range(size - n_kept):
+        k, heir, nearest = -1, 0, math.inf
+        for other in range(size):
+            if not is_dropped[other] and (k < 0 or changes[other] > changes[k]):
+                k = other
+        is_dropped[k] = 1
+        for other in range(size):
+            distance = squared_distance(centres[other], centres[k])
+            if distance < nearest and not is_dropped[other]:
+                heir, nearest = other, distance
+        changes[heir] = -math.inf
+    kept, count = integers(size), 0
+    for k in range(size):
+        kept[count], count = k, count + 1 - is_dropped[k]
+    return take(centres, kept[:n_kept])

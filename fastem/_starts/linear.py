@@ -20,13 +20,13 @@ from fastem._models.linear.model import LinearModel, Noise
 from fastem._models.linear.params import LinearParams
 from fastem._models.linear.sources import Coordinates, IndependentSources, SharedSources
 from fastem._policy import POLICY
+from fastem._starts.builder import Builder
 from fastem._starts.filling import filled
 from fastem._starts.gaussian import GaussianStart, refined_cells
 from fastem._starts.samples import mean_filled
 from fastem._starts.search import search
 from fastem._starts.seeds import draw_rows
 from fastem._starts.split import Split, natural_units
-from fastem._starts.trials import Builder
 from fastem._typing import Array
 
 _WHOLE = Split(1, "kmeans")

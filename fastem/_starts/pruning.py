@@ -14,7 +14,7 @@ import numpy as np
 from fastem._data.dataset import Dataset
 from fastem._engine.driver import Fit, run
 from fastem._engine.loop import Loop
-from fastem._engine.protocol import Initial, Step
+from fastem._engine.protocol import Initial
 from fastem._models.gaussian.moments import Moments
 from fastem._policy import POLICY
 from fastem._starts.moves import costs_of_loss
@@ -26,11 +26,8 @@ from fastem._typing import Array
 def pruned(fit: Fit[Any], rows: Dataset, loop: Loop, rng: np.random.RandomState) -> Any:
     """Parameters with one component fewer in use and a higher bound; or None."""
     model, params, bound = fit.model, fit.result.params, fit.result.bound
-
-    def is_decided(step: Step[Any]) -> bool:
-        return step.bound + POLICY.pruning_hope * step.gain < bound
-
-    hasty = replace(loop, slack=POLICY.convergence_margin, callback=is_decided, progress_interval=0)
+    hasty = replace(loop, slack=POLICY.convergence_margin, progress_interval=0)
+    hasty = replace(hasty, goal=bound, patience=POLICY.pruning_hope)
     for k in _least_needed(params, fit.statistics.counts, rows, rng)[: POLICY.pruning_tries]:
         initial = Initial(model.m_step(params, _without(fit.statistics, k)))
         trial = run(model, rows, initial, hasty)
@@ -49,7 +46,7 @@ def _least_needed(params: Any, counts: Array, data: Dataset, rng: np.random.Rand
     rows = rows if size == rows.n_weighted else rows.subset(draw_rows(rows, size, rng), None)
     used = rows.weights > 0
     table = params.infer(rows.X[used], "responsibilities")
-    costs = costs_of_loss(table, rows.weights[used]) * data.total_weight
+    costs = costs_of_loss(table, rows.weights[used].astype(np.float64)) * data.total_weight
     saving = params.n_parameters / len(counts) * math.log(1 + data.total_weight)
     is_doubtful = is_used & (costs < POLICY.doubtful_cost * counts + saving)
     order = np.argsort(costs)

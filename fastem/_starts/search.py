@@ -1,57 +1,102 @@
 """A mixture's refined start: the best of a few splits, which is then improved by moves."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fastem._data.few_rows import as_arrays
 from fastem._data.in_memory import InMemory
 from fastem._engine.evaluation import INVALID
+from fastem._kernels.micro.draws import draws_from
+from fastem._kernels.runtime.routines import jitable
 from fastem._policy import POLICY
+from fastem._starts.builder import Builder, Fitter
 from fastem._starts.moves import split_and_merge
-from fastem._starts.samples import representatives
+from fastem._starts.samples import representatives, sample_size
 from fastem._starts.split import Split, natural_units
-from fastem._starts.trials import Builder, Trials
+from fastem._starts.trials import Sample, Trial, better, run_trial
 from fastem._starts.whitening import whitened
 from fastem._typing import Array
 
-# In multiply-adds: for one row and component, and for the Python around one step.
+# In multiply-adds: for one row and component, and for all else that one step takes.
 _SOFTMAX_WORK, _STEP_WORK = 20, 1.2e7
 
 
 def search(builder: Builder, split: Split, rows: InMemory, rng: np.random.RandomState) -> Any:
     """The best parameters that were found on a sample of these complete rows."""
-    size, component_size = split.n_components, builder.component_size(rows.n_features)
-    rows_each = min(POLICY.rows_per_parameter * component_size, POLICY.move_cells // size**2)
-    rows_each = max(rows_each, POLICY.search_rows_per_component, 2 * component_size)
+    size = split.n_components
     standardised = rows.rescaled(natural_units(builder.layout, rows.statistics.scale.variance))
-    chosen = representatives(standardised, size, rows_each, rng)
-    sample = rows if chosen is None else rows.subset(chosen[0], chosen[1] * rows.weight_unit)
-    sample = sample.widened() if rows.statistics.are_remote() else sample
-    row_work = size * (component_size + _SOFTMAX_WORK)
-    budget = POLICY.search_passes * rows.n_weighted * row_work + POLICY.free_work
-    step_work = sample.n_rows * row_work + _STEP_WORK
-    build_steps = 2 + size * builder.extra_work(rows.n_features) / step_work
-    trials = Trials(builder, size, rows, sample, budget / step_work, build_steps)
+    chosen = representatives(standardised, size, _rows_each(builder, size, rows), rng)
+    some = rows if chosen is None else rows.subset(chosen[0], chosen[1] * rows.weight_unit)
+    some = some.widened() if rows.statistics.are_remote() else some
+    fitter, sample = Fitter(builder, rows, some), as_sample(builder, size, rows, some, rng)
 
-    labels = split.labels(sample, builder.layout, rng)[0]
-    best = trials.run(trials.build(labels))
+    labels = split.labels(some, builder.layout, rng)[0].astype(np.intp)
+    best = run_trial(fitter, sample, labels, -math.inf)
     with contextlib.suppress(*INVALID):  # only the plain split may decide that a fit fails
         for other in _other_labels(builder, split, sample, labels, rng):
-            best = trials.better(best, other) or best
-    if sample.n_rows * size <= 4 * POLICY.move_cells:
-        best = split_and_merge(trials, best, np.random.default_rng(rng.randint(2**31)))
-    return best.params
+            best = better(fitter, sample, best, other)[0]
+    return after_moves(fitter, sample, best).params
+
+
+def _rows_each(builder: Builder, size: int, rows: InMemory) -> int:
+    component_size = builder.component_size(rows.n_features)
+    wanted = min(POLICY.rows_per_parameter * component_size, POLICY.move_cells // size**2)
+    return max(wanted, POLICY.search_rows_per_component, 2 * component_size)
+
+
+def takes_all_rows(builder: Builder, size: int, rows: InMemory) -> bool:
+    return sample_size(rows.n_weighted, size, _rows_each(builder, size, rows)) == rows.n_weighted
+
+
+def as_sample(
+    builder: Builder, size: int, rows: InMemory, some: InMemory, rng: np.random.RandomState
+) -> Sample:
+    """`some` of the rows, with a budget that follows the cost of a pass over all."""
+    layout, n_features = builder.layout, rows.n_features
+    row_work = size * (builder.component_size(n_features) + _SOFTMAX_WORK)
+    budget = POLICY.search_passes * rows.n_weighted * row_work + POLICY.free_work
+    step_work = some.n_rows * row_work + _STEP_WORK
+    return Sample(
+        *as_arrays(some),
+        centre=rows.statistics.scale.centre,
+        units=natural_units(layout, rows.statistics.scale.variance),
+        block=layout.block_shape(layout.dimensions(1, n_features))[1:],
+        size=size,
+        is_built_in=builder.is_built_in,
+        build_steps=2 + size * builder.extra_work(n_features) / step_work,
+        steps_left=np.array([budget / step_work]),
+        draws=draws_from(rng),
+    )
+
+
+@jitable
+def whitened_for_split(sample: Sample, labels: Array) -> Array:
+    """A split depends on the units, so it is made again in those of the first one's own cells.
+
+    There are no rows if that would change nothing.
+    """
+    if not POLICY.whitened_split or sample.block[0] == 1:
+        return sample.X[:0]
+    return whitened(sample.X, sample.weights, labels, sample.size, sample.block)
+
+
+@jitable
+def after_moves(fitter: Any, sample: Sample, best: Trial) -> Trial:
+    if len(sample.X) * sample.size > 4 * POLICY.move_cells:
+        return best
+    return split_and_merge(fitter, sample, best)
 
 
 def _other_labels(
-    builder: Builder, split: Split, sample: InMemory, labels: Array, rng: np.random.RandomState
+    builder: Builder, split: Split, sample: Sample, labels: Array, rng: np.random.RandomState
 ) -> Iterator[Array]:
-    """A split depends on the units, so it is made again in those of the first one's own cells."""
-    if POLICY.whitened_split and sample.n_features > 1 and builder.layout.name != "spherical":
-        Z = InMemory.of(whitened(sample.X, sample.weights, builder.layout, labels), sample.weights)
-        yield replace(split, units=np.ones(Z.n_features)).labels(Z, builder.layout, rng)[0]
+    if len(Z := whitened_for_split(sample, labels)):
+        again = replace(split, units=np.ones(Z.shape[1]))
+        yield again.labels(InMemory.of(Z, sample.weights), builder.layout, rng)[0].astype(np.intp)
     for _ in range(0 if builder.is_built_in else POLICY.random_splits):
-        yield rng.permutation(sample.n_rows) % split.n_components
+        yield rng.permutation(len(labels)) % split.n_components

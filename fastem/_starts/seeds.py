@@ -1,11 +1,9 @@
 """Rows drawn to be the first centres."""
 
-import math
-
 import numpy as np
 
 from fastem._data.in_memory import InMemory
-from fastem._kernels.passes.seeding import greedy_seeds
+from fastem._kernels.passes.seeding import count_trials, greedy_seeds
 from fastem._typing import Array
 
 
@@ -23,10 +21,10 @@ def random_seeds(rows: InMemory, n_seeds: int, rng: np.random.RandomState) -> Ar
 
 
 def plus_plus_seeds(rows: InMemory, n_seeds: int, rng: np.random.RandomState) -> Array:
-    """The indices of rows chosen by weighted, greedy k-means++, with its usual 2 + log K trials."""
+    """The indices of rows chosen by weighted, greedy k-means++."""
     block = rows.one_block()
     first = block.places[draw_rows(rows, 1, rng)[0]]
-    uniforms = rng.random_sample((n_seeds, 1 + 2 + int(math.log(n_seeds))))
+    uniforms = rng.random_sample((n_seeds, count_trials(n_seeds)))
     places = greedy_seeds(block.rows, block.weights, rows.n_features, first, uniforms)
     row_at = np.empty(block.weights.size + 1, np.intp)
     row_at[block.places] = np.arange(len(block.places))

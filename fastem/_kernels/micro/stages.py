@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastem._kernels.runtime.compiler import Compiled, inlined
+from fastem._kernels.runtime.scratch import Room, vectors
 from fastem._typing import Array, DType
 
 
@@ -30,6 +31,15 @@ class Scorer(NamedTuple):
     n_spare: int = 1  # the rows of `spare`
     work: int = 0  # roughly, the multiply-adds for one row and one component
     by_row: bool = False  # whether `strip` is (lanes, D) instead, as a function of one row needs
+
+    def rooms(self) -> tuple[Room, Room, Room]:
+        """For `spare`, `scores`, and a list of components."""
+        size, dtype = len(self.cutoffs), self.cutoffs.dtype
+        return (
+            vectors(self.n_spare, dtype=dtype),
+            vectors(size, dtype=dtype),
+            Room((size,), np.uintp),
+        )
 
 
 class RawSums(NamedTuple):

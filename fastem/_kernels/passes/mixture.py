@@ -11,8 +11,9 @@ import numpy as np
 from fastem._kernels.micro.softmax import exponentiate, log_sum_exp, normaliser
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer
 from fastem._kernels.micro.strips import Strips, View, as_strips, fetch, fetch_rows, read_strip
+from fastem._kernels.runtime.closures import bind
 from fastem._kernels.runtime.compiler import Compiled, micro_kernel, specialised
-from fastem._kernels.runtime.scratch import Room, add_slabs, bytes_in, part_of, vectors
+from fastem._kernels.runtime.scratch import Room, add_slabs, bytes_in, part_of
 from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, store, total, where
 from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array
@@ -38,8 +39,8 @@ def _kernel(read: Compiled, score: Compiled, add: Compiled, flush: Compiled, til
         given: View | None,
         scoring: tuple[Any, Array, float],
         adding: Any,
-        scratch: tuple[Any, ...],
         all_sums: tuple[Array, Any],
+        scratch: tuple[Any, ...],
     ) -> None:
         tables, cutoffs, offset = scoring
         spare, scores, live, own = part_of(scratch, slab.thread)
@@ -94,15 +95,8 @@ def mixture_pass(
     n_features = rows.n_features if isinstance(rows, View) else rows.shape[1]
     work = n_strips * lanes * n_components * (scorer.work + accumulator.work + 60)
     schedule = Schedule(n_strips, work, bytes_in(accumulator.sums), weights.nbytes * n_features)
-    scratch = (
-        vectors(scorer.n_spare, dtype=dtype),
-        vectors(n_components, dtype=dtype),
-        Room((n_components,), np.uintp),
-        accumulator.scratch,
-    )
+    worker, scratch = _prepare(scorer, accumulator)
     sums = schedule.accumulators((Room((1,)), accumulator.sums))
-    read = fetch_rows if scorer.by_row else fetch
-    worker = _kernel(read, scorer.score, accumulator.add, accumulator.flush, accumulator.tile)
     schedule.run(
         worker,
         as_strips(rows, dtype, schedule, accumulator.tile, scorer.by_row),
@@ -111,8 +105,25 @@ def mixture_pass(
         given if isinstance(given, View) else None,
         (scorer.tables, scorer.cutoffs, scorer.offset),
         accumulator.tables,
-        schedule.lasting_scratch(worker, scratch),
         sums,
+        schedule.lasting_scratch(worker, scratch),
     )
     objective, totals = add_slabs(sums)
     return accumulator.collect(float(objective[0]), totals)
+
+
+def mixture_closure(scorer: Scorer, accumulator: Accumulator) -> tuple[Array, Any]:
+    """The pass for compiled code to call with all but its scratch; and that, which must be kept."""
+    (worker, rooms), schedule = _prepare(scorer, accumulator), Schedule(1, 0)
+    weights, scratch = np.empty((0, 0), scorer.cutoffs.dtype), schedule.scratch(rooms)
+    rows = Slab(0, 0, 0, 0), as_strips(weights[None], weights.dtype, schedule, 1), weights
+    scoring = weights, None, (scorer.tables, scorer.cutoffs, scorer.offset)
+    adding = accumulator.tables, schedule.accumulators((Room((1,)), accumulator.sums))
+    return bind(worker, (*rows, *scoring, *adding), (scratch,)), scratch
+
+
+def _prepare(scorer: Scorer, accumulator: Accumulator) -> tuple[Any, tuple[Any, ...]]:
+    """The kernel, and the rooms for its scratch."""
+    read = fetch_rows if scorer.by_row else fetch
+    worker = _kernel(read, scorer.score, accumulator.add, accumulator.flush, accumulator.tile)
+    return worker, (*scorer.rooms(), accumulator.scratch)

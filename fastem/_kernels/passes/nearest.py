@@ -1,5 +1,6 @@
 """Hard assignment: the softmax at temperature zero."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -67,3 +68,21 @@ def nearest_pass(view: View, centres: Array, out: Neighbours) -> None:
         [vectors(n, dtype=centres.dtype) for n in (n_features, n_centres, 3)]
     )
     schedule.run(_nearest_pass, view, centres, np.arange(n_centres, dtype=np.uintp), scratch, out)
+
+
+@functools.partial(kernel, fastmath={"reassoc", "contract"})  # so that the sum is vectorised
+def _lone_distances(rows: Array, centres: Array, out: Array) -> None:
+    for k in range(len(centres)):
+        for i in range(len(rows)):
+            total = 0.0
+            for j in range(centres.shape[1]):
+                error = rows[i, j] - centres[k, j]
+                total += error * error
+            out[i, k] = total
+
+
+def lone_distances(rows: Array, centres: Array) -> Array:
+    """Squared distances (N, K) for a few float64 rows. Here a vector's lanes are features."""
+    out = np.empty((len(rows), len(centres)))
+    _lone_distances(rows, centres, out)
+    return out

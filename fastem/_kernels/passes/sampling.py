@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastem._kernels.micro.draws import uniform_at
 from fastem._kernels.micro.products import add_quad, product, whole_quads
 from fastem._kernels.micro.strips import MOVE_WORK
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
@@ -32,15 +33,6 @@ class SamplerTables(NamedTuple):
     means: Array  # (K, D)
     deviations: Array  # (K, D or 0)
     loadings: Array  # (K or 1, q or 0, D) `in_quads`
-
-
-@inlined
-def _uniform(seed: np.uint64, place: int) -> float:
-    """Strictly between 0 and 1, by the SplitMix64 generator of Steele, Lea and Flood (2014)."""
-    bits = seed + np.uint64(place) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return float(np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 @inlined
@@ -76,7 +68,7 @@ def _draw_strip(
     n_pairs = (n_sources + n_scaled + 1) // 2
     for lane in range(len(rows)):
         for i in range(2 * n_pairs):
-            noise[i, lane] = _uniform(seed, rows[lane] * (2 * n_pairs + 1) + 1 + i)
+            noise[i, lane] = uniform_at(seed, rows[lane] * (2 * n_pairs + 1) + 1 + i)
     for i in range(0, 2 * n_pairs, 2):
         first, second = _normal_pair(load(noise, i), load(noise, i + 1))
         store(noise, i, first)
@@ -108,7 +100,7 @@ def _draw(
     key, thresholds = np.uint64(seed), tables.thresholds
     row_step = (tables.loadings.shape[2] + tables.deviations.shape[1] + 1) // 2 * 2 + 1
     for row in range(slab.start, slab.stop):
-        uniform, k, span = _uniform(key, row * row_step), 0, len(thresholds)
+        uniform, k, span = uniform_at(key, row * row_step), 0, len(thresholds)
         while span > 1:
             k += span // 2 * (thresholds[np.uintp(k + span // 2 - 1)] <= uniform)
             span -= span // 2

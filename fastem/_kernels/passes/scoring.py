@@ -18,8 +18,9 @@ from fastem._kernels.micro.strips import (
     write_column,
     write_table,
 )
+from fastem._kernels.runtime.closures import bind
 from fastem._kernels.runtime.compiler import Compiled, inlined, specialised
-from fastem._kernels.runtime.scratch import Room, only_wanted, part_of, vectors
+from fastem._kernels.runtime.scratch import Room, only_wanted, part_of
 from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, where
 from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array, DType, Vector
@@ -67,9 +68,9 @@ def _kernel(read: Compiled, score: Compiled) -> Any:
         slab: Slab,
         rows: Strips,
         scoring: tuple[Any, Array, float, float],
-        scratch: tuple[Array, ...],
         out: Outputs,
         flags: Array,
+        scratch: tuple[Array, ...],
     ) -> None:
         tables, cutoffs, offset, least = scoring
         spare, scores, live = part_of(scratch, slab.thread)
@@ -96,19 +97,23 @@ def scoring_pass(
     dtype, n_components = scorer.cutoffs.dtype, len(scorer.cutoffs)
     row_work = n_components * (scorer.work + 60) + view.n_features * MOVE_WORK
     schedule = Schedule(count_strips(view, dtype), view.n_rows * row_work)
-    scratch = (
-        vectors(scorer.n_spare, dtype=dtype),
-        vectors(n_components, dtype=dtype),
-        Room((n_components,), np.uintp),
-    )
     flags = np.zeros(2, bool)
     worker = _kernel(fetch_rows if scorer.by_row else fetch, scorer.score)
     schedule.run(
         worker,
         as_strips(view, dtype, schedule, 1, scorer.by_row),
         (scorer.tables, scorer.cutoffs, scorer.offset, least),
-        schedule.lasting_scratch(worker, scratch),
         out,
         flags,
+        schedule.lasting_scratch(worker, scorer.rooms()),
     )
     return bool(flags[0]), bool(flags[1])
+
+
+def scoring_closure(scorer: Scorer) -> tuple[Array, Any]:
+    """As `mixture_closure`."""
+    schedule, dtype = Schedule(1, 0), scorer.cutoffs.dtype
+    rows = Slab(0, 0, 0, 0), as_strips(np.empty((0, 0, 0), dtype), dtype, schedule, 1)
+    scoring, scratch = (scorer.tables, scorer.cutoffs, 0.0, 0.0), schedule.scratch(scorer.rooms())
+    out = Outputs.allocate(0, 0, dtype), np.zeros(2, bool)
+    return bind(_kernel(fetch, scorer.score), (*rows, scoring, *out), (scratch,)), scratch

@@ -3,6 +3,8 @@
 Arthur and Vassilvitskii (2007), "k-means++: the advantages of careful seeding".
 """
 
+import math
+
 import numpy as np
 
 from fastem._kernels.micro.scores import four_from, prefetch_offset, squared_distances
@@ -11,11 +13,12 @@ from fastem._kernels.runtime.compiler import kernel, micro_kernel
 from fastem._kernels.runtime.processor import WAYS, aligned
 from fastem._kernels.runtime.simd import load, minimum, store, total
 from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._kernels.runtime.vectors import sum_of
 from fastem._typing import Array
 
 
-@kernel
-def _try_candidates(
+@micro_kernel
+def try_candidates(
     slab: Slab, strips: Array, weights: Array, trials: Array, closest: Array, errors: Array
 ) -> None:
     """Fold the newest seed, trials[0], into `closest`. Write each strip's error with each trial."""
@@ -45,26 +48,44 @@ def _locate(masses: Array, target: float) -> tuple[int, float]:
     return found, target
 
 
-@kernel
-def _draw_candidates(
+@micro_kernel
+def next_seed(
     strips: Array,
     weights: Array,
     closest: Array,
     errors: Array,
-    targets: Array,
+    uniforms: Array,
     masses: Array,
     trials: Array,
     places: Array,
-) -> None:
-    """Fill trials[1:] and places[1:] with the rows at `targets` along the running sum of errors."""
+) -> int:
+    """Make the best trial the newest seed, and return its place. Draw the next trials by error."""
+    best, least = 1, np.inf
     for t in range(1, len(trials)):
-        s, remainder = _locate(errors, targets[t])
+        inertia = sum_of(errors[t])
+        if inertia < least:
+            best, least = t, inertia
+    seed = places[best]
+    for j in range(trials.shape[1]):
+        trials[0, j] = trials[best, j]
+    for t in range(1, len(trials)):
+        s, remainder = _locate(errors[best], uniforms[t] * least)
         distance = squared_distances(strips[s], trials, None, (0, 0, 0, 0), 0)[0]
         store(masses, 0, load(weights, s) * minimum(distance, load(closest, s)))
         lane = _locate(masses, remainder)[0]
         places[t] = s * len(masses) + lane
         for j in range(trials.shape[1]):
             trials[t, j] = strips[s, j, lane]
+    return seed
+
+
+_try_candidates, _next_seed = kernel(try_candidates), kernel(next_seed)
+
+
+@micro_kernel
+def count_trials(n_seeds: int) -> int:
+    """The usual 2 + log K, after a place for the newest seed."""
+    return 1 + 2 + int(math.log(n_seeds))
 
 
 def greedy_seeds(
@@ -81,9 +102,5 @@ def greedy_seeds(
     places, seeds = np.full(n_trials, first), np.empty(n_seeds, np.intp)
     for k in range(n_seeds):
         schedule.run(_try_candidates, strips, weights, trials, closest, errors)
-        totals = errors.sum(axis=1)
-        best = totals[1:].argmin() + 1
-        seeds[k], trials[0] = places[best], trials[best]
-        targets = uniforms[k] * totals[best]
-        _draw_candidates(strips, weights, closest, errors[best], targets, masses, trials, places)
+        seeds[k] = _next_seed(strips, weights, closest, errors, uniforms[k], masses, trials, places)
     return seeds

@@ -6,7 +6,9 @@ with a checksum. So a file is either the right code or a miss.
 """
 
 import contextlib
+import functools
 import hashlib
+import os
 import pickle
 import secrets
 import sys
@@ -19,11 +21,13 @@ import numpy as np
 from numba.core import sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.serialize import dumps
 from numba.misc.appdirs import user_cache_dir
 
 from fastem._errors import unsupported_numba
-from fastem._kernels.runtime.processor import PARTS, REGISTER_BYTES
+from fastem._kernels.runtime.processor import PARTS, PORTABLE_TARGET, REGISTER_BYTES
+from fastem._kernels.runtime.waiting import compiling
 
 _CHECKSUM_BYTES = 32
 _HOOKS = {"_reduce", "_rebuild", "load_overload", "save_overload"}
@@ -57,19 +61,28 @@ class Cache(NullCache):
         if type(getattr(dispatcher, "_cache", None)) is not NullCache or not has_hooks:
             raise unsupported_numba("caches compiled code")
         dispatcher._cache = self
+        dispatcher.compile = functools.partial(self._compile, dispatcher, dispatcher.compile)
+
+    def _compile(self, dispatcher: Any, load_or_compile: Any, signature: Any) -> Any:
+        types = tuple(sigutils.normalize_signature(signature)[0])
+        paths = self._paths(types, dispatcher.targetctx.codegen())
+        if types in dispatcher.overloads or any(map(os.path.exists, paths)):
+            return load_or_compile(signature)
+        with global_compiler_lock, compiling(paths[0]):
+            return load_or_compile(signature)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         types = tuple(sigutils.normalize_signature(signature)[0])
-        try:
-            contents = self._path(types, context.codegen()).read_bytes()
-        except OSError:
-            return None
-        checksum, payload = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
-        if hashlib.sha256(payload).digest() != checksum:
-            return None
-        saved_types, parts = pickle.loads(payload)
-        return CompileResult._rebuild(context, *parts) if saved_types == types else None
+        for path in self._paths(types, context.codegen()):
+            with contextlib.suppress(OSError):
+                contents = path.read_bytes()
+                checksum, payload = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
+                if hashlib.sha256(payload).digest() == checksum:
+                    saved_types, parts = pickle.loads(payload)
+                    if saved_types == types:
+                        return CompileResult._rebuild(context, *parts)
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # it holds addresses in this process
@@ -80,10 +93,13 @@ class Cache(NullCache):
             FOLDER.mkdir(parents=True, exist_ok=True)
             try:
                 draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-                draft.replace(self._path(types, compiled.codegen))
+                draft.replace(self._paths(types, compiled.codegen)[0])
             finally:
                 draft.unlink(missing_ok=True)
 
-    def _path(self, types: tuple[Any, ...], codegen: Any) -> Path:
-        """The codegen's tuple names the system, the processor and its features."""
-        return FOLDER / f"{digest(self._name, list(map(str, types)), codegen.magic_tuple())}.nbc"
+    def _paths(self, types: tuple[Any, ...], codegen: Any) -> list[Path]:
+        """That of code for this very processor, and that of code from `precompile`."""
+        system, *processor = codegen.magic_tuple()
+        kinds = list(map(str, types))
+        targets = processor, PORTABLE_TARGET
+        return [FOLDER / f"{digest(self._name, kinds, system, *each)}.nbc" for each in targets]

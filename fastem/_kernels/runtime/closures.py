@@ -4,6 +4,7 @@ Numba compiles whatever a `prange` body names three more times over, and cannot 
 tuples into one. Calling by address avoids both.
 """
 
+import zlib
 from typing import Any
 
 import numba
@@ -15,17 +16,18 @@ from numba.core.callconv import CPUCallConv
 from numba.extending import intrinsic
 
 from fastem._errors import unsupported_numba
-from fastem._kernels.runtime.compiler import kernel, uncached_kernel
+from fastem._kernels.runtime.compiler import kernel, micro_kernel, uncached_kernel
 from fastem._kernels.runtime.simd import Typed, address
 from fastem._typing import Array
 
-# A closure is an array of words: its caller's address, its kernel's address, the arguments.
+# A closure is an array of words: its caller's address, its kernel's address, a digest of the types
+# of the leading arguments, and the other arguments.
 _WORDS = 512
 _entry_points: dict[tuple[Any, int], int] = {}
 
 
-def bind(worker: Any, leading: Any, arguments: tuple[Any, ...]) -> Array:
-    """A closure for `worker(_, *arguments)`, whose first argument is typed like `leading`.
+def bind(worker: Any, leading: tuple[Any, ...], arguments: tuple[Any, ...]) -> Array:
+    """A closure for `worker(*_, *arguments)`, whose first arguments are typed like `leading`.
 
     It points into the arrays among `arguments`: keep them alive for as long as it is used.
     """
@@ -33,7 +35,7 @@ def bind(worker: Any, leading: Any, arguments: tuple[Any, ...]) -> Array:
     freeze = _freeze if worker.stats.cache_path else _freeze_uncached
     closure[0] = caller = freeze(closure[2:], leading, arguments)
     if (worker, caller) not in _entry_points:  # there is one caller for each list of types
-        signature = tuple(numba.typeof(argument) for argument in (leading, *arguments))
+        signature = tuple(numba.typeof(argument) for argument in (*leading, *arguments))
         _entry_points[worker, caller] = _entry_point(worker, signature)
     closure[1] = _entry_points[worker, caller]
     return closure
@@ -65,6 +67,10 @@ def _callee(builder: Any, words: Any, index: int, function_type: Any) -> _Callee
     return _Callee(builder.load(word, typ=ir.PointerType()), function_type)
 
 
+def _mark(leading: Any) -> Any:
+    return cgutils.intp_t(zlib.crc32(str(leading).encode()))
+
+
 def _caller_type(context: Any, leading: Any) -> Any:
     return ir.FunctionType(cgutils.bool_t, [ir.PointerType(), context.get_value_type(leading)])
 
@@ -73,18 +79,19 @@ def _caller_type(context: Any, leading: Any) -> Any:
 def _store_and_define_caller(_: Any, words: Any, leading: Any, arguments: Any) -> Typed:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         frame_type = values[2].type
-        assert context.get_abi_sizeof(frame_type) <= 8 * (_WORDS - 2)
+        assert context.get_abi_sizeof(frame_type) <= 8 * (_WORDS - 3)
         start = context.make_array(words)(context, builder, values[0]).data
-        builder.store(values[2], address(builder, start, cgutils.intp_t(0), cgutils.intp_t))
+        for index, value in enumerate((_mark(leading), values[2])):
+            builder.store(value, address(builder, start, cgutils.intp_t(index), cgutils.intp_t))
 
         caller = ir.Function(builder.module, _caller_type(context, leading), "fastem_caller")
         caller.linkage = "internal"
         inner = ir.IRBuilder(caller.append_basic_block())
-        frame = address(inner, caller.args[0], cgutils.intp_t(2), cgutils.intp_t)
+        frame = address(inner, caller.args[0], cgutils.intp_t(3), cgutils.intp_t)
         stored = cgutils.unpack_tuple(inner, inner.load(frame, typ=frame_type))
-        kinds, convention = (leading, *arguments), context.call_conv
+        kinds, convention = (*leading, *arguments), context.call_conv
         worker = _callee(inner, caller.args[0], 1, convention.get_function_type(types.none, kinds))
-        unpacked = (caller.args[1], *stored)
+        unpacked = (*cgutils.unpack_tuple(inner, caller.args[1]), *stored)
         inner.ret(convention.call_function(inner, worker, types.none, kinds, unpacked)[0].is_error)
         return builder.ptrtoint(caller, cgutils.intp_t)
 
@@ -108,3 +115,15 @@ def call(_: Any, closure: Any, leading: Any) -> Typed:
         return builder.call(caller, [words, values[1]])
 
     return types.boolean(closure, leading), emit
+
+
+@intrinsic
+def _mark_of(_: Any, leading: Any) -> Typed:
+    return types.intp(leading), lambda *_: _mark(leading)
+
+
+@micro_kernel
+def run_closure(closure: Array, leading: tuple[Any, ...]) -> None:
+    """`call`, for leading arguments whose types nothing else has checked."""
+    if closure[2] != _mark_of(leading) or call(closure, leading):
+        raise RuntimeError("A kernel failed, or was called with arguments of the wrong types.")

@@ -2,17 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.serialize import dumps
-from numba.extending import register_jitable
 
 from fastem._kernels.runtime.cache import Cache, digest
-
-Compiled = Callable[..., Any]
+from fastem._kernels.runtime.subroutines import Compiled as Compiled
+from fastem._kernels.runtime.subroutines import define
 
 # Kernels allocate nothing, so they need no reference counts, which threads would fight over.
 # They have no fastmath: the vector operations say exactly which roundings happen.
@@ -21,12 +19,14 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 def micro_kernel(function: Compiled) -> Compiled:
     """Make `function` callable from compiled code."""
-    return register_jitable(**_OPTIONS)(function)
+    define(function, function, **_OPTIONS)
+    return function
 
 
 def inlined(function: Compiled) -> Compiled:
     """A micro-kernel whose vectors stay in its caller's registers."""
-    return register_jitable(forceinline=True, **_OPTIONS)(function)
+    define(function, function, forceinline=True, **_OPTIONS)
+    return function
 
 
 def uncached_kernel(function: Compiled, **options: Any) -> Any:
@@ -34,17 +34,20 @@ def uncached_kernel(function: Compiled, **options: Any) -> Any:
     return _jit(function, no_cfunc_wrapper=True, **options)
 
 
-def kernel(function: Compiled, **options: bool) -> Any:
-    """Compile `function` on its first call from Python, and keep the machine code on disk."""
+def kernel(function: Compiled, depends_on: Any = (), **options: Any) -> Any:
+    """Compile `function` on its first call from Python, and keep the machine code on disk.
+
+    That code serves for as long as `_kernels/` is unchanged, and the text of `depends_on` too.
+    """
     compiled = uncached_kernel(function, **options)
     if not numba.config.DISABLE_JIT:
-        Cache(f"{function.__module__}.{function.__qualname__}").attach(compiled)
+        Cache(f"{function.__module__}.{function.__qualname__}{depends_on}").attach(compiled)
     return compiled
 
 
 def _jit(function: Compiled, **options: Any) -> Any:
     if not numba.config.DISABLE_JIT:
-        return numba.njit(nogil=True, **_OPTIONS | options)(function)
+        return numba.njit(**_OPTIONS | {"nogil": True} | options)(function)
 
     @functools.wraps(function)
     def refuse(*arguments: Any) -> None:

@@ -17,6 +17,29 @@ HAS_32_REGISTERS = "+avx512f" in _FEATURES or platform.machine().lower() in ("aa
 
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 
+# The levels of x86-64, each with what it adds. Every processor of a level has all that is listed.
+_LEVELS = (
+    ("x86-64", "sse sse2"),
+    ("x86-64-v2", "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"),
+    ("x86-64-v2", "avx"),
+    ("x86-64-v3", "avx2 bmi bmi2 f16c fma lzcnt movbe xsave"),
+    ("x86-64-v4", "avx512bw avx512cd avx512dq avx512f avx512vl"),
+)
+
+
+def _portable_target() -> tuple[str, str]:
+    """LLVM's name and features for any processor with these vector instructions."""
+    name, features = "generic", list[str]()
+    for level, added in _LEVELS:
+        wanted = [f"+{each}" for each in added.split()]
+        if not set(wanted) <= set(_FEATURES):
+            break
+        name, features = level, features + wanted
+    return name, ",".join(features)
+
+
+PORTABLE_TARGET = _portable_target()
+
 # A strip is as many rows as fill PARTS registers. Micro-kernels keep QUAD strips of running
 # sums, which is half of the registers: enough to hide the latency of a multiply-add, with the
 # other half left for operands.

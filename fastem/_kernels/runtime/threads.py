@@ -63,7 +63,7 @@ class Schedule:
         self.n_items, self._work = n_items, work
         self.n_slabs = 1 << (most.bit_length() - 1)  # a power of two divides evenly among cores
         is_worthwhile = self.n_slabs > 1 and (work > _LONE_WORK or _fit_threads.get() > 0)
-        self.n_threads = min(self.n_slabs, _usable_threads()) if is_worthwhile else 1
+        self.n_threads = min(self.n_slabs, usable_threads()) if is_worthwhile else 1
 
     def scratch(self, rooms: Any) -> Any:
         """An array for each `Room`, with a part for each thread along a new first axis.
@@ -89,10 +89,10 @@ class Schedule:
     def run(self, worker: Any, *arguments: Any) -> None:
         """Call the kernel `worker(slab, *arguments)` for each `Slab`."""
         # The workqueue layer aborts on concurrent calls, and the cores are taken in any case.
-        if self.n_threads > 1 and _state.pool.acquire(blocking=False):
+        if (self.n_threads > 1 or always_pooled.get()) and _state.pool.acquire(blocking=False):
             try:
-                closure = bind(worker, Slab(0, 0, 0, 0), arguments)
-                per_thread = max(1, int(_WAVE_WORK * self.n_slabs / self._work))
+                closure = bind(worker, (Slab(0, 0, 0, 0),), arguments)
+                per_thread = max(1, int(_WAVE_WORK * self.n_slabs / max(1, self._work)))
                 wave, has_failed = per_thread * self.n_threads, False
                 for first in range(0, self.n_slabs, wave):
                     tickets = np.zeros((self.n_threads, 16), np.intp)  # a cache line or two each
@@ -157,7 +157,7 @@ def _run_slabs(
             run = _slab(owner, n_threads, count, 0)
             number = run.start + _take_ticket(tickets[owner])
             while number < run.stop:
-                if call(closure, _slab(first + number, n_slabs, n_items, np.intp(thread))):
+                if call(closure, (_slab(first + number, n_slabs, n_items, np.intp(thread)),)):
                     tickets[owner, 1] = 1
                 number = run.start + _take_ticket(tickets[owner])
 
@@ -195,6 +195,8 @@ def _layer() -> str | None:
 # A child that finds Numba's threads already started may have been forked before this import.
 _state = _ProcessState(multiprocessing.parent_process() is not None and _layer() is not None)
 _is_serial = contextvars.ContextVar("is_serial", default=False)
+# Whether even short passes take the way of long ones, so that `precompile` meets all of its code.
+always_pooled = contextvars.ContextVar("always_pooled", default=False)
 # Within a fit, what `_allowed_threads` was before the fit limited anything; and otherwise 0.
 _fit_threads = contextvars.ContextVar("fit_threads", default=0)
 if hasattr(os, "register_at_fork"):
@@ -212,7 +214,7 @@ def _allowed_threads() -> int:
     return min([_count_cores(), *(pool.num_threads for pool in _pools("openmp").lib_controllers)])
 
 
-def _usable_threads() -> int:
+def usable_threads() -> int:
     if _is_serial.get():
         return 1
     n_threads = min(numba.get_num_threads(), _fit_threads.get() or _allowed_threads())
@@ -245,5 +247,7 @@ def fitting() -> Iterator[None]:
         undo.callback(_fit_threads.reset, _fit_threads.set(_allowed_threads()))
         if _state.blas.acquire(blocking=False):
             undo.callback(_state.blas.release)
-            undo.enter_context(_pools("blas").limit(limits=1))
+            for pool in _pools("blas").lib_controllers:  # `limit` would take five times as long
+                undo.callback(pool.set_num_threads, pool.num_threads)
+                pool.set_num_threads(1)
         yield

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
@@ -11,6 +12,7 @@ from fastem._models.gaussian.conjugate import NormalInverseWishart, dof_beyond_m
 from fastem._models.gaussian.family import Gaussian, with_weights
 from fastem._models.gaussian.moments import Moments
 from fastem._models.gaussian.priors import PartialPrior
+from fastem._models.gaussian.rules import Variational
 from fastem._models.mixture import Mixture
 from fastem._models.weights import LEAST_COUNT, PosteriorMode, WholePosterior
 from fastem._typing import Array
@@ -31,9 +33,9 @@ class MapGaussian(Gaussian):
     def estimate(self, moments: Moments, means: Array | None = None) -> tuple[Array, Array]:
         return self.prior.updated(moments).mode(means)
 
-    def floor_fractions(self, counts: Array) -> Array | None:
+    def floor_fractions(self, counts: Array) -> Array:
         if self.floor.rounding is None:  # a number is added whole
-            return None
+            return super().floor_fractions(counts)
         behind, layout = self.layout.pool(counts), self.layout
         return behind / (behind + self.prior.dof + dof_beyond_mode(layout, *self.prior.means.shape))
 
@@ -77,8 +79,20 @@ class VariationalGaussian(Gaussian):
         support = self.layout.support(found.dof)
         # The floor widens only the rows' part of each covariance, and not the prior's.
         fractions = self.layout.pool(statistics.counts) / found.dof
-        floored = self.floor.apply(found.means, found.scale / support, components, fractions)
+        floored = self.floor.apply(
+            found.means, found.scale / support, components, fractions=fractions
+        )
         return Posterior.around(floored, found.mean_precision, found.dof)
+
+    def rules(self, model: Any, data: Dataset) -> Variational:
+        weights, totals = model.weights.prior, (float(data.weight_unit), float(data.total_weight))
+        return Variational(
+            self._limits(data), *totals, self.prior.as_prior, weights.rows, weights.is_sticks
+        )
+
+    def with_counts(self, gaussians: Gaussians, counts: Array) -> Posterior:
+        dof = self.prior.dof + self.layout.pool(counts)
+        return Posterior.around(gaussians, self.prior.mean_precision + counts, dof)
 
     def penalty(self, components: Gaussians) -> float:
         assert isinstance(components, Posterior)

@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._formulas import per_count
+from fastem._kernels.runtime.lapack import eigenvalues
+from fastem._kernels.runtime.routines import jitable, routine
+from fastem._models.gaussian.blocks import add_variance, blend, diagonal, is_positive, owner, pooled
 from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.taper import Limits
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -26,44 +29,96 @@ class Loan(NamedTuple):
     covariances: Array  # in which the weak ones have been replaced
 
 
-def borrow(
-    layout: Layout, covariances: Array, n_rows: Array, n_features: int, least: Array | float
-) -> Loan | None:
-    """None if no component is weak. Each has `n_rows`, and will get variances of `least`."""
-    size = layout.wishart_terms(n_features)[0]
-    behind = layout.pool(n_rows)
-    is_small = behind < POLICY.small_rows * (size + 1)
-    if not is_small.any():
-        return None
-    own, n_free = layout.stack(covariances), behind - layout.pool(np.minimum(n_rows, 1))
-    lenders = behind if is_small.all() else behind * ~is_small
-    lenders = lenders / lenders.sum()
-    pooled = own.T @ lenders
-    is_short = n_free @ (lenders > 0) < size
-    if is_short and not layout.is_diagonal:  # it is singular too
-        pooled = (pooled + np.diag(np.diag(pooled))) / 2
-
-    def are_weak(n_spanned: int) -> Array:
-        """The more rows a component has to spare, the less likely it is to be thin by chance."""
-        thinnest = np.minimum(0.5, np.maximum(n_free - n_spanned + 1, 1) ** -POLICY.thinness_power)
-        margins = (own - np.multiply.outer(thinnest, pooled)).reshape(covariances.shape)
-        layout.diagonal(margins)[...] += least + _ROUNDING * layout.diagonal(covariances)
-        return is_small & ~layout.are_positive(margins)
-
-    is_weak = are_weak(size)
-    if is_weak.any() and not layout.is_diagonal:  # its rows need span only what the others' do
-        is_weak = are_weak(_rank(pooled))
-    if not is_weak.any():
-        return None
-
-    # The less spread a component has of its own, the more it is lent.
-    variances = layout.diagonal(covariances)
-    usual = lenders @ variances
-    spread = np.minimum(1, per_count(variances, usual).sum(axis=1) / max(1, np.sum(usual > 0)))
-    lent = own / 2 + np.multiply.outer(_LENT + (0.5 - _LENT) * spread, pooled)
-    return Loan(is_weak, np.where(is_weak, lent.T, own.T).T.reshape(covariances.shape))
+def borrow(layout: Layout, covariances: Array, n_rows: Array) -> Loan | None:
+    """None if no component is weak."""
+    stack = layout.blocks(covariances).copy()
+    zeros = np.zeros(stack.shape[1])
+    fractions = lend(stack, n_rows, 1.0, Limits(zeros, zeros, False, math.inf), stack[:0])
+    return None if fractions.all() else Loan(fractions == 0, stack.reshape(covariances.shape))
 
 
+@jitable
+def is_small(n_rows: float, size: int) -> bool:
+    """Whether a component could be weak, if its blocks are this wide."""
+    return n_rows < POLICY.small_rows * (size + 1)
+
+
+@routine
+def lend(
+    covariances: Array, counts: Array, row_weight: float, limits: Limits, earlier: Array
+) -> Array:
+    """Replace a stack's weak covariances: by the `earlier` ones if there are any, or by a loan.
+
+    Each is yet to get its floor. The result is 0 for the weak, and 1 for the others.
+    """
+    size, behind = covariances.shape[2], pooled(counts, covariances)
+    is_strong, n_free, n_small = np.zeros(len(behind)), np.zeros(len(behind)), 0
+    for k in range(len(counts)):
+        n_free[owner(covariances, k)] += max(counts[k] / row_weight - 1, 0.0)
+    for c in range(len(behind)):
+        is_strong[c] = 1
+        n_small += is_small(behind[c] / row_weight, size)
+    if n_small == 0:
+        return is_strong
+
+    usual, weight, n_lent = np.zeros(covariances.shape[1:]), 0.0, 0.0
+    for c in range(len(behind)):
+        if behind[c] > 0 and (n_small == len(behind) or not is_small(behind[c] / row_weight, size)):
+            weight, n_lent = weight + behind[c], n_lent + n_free[c]
+            blend(usual, 1 - behind[c] / weight, covariances[c], behind[c] / weight)
+    for i in range(size if n_lent < size else 0):  # it is singular too
+        for j in range(size):
+            usual[i, j] *= 1 if i == j else 0.5
+
+    rank = -1
+    for c in range(len(behind)):
+        own = covariances[c]
+        if not is_small(behind[c] / row_weight, size):
+            continue
+        if not _is_thin(own, usual, n_free[c], size, limits):
+            continue
+        if size > 1:  # its rows need span only what the others' do
+            rank = _rank(usual) if rank < 0 else rank
+            if not _is_thin(own, usual, n_free[c], rank, limits):
+                continue
+        is_strong[c] = 0
+        if len(earlier):
+            blend(own, 0.0, earlier[c], 1.0)
+        else:
+            blend(own, 0.5, usual, _LENT + (0.5 - _LENT) * _spread(own, usual))
+    return is_strong
+
+
+@jitable
+def _is_thin(own: Array, usual: Array, n_free: float, n_spanned: int, limits: Limits) -> bool:
+    """The more rows a component has to spare, the less likely it is to be thin by chance."""
+    margin, n_spare = own.copy(), n_free - math.floor(POLICY.rows_per_dimension * n_spanned)
+    blend(margin, 1.0, usual, -min(0.5, max(n_spare + 1, 1.0) ** -float(POLICY.thinness_power)))
+    for i in range(len(own)):
+        add_variance(margin, i, limits.value[i] + limits.rounding[i] + _ROUNDING * diagonal(own, i))
+    return not is_positive(margin)
+
+
+@jitable
+def _spread(own: Array, usual: Array) -> float:
+    """From 0 to 1. The less spread a component has of its own, the more it is lent."""
+    ratios, n_varying = 0.0, 0
+    for i in range(len(own)):
+        is_varying = diagonal(usual, i) > 0
+        ratios += diagonal(own, i) / (diagonal(usual, i) if is_varying else 1.0)
+        n_varying += is_varying
+    return min(1.0, ratios / max(1, n_varying))
+
+
+@jitable
 def _rank(covariance: Array) -> int:
-    units = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), 1))
-    return int(np.sum(np.linalg.eigvalsh(covariance / units / units[:, None]) > _ROUNDING))
+    correlation, rank = covariance.copy(), 0
+    for i in range(len(covariance)):
+        unit = math.sqrt(covariance[i, i]) if covariance[i, i] > 0 else 1.0
+        for j in range(len(covariance)):
+            correlation[i, j] /= unit
+            correlation[j, i] /= unit
+    values = eigenvalues(correlation, False)
+    for i in range(len(values)):
+        rank += values[i] > _ROUNDING
+    return rank

@@ -10,14 +10,28 @@ MAP holds it to a delta at its mode (`mode`, `log_density`).
 import functools
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastem._formulas import kl_gaussian, kl_wishart, log_multigamma, multidigamma
+from fastem._kernels.runtime.lapack import product
+from fastem._kernels.runtime.references import by_reference
+from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.vectors import dense
+from fastem._models.distributions import kl_gaussian, kl_wishart, log_multigamma, multidigamma
+from fastem._models.gaussian.blocks import diagonal, log_determinant, owner
 from fastem._models.gaussian.layout import Layout
-from fastem._models.gaussian.moments import Moments
+from fastem._models.gaussian.moments import Moments, Statistics
 from fastem._typing import Array
+
+
+@by_reference
+class Prior(NamedTuple):
+    """A `NormalInverseWishart` as routines take it."""
+
+    rows: Statistics  # its mean precisions, means and scale, which act as more rows do
+    dof: Array
+    scale_log_det: Array
 
 
 @dataclass(frozen=True)
@@ -37,10 +51,13 @@ class NormalInverseWishart:
         return type(self)(self.layout, pooled.counts, pooled.means, dof, pooled.scatter)
 
     @functools.cached_property
-    def _scale_log_det(self) -> Array:
-        return -2 * self.layout.log_determinants(
-            self.layout.factor(self.scale), self.means.shape[1]
+    def as_prior(self) -> Prior:
+        layout, rows = (
+            self.layout,
+            Moments(self.layout, self.mean_precision, self.means, self.scale),
         )
+        log_det = -2 * layout.log_determinants(layout.factor(self.scale), self.means.shape[1])
+        return Prior(rows.as_statistics(), dense(self.dof), log_det)
 
     # As a delta
 
@@ -54,47 +71,94 @@ class NormalInverseWishart:
         """At these parameters, as a density over covariances."""
         n_components, n_features = means.shape
         size, repeats, n_terms = self.layout.wishart_terms(n_features)
-        log_det = 2 * self.layout.log_determinants(factors, n_features)
+        log_det, traces, distances = _measure(
+            self.as_prior, dense(means), self.layout.blocks(factors)
+        )
         exponent = self.dof + dof_beyond_mode(self.layout, n_components, n_features)
         of_covariances = (
             exponent * log_det
-            + self.dof * (self._scale_log_det + n_features * math.log(repeats / 2))
-            - self.layout.trace(self.scale, factors, n_features)
-        ) / 2 - n_terms * log_multigamma(size, repeats * self.dof)
+            + self.dof * (self.as_prior.scale_log_det + n_features * math.log(repeats / 2))
+            - traces
+        ) / 2 - n_terms * np.array([log_multigamma(size, repeats * dof) for dof in self.dof])
         of_means = (
             n_features * np.log(self.mean_precision / (2 * math.pi))
-            - self.mean_precision * self.layout.distances(means - self.means, factors)
+            - self.mean_precision * distances
         ) / 2
         return float(of_covariances.sum() + of_means.sum())
 
     # As a distribution. `factors` are those of the expected precisions, dof · scale⁻¹.
 
     def log_density_shortfall(self) -> Array:
-        """E log N(x; μ, Λ⁻¹) less the log density at the expected μ and Λ, which is free of x."""
-        n_features = self.means.shape[1]
-        size, repeats, _ = self.layout.wishart_terms(n_features)
-        dof = repeats * self.dof
-        # E log det Λ − log det E Λ, for each feature
-        of_precision = multidigamma(size, dof) / size - np.log(dof / 2)
-        return n_features / 2 * (of_precision - 1 / self.mean_precision)
+        arrays = dense(self.mean_precision), dense(self.dof)
+        return shortfalls(*arrays, self.layout.blocks(self.scale), self.means.shape[1])
 
     def divergence(self, factors: Array, prior: Self) -> float:
         """KL(self ‖ prior)."""
-        layout, n_features = self.layout, self.means.shape[1]
-        size, repeats, n_terms = layout.wishart_terms(n_features)
-        trace = layout.trace(prior.scale, factors, n_features) / self.dof
-        log_det = 2 * layout.log_determinants(factors, n_features) - n_features * np.log(self.dof)
-        fraction = (
-            size / n_features
-        )  # of the trace and log-determinant, in the average Wishart term
-        dofs = repeats * self.dof, repeats * prior.dof
-        of_precisions = kl_wishart(
-            size, *dofs, fraction * trace, fraction * (log_det + prior._scale_log_det)
+        arrays = dense(self.mean_precision), dense(self.means), dense(self.dof)
+        return divergence(prior.as_prior, *arrays, self.layout.blocks(factors))
+
+
+@routine
+def shortfalls(mean_precision: Array, dof: Array, stack: Array, n_features: int) -> Array:
+    """E log N(x; μ, Λ⁻¹) less the log density at the expected μ and Λ, which is free of x."""
+    found, size, repeats = mean_precision.copy(), stack.shape[2], n_features / stack.shape[1]
+    for k in range(len(found)):
+        own = repeats * dof[owner(stack, k)]
+        # E log det Λ − log det E Λ, for each feature
+        of_precision = multidigamma(size, own) / size - math.log(own / 2)
+        found[k] = n_features / 2 * (of_precision - 1 / mean_precision[k])
+    return found
+
+
+@routine
+def divergence(
+    prior: Prior, mean_precision: Array, means: Array, dof: Array, factors: Array
+) -> float:
+    """That of a posterior from the prior."""
+    (_, height, size), n_features, found = factors.shape, means.shape[1], 0.0
+    log_dets, traces, distances = _measure(prior, means, factors)
+    # The average Wishart term has this fraction of the trace and of the log-determinant.
+    fraction, repeats = size / n_features, n_features / height
+    for c in range(len(factors)):
+        log_det = log_dets[c] - n_features * math.log(dof[c]) + prior.scale_log_det[c]
+        trace, q_dof, p_dof = traces[c] / dof[c], repeats * dof[c], repeats * prior.dof[c]
+        found += (
+            height / size * kl_wishart(size, q_dof, p_dof, fraction * trace, fraction * log_det)
         )
-        ratio = prior.mean_precision / self.mean_precision
-        distance = prior.mean_precision * layout.distances(self.means - prior.means, factors)
-        of_means = kl_gaussian(n_features, n_features * ratio, n_features * np.log(ratio), distance)
-        return float(n_terms * of_precisions.sum() + of_means.sum())
+    for k in range(len(means)):
+        ratio, distance = (
+            prior.rows.counts[k] / mean_precision[k],
+            prior.rows.counts[k] * distances[k],
+        )
+        found += kl_gaussian(n_features, n_features * ratio, n_features * math.log(ratio), distance)
+    return found
+
+
+@routine
+def _measure(prior: Prior, means: Array, factors: Array) -> tuple[Array, Array, Array]:
+    """For precisions Λ: log det Λ, tr(scale Λ), and the means' squared gaps from the prior's."""
+    (_, height, width), n_features = factors.shape, means.shape[1]
+    log_dets, traces, distances = (
+        np.zeros(len(factors)),
+        np.zeros(len(factors)),
+        np.zeros(len(means)),
+    )
+    centres, scale = prior.rows.means, prior.rows.scatter
+    for c in range(len(factors)):
+        log_dets[c] = 2 * log_determinant(factors[c], n_features)
+        scaled = product(scale[c], factors[c], False, False) if width > 1 else scale[c]
+        for i in range(height):
+            for j in range(width):
+                term = scaled[i, j] * factors[c, i, j]
+                traces[c] += term if width > 1 else term * factors[c, i, j] * (n_features / height)
+    for k in range(len(means)):
+        root = factors[owner(factors, k)]
+        for j in range(n_features):
+            projected = (means[k, j] - centres[k, j]) * diagonal(root, j if height > 1 else 0)
+            for i in range(j if width > 1 else 0):
+                projected += (means[k, i] - centres[k, i]) * root[i, j]
+            distances[k] += projected * projected
+    return log_dets, traces, distances
 
 
 def dof_beyond_mode(layout: Layout, n_components: int, n_features: int) -> Array:

@@ -11,17 +11,20 @@ import numpy as np
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._data.validation import check_parameter
+from fastem._engine.protocol import Outcome, Stop
 from fastem._engine.stepwise import Arrays
 from fastem._models.family import ComponentFamily
-from fastem._models.gaussian.borrowing import borrow
 from fastem._models.gaussian.chart import GaussianChart
 from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.floor import Floor, fits_float32
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Moments, take_moments
+from fastem._models.gaussian.rules import Likelihood
+from fastem._models.gaussian.small import run_small
+from fastem._models.gaussian.taper import Limits
 from fastem._models.mixture import Mixture
 from fastem._models.weights import LEAST_COUNT, Held, MaximumLikelihood, WeightRule
-from fastem._typing import Array
+from fastem._typing import FLOAT64, Array
 
 # In deviations. Further from zero, a mean's last steps are lost in float32's rounding.
 _MOST_FLOAT32_OFFSET = 1000
@@ -63,16 +66,12 @@ class Gaussian(ComponentFamily[Gaussians]):
         means, covariances = self.estimate(statistics, held)
         if components and "covariances" in self.fixed:
             return replace(components, means=means)
-        floor, counts, is_weak = self.floor, statistics.counts, None
-        if self.row_weight and floor.rounding is not None:
-            n_rows, least = counts / self.row_weight, floor.value + floor.rounding
-            if loan := borrow(self.layout, covariances, n_rows, means.shape[1], least):
-                is_weak, covariances = loan
-        return floor.apply(means, covariances, components, self.floor_fractions(counts), is_weak)
+        counts, fractions = statistics.counts, self.floor_fractions(statistics.counts)
+        return self.floor.apply(means, covariances, components, counts, self.row_weight, fractions)
 
-    def floor_fractions(self, counts: Array) -> Array | None:
-        """How much of each covariance comes from its rows, and so gets the floor; if not all."""
-        return None
+    def floor_fractions(self, counts: Array) -> Array:
+        """How much of each covariance comes from its rows, and so gets the floor; empty for all."""
+        return np.empty(0)
 
     def begin(self, components: Gaussians) -> Gaussians:
         fresh = replace(components, charges=0.0)
@@ -99,6 +98,28 @@ class Gaussian(ComponentFamily[Gaussians]):
 
     def chart(self, model: Any, params: Any, total_weight: float) -> GaussianChart:
         return GaussianChart(model, params, total_weight)
+
+    def rules(self, model: Any, data: Dataset) -> Any:
+        """The M-step for a compiled run, which is in float64; or None, if there is no such step."""
+        if self.has_prior or self.fixed:
+            return None
+        weights = self.least_count / LEAST_COUNT, data.total_weight, self.row_weight
+        return Likelihood(self._limits(data), *map(float, weights))
+
+    def _limits(self, data: Dataset) -> Limits:
+        height = self.layout.block_shape(self.layout.dimensions(1, data.n_features))[1]
+        return self.floor.limits(height, FLOAT64)
+
+    def with_counts(self, gaussians: Gaussians, counts: Array) -> Gaussians:
+        """The components that a compiled M-step found, from rows of these counts."""
+        return gaussians
+
+    def run_compiled(
+        self, model: Any, data: Dataset, params: Any, loop: Any, stop: Stop
+    ) -> Outcome | None:
+        if loop.has_converged or (stop.is_auto and not loop.is_accelerated):
+            return None
+        return run_small(model, data, params, loop.is_accelerated, stop)
 
     def suits_float32(self, components: Gaussians) -> bool:
         offsets = components.means**2 * self.layout.precision_diagonal(components.factors)

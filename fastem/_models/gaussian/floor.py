@@ -1,15 +1,6 @@
-"""Keeping covariances from collapsing: `reg_covar`, rounding, and the limits of each precision.
+"""Keeping covariances from collapsing: `reg_covar`, and the limits of each precision."""
 
-A component that shrinks onto repeated values has a likelihood that only the floor limits. So an
-automatic floor is part of the objective. Adding R to a covariance Σ is the M-step for the expected
-log density of x + ε, where ε ~ N(0, R), which is the usual one less ½ tr(Σ⁻¹R). Scored that way, a
-spike gains nothing. For a column on a grid of step h, R = h² / 12 is the variance of its rounding.
-
-R is added, and charged for, only in directions where a component is narrow: in full where it is
-flat, and not at all from `POLICY.rounding_reach` times R. So a component of ordinary width is
-fitted by plain maximum likelihood. That taper is fastem's own.
-"""
-
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,8 +8,13 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._errors import NeedsFloat64
-from fastem._models.gaussian.components import Gaussians, Raise
+from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.vectors import dense
+from fastem._models.gaussian.borrowing import lend
+from fastem._models.gaussian.components import NO_RAISE, Gaussians, Raise
 from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.moments import Statistics
+from fastem._models.gaussian.taper import Limits, add_floor, charges, factor_within
 from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
@@ -26,15 +22,11 @@ from fastem._typing import FLOAT32, FLOAT64, Array, DType
 # are magnified this many times, so beyond these limits its thinnest direction is mostly noise.
 _MOST_INFLATION = {FLOAT32: 1e4, FLOAT64: 1e13}
 LEAST_RAISE = 1e-12
+_NONE = np.empty(0)
 
 
 class SingularError(ValueError):
     """A covariance cannot be factored with the floor that the user chose."""
-
-
-def _is_too_thin(layout: Layout, covariances: Array, factors: Array, dtype: DType) -> bool:
-    inflation = layout.diagonal(covariances) * layout.precision_diagonal(factors)
-    return not inflation.max() <= _MOST_INFLATION[dtype]
 
 
 def fits_float32(gaussians: Gaussians) -> bool:
@@ -42,7 +34,8 @@ def fits_float32(gaussians: Gaussians) -> bool:
     precisions = layout.precision_diagonal(factors)
     rounding = (means - means.astype(np.float32)) ** 2 * precisions  # in variances
     is_in_range = precisions.max() < 1e30 and rounding.max() < 1e-5
-    return is_in_range and not _is_too_thin(layout, gaussians.covariances, factors, FLOAT32)
+    inflation = layout.diagonal(gaussians.covariances) * precisions
+    return is_in_range and inflation.max() <= _MOST_INFLATION[FLOAT32]
 
 
 def rounding_variance(data: Dataset, layout: Layout) -> Array:
@@ -52,13 +45,35 @@ def rounding_variance(data: Dataset, layout: Layout) -> Array:
     return layout.finest(step**2 / 12 * is_known, variance > 0)
 
 
+@routine
+def floored(
+    limits: Limits, found: Statistics, row_weight: float, earlier: Array, fractions: Array
+) -> tuple[Array, Array, bool]:
+    """Finish the covariances that are in place of the scatter, each with its fraction of the floor.
+
+    With no `fractions`, all get the whole. Given a `row_weight`, weak ones keep their `earlier`
+    covariances, or else borrow. Return the factors, the charges, and whether all are regular.
+    """
+    covariances = found.scatter
+    if limits.is_charged and row_weight > 0:
+        are_strong = lend(covariances, found.counts, row_weight, limits, earlier)
+        # A kept covariance has had its floor, but a loan has not.
+        fractions = are_strong if len(earlier) else fractions
+    factors, are_regular = add_floor(limits, covariances, fractions)
+    return (
+        factors,
+        charges(limits, factors[: len(factors) * are_regular], found.means.shape[1]),
+        are_regular,
+    )
+
+
 @dataclass(frozen=True)
 class Floor:
     layout: Layout
     dtype: DType  # in which the components will score rows
     value: Array | float  # added to every variance
     may_rise: bool = False  # where a covariance still cannot be factored
-    rounding: Array | None = None  # R. With none, the floor is scikit-learn's, and costs nothing.
+    rounding: Array | None = None  # as in `taper.py`. With none, the floor is scikit-learn's.
 
     @classmethod
     def for_data(
@@ -74,37 +89,40 @@ class Floor:
         may_rise = bool(np.all(reg_covar))  # only a floor of zero says that none is wanted
         return cls(layout, data.dtype, np.float64(reg_covar), may_rise, rounding)
 
+    def limits(self, height: int, dtype: DType | None = None) -> Limits:
+        """For blocks of this height."""
+        zeros = np.zeros(height)
+        if self.rounding is None:
+            return Limits(zeros + self.value, zeros, False, math.inf)
+        most = _MOST_INFLATION[self.dtype if dtype is None else dtype]
+        return Limits(zeros + self.value, self.rounding, True, most)
+
     def apply(
         self,
         means: Array,
         covariances: Array,
         earlier: Gaussians | None,
-        fractions: Array | None = None,
-        is_kept: Array | None = None,
+        counts: Array = _NONE,
+        row_weight: float = 0.0,
+        fractions: Array = _NONE,
     ) -> Gaussians:
-        """Components with the floor, or each one's fraction of it, and any `earlier` raise.
-
-        Where `is_kept`, the earlier covariance stays as it is.
-        """
-        layout, raised = self.layout, earlier.raised if earlier else Raise()
+        """Components with the floor and any `earlier` raise. The rest is as for `floored`."""
+        layout, raised = self.layout, earlier.raised if earlier else NO_RAISE
         covariances = covariances.copy()
-        variances = layout.diagonal(covariances)
-        variances += self.value if fractions is None else self.value * fractions[:, None]
-        variances += raised.added
-        fractions = np.ones(len(variances)) if fractions is None else fractions
-        if earlier is not None and is_kept is not None:
-            layout.stack(covariances)[is_kept] = layout.stack(earlier.covariances)[is_kept]
-            fractions = fractions * ~is_kept
-        factors = self.factor(covariances)
-        if self.rounding is not None:
-            fractions = fractions if factors is None else fractions * self._narrow(factors)
-            if fractions.any():
-                self._widen(covariances, fractions)
-                factors = self.factor(covariances)
-        if factors is not None:
-            found = Gaussians(layout, means, factors, covariances, raised)
+        if raised.largest:
+            layout.diagonal(covariances)[...] += raised.added
+        stack = layout.blocks(covariances)
+        kept = layout.blocks(earlier.covariances) if earlier and row_weight else stack[:0]
+        estimates, limits = (
+            Statistics(dense(counts), dense(means), stack),
+            self.limits(stack.shape[1]),
+        )
+        factors, costs, are_regular = floored(limits, estimates, float(row_weight), kept, fractions)
+        if are_regular:
+            factors = factors.reshape(covariances.shape)
+            found = Gaussians(layout, means, factors, covariances, raised, costs)
             if self.dtype == FLOAT64 or fits_float32(found):
-                return self.charged(found)
+                return found
         if self.dtype == FLOAT32:
             raise NeedsFloat64
         if not self.may_rise:
@@ -120,43 +138,19 @@ class Floor:
         """With what each row's score pays for the floor, in each covariance."""
         if self.rounding is None:
             return gaussians
-        layout, reach = self.layout, POLICY.rounding_reach
-        precisions = layout.precision_diagonal(gaussians.factors).reshape(-1, len(self.rounding))
-        charges = np.maximum((precisions * self.value).sum(axis=1) - POLICY.free_floor, 0)
-        if (is_narrow := self._narrow(gaussians.factors)).any():
-            factors = layout.stack(gaussians.factors)[is_narrow]
-            ratios = np.maximum(layout.relative_precisions(factors, reach * self.rounding), 1)
-            charges[is_narrow] += (ratios - 1 - np.log(ratios)).sum(axis=1) / (reach - 1)
-        if not charges.any():
-            return gaussians
-        repeats = layout.wishart_terms(gaussians.n_features)[1]
-        return replace(gaussians, charges=repeats / 2 * charges)
+        factors = self.layout.blocks(gaussians.factors)
+        found = charges(self.limits(factors.shape[1]), factors, gaussians.n_features)
+        return replace(gaussians, charges=found) if found.any() else gaussians
 
-    def _narrow(self, factors: Array) -> Array:
-        """Which covariances might be within the taper. The others surely are not."""
-        precisions = self.layout.precision_diagonal(factors)
-        return np.atleast_1d(precisions @ self.rounding > 1 / POLICY.rounding_reach)
-
-    def _widen(self, covariances: Array, fractions: Array) -> None:
-        """Add each one's fraction of the tapered R. That is the exact M-step for `charged`."""
-        assert self.rounding is not None
-        stack, reach, chosen = self.layout.stack(covariances), POLICY.rounding_reach, fractions > 0
-        shortfalls = self.layout.shortfalls(stack[chosen], reach * self.rounding)
-        stack[chosen] += (shortfalls.T * (fractions / (reach - 1 + fractions))[chosen]).T
-
-    def factor(self, covariances: Array) -> Array | None:
-        """The precisions' factors, or None if the covariances are too near to singular."""
-        try:
-            factors = self.layout.factor(covariances)
-        except np.linalg.LinAlgError:
-            return None
-        if self.may_rise and _is_too_thin(self.layout, covariances, factors, self.dtype):
-            return None
-        return factors
+    def factor(self, covariance: Array) -> Array | None:
+        """One covariance's factor, or None if it is too near to singular."""
+        block = self.layout.blocks(covariance)[0]
+        found = np.empty(block.shape)
+        return found if factor_within(self.limits(len(block)), block, found) else None
 
     def _raised(self, means: Array, covariances: Array, earlier: Raise) -> Gaussians:
         """Only matrices get here, since a floor makes any variance positive. It changes them."""
-        matrices = self.layout.stack(covariances)
+        matrices = self.layout.blocks(covariances)
         variances = self.layout.diagonal(covariances)
         before, largest = variances.copy(), earlier.largest
         if 2 * sum(self.factor(matrix) is None for matrix in matrices) > len(matrices):

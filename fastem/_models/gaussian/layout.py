@@ -8,9 +8,11 @@ import math
 from abc import ABC, abstractmethod
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf, dtrtri
+from scipy.linalg.lapack import dtrtri
 
 from fastem._kernels.micro import moments, scores
+from fastem._kernels.runtime.vectors import dense
+from fastem._models.gaussian.blocks import add_outers
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -34,10 +36,6 @@ class Layout(ABC):
     @abstractmethod
     def from_second_moments(self, second: Array) -> Array:
         """What the mixture pass returns for `moment_kind`, in this layout."""
-
-    @abstractmethod
-    def outer(self, counts: Array, vectors: Array) -> Array:
-        """The scatter of counts[k] copies of vectors[k] about zero."""
 
     @abstractmethod
     def support(self, counts: Array) -> Array:
@@ -80,39 +78,21 @@ class Layout(ABC):
         """
 
     @abstractmethod
-    def distances(self, vectors: Array, factors: Array) -> Array:
-        """vᵀ Λ v for each component's vector v."""
-
-    @abstractmethod
-    def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
-        """tr(scatter Λ) for each covariance."""
-
-    @abstractmethod
     def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
         """Deviations and loadings, as `draw_gaussians` takes them, for means of this size."""
 
-    def stack(self, array: Array) -> Array:
-        """A view whose first axis goes over the covariances, even if there is only one."""
-        return self.diagonal(array) if self.is_diagonal else array.reshape(-1, *array.shape[-2:])
+    def blocks(self, array: Array) -> Array:
+        """A stack, as in `blocks.py`. It is a view, if routines can take the array as it lies."""
+        return dense(array).reshape(self.block_shape(array.shape))
 
-    def relative_precisions(self, factors: Array, variances: Array) -> Array:
-        """For a `stack` of factors, the eigenvalues of each precision times diag(variances)."""
-        if self.is_diagonal:
-            return factors**2 * variances
-        return np.linalg.svd(np.sqrt(variances)[:, None] * factors, compute_uv=False) ** 2
+    def block_shape(self, dimensions: tuple[int, ...]) -> tuple[int, ...]:
+        return (*dimensions, 1, 1)[:3] if self.is_diagonal else (1, *dimensions)[-3:]
 
-    def shortfalls(self, covariances: Array, variances: Array) -> Array:
-        """What each of a `stack` lacks of diag(variances), in the directions where it has less."""
-        if self.is_diagonal:
-            return np.maximum(variances - covariances, 0)
-        # By way of their sum, since either may be singular, and their ratio may be huge.
-        sums = covariances + np.diag(variances)
-        units = np.sqrt(np.maximum(self.diagonal(sums), np.finfo(float).tiny))[..., None]
-        inverses = np.linalg.inv(sums / units / units.mT + 1e-12 * np.eye(len(variances)))
-        roots = np.sqrt(variances)[:, None]
-        parts, axes = np.linalg.eigh(roots / units * inverses * (roots / units).mT)
-        scaled = roots * axes * np.sqrt(2 - 1 / np.maximum(parts, 0.5))[:, None]
-        return scaled @ scaled.mT
+    def outer(self, counts: Array, vectors: Array) -> Array:
+        """The scatter of counts[k] copies of vectors[k] about zero."""
+        found = np.zeros(self.dimensions(*vectors.shape))
+        add_outers(self.blocks(found), dense(counts), dense(vectors), 1.0)
+        return found
 
     def matrices(self, covariances: Array, n_components: int, features: Array) -> Array:
         """The covariances of some features, as (K, features, features)."""
@@ -151,12 +131,6 @@ class Layout(ABC):
                 return
         raise ValueError(f"'{self.name} {name}' should be {self.requirement}")
 
-    def are_positive(self, covariances: Array) -> Array:
-        """For each covariance, whether it is positive definite."""
-        if self.is_diagonal:
-            return self.diagonal(covariances).min(axis=1) > 0
-        return np.array([dpotrf(matrix)[1] == 0 for matrix in self.stack(covariances)])
-
     def precision_diagonal(self, factors: Array) -> Array:
         return self.diagonal(factors) ** 2
 
@@ -193,10 +167,6 @@ class Full(Layout):
 
     def from_second_moments(self, second: Array) -> Array:
         return second
-
-    def outer(self, counts: Array, vectors: Array) -> Array:
-        scaled = np.sqrt(counts)[:, None] * vectors  # so that the result is exactly symmetric
-        return scaled[:, :, None] * scaled[:, None, :]
 
     def support(self, counts: Array) -> Array:
         return counts[:, None, None]
@@ -237,12 +207,6 @@ class Full(Layout):
     def wishart_terms(self, n_features: int) -> tuple[int, int, int]:
         return n_features, 1, 1
 
-    def distances(self, vectors: Array, factors: Array) -> Array:
-        return ((vectors[:, None] @ factors) ** 2).sum(axis=(1, 2))
-
-    def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
-        return np.ravel((scatter @ factors * factors).sum(axis=(-2, -1)))
-
     def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
         return np.empty((size[0], 0)), square_root(covariances.reshape(-1, size[1], size[1]))
 
@@ -265,10 +229,6 @@ class Tied(Full):
     def from_second_moments(self, second: Array) -> Array:
         return second[0]
 
-    def outer(self, counts: Array, vectors: Array) -> Array:
-        scaled = np.sqrt(counts)[:, None] * vectors
-        return scaled.T @ scaled
-
     def support(self, counts: Array) -> Array:
         return counts.sum()
 
@@ -285,9 +245,6 @@ class Diagonal(Layout):
 
     def from_second_moments(self, second: Array) -> Array:
         return second
-
-    def outer(self, counts: Array, vectors: Array) -> Array:
-        return self.from_second_moments(counts[:, None] * vectors**2)
 
     def support(self, counts: Array) -> Array:
         return counts[:, None]
@@ -320,12 +277,6 @@ class Diagonal(Layout):
 
     def wishart_terms(self, n_features: int) -> tuple[int, int, int]:
         return 1, 1, n_features
-
-    def distances(self, vectors: Array, factors: Array) -> Array:
-        return ((vectors * self.diagonal(factors)) ** 2).sum(axis=1)
-
-    def trace(self, scatter: Array, factors: Array, n_features: int) -> Array:
-        return n_features * self.diagonal(scatter * factors**2).mean(axis=1)
 
     def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
         return np.full(size, np.sqrt(self.diagonal(covariances))), np.empty((1, 0, size[1]))

@@ -2,16 +2,17 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.pooling import pool_means
 from fastem._data.statistics import add
 from fastem._engine.stepwise import Arrays
-from fastem._formulas import per_count, pool_means
+from fastem._formulas import per_count
 from fastem._kernels.micro.accumulators import moment_accumulator
 from fastem._kernels.micro.moments import DISTANCES, FIRST, PRODUCTS
 from fastem._kernels.micro.scores import (
@@ -25,6 +26,10 @@ from fastem._kernels.micro.scores import (
 from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import View
 from fastem._kernels.passes.mixture import mixture_pass
+from fastem._kernels.runtime.references import by_reference
+from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.vectors import add_to, dense
+from fastem._models.gaussian.blocks import add_outers, add_variance, blend, diagonal
 from fastem._models.gaussian.conditioning import Conditioner
 from fastem._models.gaussian.layout import Layout
 from fastem._typing import Array
@@ -37,6 +42,30 @@ TOLERATED_LOSS = 100
 Responsibilities = GaussianTables | Conditioner | Array | View
 
 
+@by_reference
+class Statistics(NamedTuple):
+    """`Moments` as routines take them, with a stack."""
+
+    counts: Array
+    means: Array
+    scatter: Array
+
+    @routine
+    def plus(self, other: "Statistics") -> "Statistics":
+        """Pool two sets of rows: the scatter gains that of their means about the joint mean."""
+        means, differences, between = pool_means(self.counts, self.means, other.counts, other.means)
+        counts, scatter = self.counts.copy(), self.scatter.copy()
+        add_to(counts, 1.0, other.counts)
+        for c in range(len(scatter)):
+            blend(scatter[c], 1.0, other.scatter[c], 1.0)
+        add_outers(scatter, between, differences, 1.0)
+        return Statistics(counts, means, scatter)
+
+    def as_moments(self, layout: Layout, objective: float = 0.0) -> "Moments":
+        scatter = self.scatter.reshape(layout.dimensions(*self.means.shape))
+        return Moments(layout, self.counts, self.means, scatter, objective)
+
+
 @dataclass(frozen=True)
 class Moments:
     """Each component's weight, its mean, and the scatter about that mean, in float64."""
@@ -47,12 +76,12 @@ class Moments:
     scatter: Array  # like the layout's covariances
     objective: float = 0.0
 
-    def __add__(self, other: Self) -> Self:
-        """Pool two sets of rows: the scatter gains that of their means about the joint mean."""
-        means, difference, between = pool_means(self.counts, self.means, other.counts, other.means)
-        scatter = self.scatter + other.scatter + self.layout.outer(between, difference)
-        objective = self.objective + other.objective
-        return type(self)(self.layout, self.counts + other.counts, means, scatter, objective)
+    def __add__(self, other: Self) -> "Moments":
+        pooled = self.as_statistics().plus(other.as_statistics())
+        return pooled.as_moments(self.layout, self.objective + other.objective)
+
+    def as_statistics(self) -> Statistics:
+        return Statistics(dense(self.counts), dense(self.means), self.layout.blocks(self.scatter))
 
     def scaled(self, factor: float) -> Self:
         """As if every weight were this many times larger."""
@@ -98,15 +127,41 @@ def take_moments(
         origins = guess.astype(block.dtype)
         raw = _sums(block, source, origins, kind)
         first, second = raw.values
-        shifts = per_count(first, raw.counts[:, None])
-        guess, moved = origins + shifts, layout.outer(raw.counts, shifts)
-        scatter = layout.from_second_moments(second) - moved
-        variances, lost = layout.diagonal(scatter), layout.diagonal(moved)
-        resolution = variances + floor * layout.pool(raw.counts + 1e-9)[:, None] + elsewhere
-        if (lost <= TOLERATED_LOSS * resolution).all():
+        scatter = layout.from_second_moments(second).copy()
+        stack = layout.blocks(scatter)
+        hidden = (
+            floor * layout.pool(raw.counts + 1e-9)[:, None] + elsewhere + np.zeros(stack.shape[:2])
+        )
+        guess, eps = origins.astype(np.float64), float(np.finfo(block.dtype).eps)
+        if recentre(raw.counts, first.copy(), guess, stack, hidden, eps):
             break
-    variances[variances <= 8 * np.finfo(block.dtype).eps * lost] = 0  # only rounding is left
     return Moments(layout, raw.counts, guess, scatter, raw.objective).scaled(block.weight_unit)
+
+
+@routine
+def recentre(
+    counts: Array, first: Array, origins: Array, stack: Array, hidden: Array, eps: float
+) -> bool:
+    """Turn `origins` into the means, and a `stack` of second moments into the scatter about those.
+
+    Say whether that left enough digits in each variance, beside the `hidden` amounts that will be
+    added to it. `eps` is the precision of the sums.
+    """
+    shifts, moved, is_accurate = np.zeros(origins.shape), np.zeros(stack.shape), True
+    for k in range(len(counts)):
+        for j in range(origins.shape[1]):
+            shifts[k, j] = first[k, j] / (counts[k] if counts[k] > 0 else 1.0)
+            origins[k, j] += shifts[k, j]
+    add_outers(moved, counts, shifts, 1.0)
+    for c in range(len(stack)):
+        block = stack[c]
+        blend(block, 1.0, moved[c], -1.0)
+        for i in range(len(block)):
+            variance, lost = diagonal(block, i), diagonal(moved[c], i)
+            is_accurate &= lost <= TOLERATED_LOSS * (variance + hidden[c, i])
+            if variance <= 8 * eps * lost:  # only rounding is left
+                add_variance(block, i, -variance)
+    return is_accurate
 
 
 def _sums(block: Block, source: Responsibilities, origins: Array, kind: int) -> RawSums:

@@ -135,7 +135,7 @@ class LinearModel(Stepwise[LinearParams]):
         if len(counts) == 1:
             return None
         layout, n_rows = self.noise.layout, np.maximum(counts / self.row_weight - n_sources, 1e-9)
-        return borrow(layout, layout.from_second_moments(variances), n_rows, variances.shape[1], 0)
+        return borrow(layout, layout.from_second_moments(variances), n_rows)
 
     def _without_collapse(self, sources: Sources, moments: Moments) -> Moments:
         """A weak state of shared sources keeps its covariance."""
@@ -143,7 +143,7 @@ class LinearModel(Stepwise[LinearParams]):
             return moments
         counts, current = moments.counts[:, None, None], sources.covariances[0]
         n_rows = moments.counts / self.row_weight
-        if loan := borrow(moments.layout, moments.scatter / counts, n_rows, current.shape[1], 0):
+        if loan := borrow(moments.layout, moments.scatter / counts, n_rows):
             scatter = np.where(loan.is_weak[:, None, None], counts * current, moments.scatter)
             return replace(moments, scatter=scatter)
         return moments

@@ -156,9 +156,8 @@ class LinearParams(Structure):
 
     def infer(self, X: Array, wanted: str, dtype: DType = FLOAT64) -> Array:
         """One field of `RowOutputs`. It is computed in float64, and then rounded to `dtype`."""
-        is_small = self._is_gaussian and self.n_features <= _MOST_DENSE_FEATURES
-        if wanted == "evidence" and is_small and self.signal().max() <= _MOST_DENSE_SIGNAL:
-            return self.marginal().infer(X, wanted).astype(dtype, copy=False)
+        if wanted == "evidence" and self._dense is not None:
+            return self._dense.infer(X, wanted).astype(dtype, copy=False)
         out = self._infer(X, wanted)
         if wanted != "evidence" and not np.isfinite(out.evidence).all():
             raise ValueError(TOO_FAR)
@@ -170,18 +169,15 @@ class LinearParams(Structure):
         """E[s | x, c] for each row's likeliest subspace c, whose sources are standard normal."""
         labels, n_sources = self.infer(X, "labels")[:, 0], self.mixing.shape[2]
         found, order = np.empty((len(X), n_sources), dtype), np.argsort(labels, kind="stable")
-        for c, rows in enumerate(np.split(order, np.cumsum(np.bincount(labels))[:-1])):
-            own = self.mixing[c, None], self.means[c, None], self.noise[c, None]
-            single = LinearParams(*own, SharedSources.standard(np.ones(1), n_sources))
-            for part in np.split(rows, range(2**16, len(rows), 2**16)) if len(rows) else ():
-                found[part] = single.infer(X[part], "sources")
+        used, firsts = np.unique(labels[order], return_index=True)
+        for c, rows in zip(used, np.split(order, firsts[1:]), strict=True):
+            for part in np.split(rows, range(2**16, len(rows), 2**16)):
+                found[part] = self._alone(c).infer(X[part], "sources")
         return found
 
     def project(self, X: Array) -> Array:
         """E[s | x] for complete rows, which is affine in x if s is standard normal."""
-        Q, lengths, rotation = (each[0] for each in self.whitened_axes())
-        gain = Q / np.sqrt(self.noise.T) * (lengths / (1 + lengths**2)) @ rotation
-        return affine(X, self.means[0], gain, 0)
+        return affine(X, self.means[0], self._gain, 0)
 
     def rough_labels(self, X: Array) -> Array:
         """Labels for sorting rows, where any will do for a row with no density."""
@@ -251,6 +247,30 @@ class LinearParams(Structure):
 
     def _outputs(self, n_rows: int, wanted: str = "") -> RowOutputs:
         return RowOutputs.allocate(n_rows, self.mixing.shape[2], self.sources.label_shape, wanted)
+
+    # What scoring derives from the parameters is kept, since that takes longer than a few rows do.
+
+    def _alone(self, c: int) -> "LinearParams":
+        """Subspace c, with standard normal sources."""
+        if c not in self._singles:
+            own = self.mixing[c, None], self.means[c, None], self.noise[c, None]
+            sources = SharedSources.standard(np.ones(1), self.mixing.shape[2])
+            self._singles[c] = LinearParams(*own, sources)
+        return self._singles[c]
+
+    @functools.cached_property
+    def _singles(self) -> dict[int, "LinearParams"]:
+        return {}
+
+    @functools.cached_property
+    def _gain(self) -> Array:
+        Q, lengths, rotation = (each[0] for each in self.whitened_axes())
+        return Q / np.sqrt(self.noise.T) * (lengths / (1 + lengths**2)) @ rotation
+
+    @functools.cached_property
+    def _dense(self) -> GaussianParams | None:
+        is_small = self._is_gaussian and self.n_features <= _MOST_DENSE_FEATURES
+        return self.marginal() if is_small and self.signal().max() <= _MOST_DENSE_SIGNAL else None
 
     @functools.cached_property
     def _complete(self) -> SubspaceTables | PrecisionTables:

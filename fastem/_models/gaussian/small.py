@@ -1,0 +1,295 @@
+"""A Gaussian mixture of few rows, as a value that compiled loops can fit.
+
+It joins the same passes and routines as `Mixture` and `Gaussian` do, without their Python.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastem._data.dataset import Dataset
+from fastem._data.few_rows import LANES, Packed, are_few, as_arrays, in_lanes, packed
+from fastem._engine.compiled import Climb, plain_climb, quasi_newton_climb
+from fastem._engine.evaluation import Point
+from fastem._engine.protocol import Outcome, Result, Step, Stop, replayed
+from fastem._engine.quasi_newton import Located
+from fastem._kernels.micro.accumulators import moment_accumulator
+from fastem._kernels.micro.moments import Sums, quad_layout
+from fastem._kernels.micro.scores import (
+    DIAGONAL,
+    TRIANGULAR,
+    GaussianTables,
+    gaussian_scorer,
+    pack_triangles,
+)
+from fastem._kernels.passes.mixture import mixture_closure
+from fastem._kernels.passes.scoring import Outputs, scoring_closure
+from fastem._kernels.runtime.closures import run_closure
+from fastem._kernels.runtime.references import by_reference
+from fastem._kernels.runtime.routines import jitable, long_routine
+from fastem._kernels.runtime.vectors import add_to, dense, integers
+from fastem._models.gaussian.blocks import log_determinant, owner, pooled
+from fastem._models.gaussian.chart import coefficients, joined, moments_at, position_of, too_far
+from fastem._models.gaussian.components import GaussianParams, Gaussians
+from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.moments import Moments, Statistics, recentre
+from fastem._models.gaussian.rules import Estimate
+from fastem._models.mixture import MixtureParams
+from fastem._models.weights import LEAST_COUNT
+from fastem._typing import FLOAT64, Array
+
+_EPS = float(np.finfo(np.float64).eps)
+_SOFTMAX_WORK = 60
+
+
+@by_reference
+class Passes(NamedTuple):
+    """The two kernels with their scratch, and how they lay out their tables."""
+
+    summing: Array  # a closure
+    scoring: Array  # likewise
+    order: Array  # the entries of a factor, in the order in which scoring reads them
+    places: Array  # (D, a block's width): where each second moment lies in `Sums.second`
+    widths: tuple[int, int]  # of `Sums.first` and `Sums.second`
+    is_tied: bool
+
+
+class _Own(threading.local):
+    """Scratch belongs to one thread."""
+
+    def __init__(self) -> None:
+        self.passes = functools.lru_cache(maxsize=8)(_passes)
+
+
+def passes_for(layout: Layout, n_components: int, n_features: int) -> Passes:
+    """For up to this many components, on this thread, until it next calls this."""
+    return _own.passes(layout, n_components, n_features)[0]
+
+
+def _passes(layout: Layout, size: int, n_features: int) -> tuple[Passes, Any]:
+    """With the scratch that they point into."""
+    means, constants = np.zeros((size, n_features)), np.zeros(size)
+    if layout.is_diagonal:
+        order = np.arange(n_features) * (layout.name == "diag")
+        form, places = DIAGONAL, np.arange(n_features)[:, None].copy()
+    else:
+        order = pack_triangles(np.arange(n_features**2).reshape(1, n_features, -1).mT).ravel()
+        form, places = TRIANGULAR, quad_layout(n_features)
+    tables = GaussianTables(form, 0.0, constants, means, means[None], means[0], constants)
+    scorer, accumulator = gaussian_scorer(tables), moment_accumulator(means, layout.moment_kind)
+    (summing, first), (scoring, second) = (
+        mixture_closure(scorer, accumulator),
+        scoring_closure(scorer),
+    )
+    widths = accumulator.sums.first.shape[1], accumulator.sums.second.shape[1]
+    return Passes(summing, scoring, order, places, widths, layout.name == "tied"), (first, second)
+
+
+_own = _Own()
+
+
+def is_small(data: Dataset, layout: Layout, n_components: int, n_passes: float) -> bool:
+    size = math.prod(layout.one_component(data.n_features))
+    return are_few(data, n_components * (size + 2 * data.n_features + _SOFTMAX_WORK), n_passes)
+
+
+@by_reference
+class SmallMixture(NamedTuple):
+    passes: Passes
+    rules: Any  # one of those in `rules.py`
+    rows: Packed
+    trace: Array  # a row for each iteration's statistics, if anyone is to see them
+
+    @jitable
+    def note(self, count: int, statistics: Statistics) -> None:
+        if count < len(self.trace):
+            add_to(
+                self.trace[count],
+                1.0,
+                joined(statistics.counts, statistics.means, statistics.scatter, 1.0),
+            )
+
+    @jitable
+    def evaluate(self, params: Estimate) -> Point:
+        tables = _tables(self.passes, params, self.rules.total_weight / self.rules.weight_unit)
+        objective, statistics = self.moments(tables, self.rows.weights[:0], params.means)
+        after = self.rules.m_step(params.covariances, statistics)
+        bound = (objective - params.penalty) / self.rules.total_weight
+        is_valid = abs(bound) < math.inf and after.penalty == after.penalty
+        return Point(params, statistics, bound if is_valid else math.nan, after, math.inf)
+
+    @jitable
+    def moments(self, tables: Any, labels: Array, guess: Array) -> tuple[float, Statistics]:
+        """The objective, and `take_moments` under the `labels` or else the tables' scores."""
+        passes, value, (size, n_features) = self.passes, self.rules.limits.value, guess.shape
+        shape = 1 if passes.is_tied else size, len(value), passes.places.shape[1]
+        (slab, strips), means, n_tries = self.rows.whole(), guess.copy(), 0
+        while True:
+            objective, counts = np.zeros((1, 1)), np.zeros((1, size))
+            first = np.zeros((1, size, passes.widths[0]))
+            second = np.zeros((1, shape[0], passes.widths[1]))
+            scoring, sums = (tables, tables.cutoffs, 0.0), (objective, Sums(counts, first, second))
+            leading = slab, strips, self.rows.weights, labels, None, scoring, means, sums
+            run_closure(passes.summing, leading)
+            scatter, hidden = np.zeros(shape), np.zeros(shape[:2])
+            behind = pooled(counts[0], scatter)
+            for c in range(shape[0]):
+                for i in range(n_features):
+                    row = min(i, shape[1] - 1)
+                    hidden[c, row] = value[row] * behind[c]
+                    for j in range(shape[2]):
+                        scatter[c, row, j] += second[0, c, passes.places[i, j]] * (
+                            shape[1] / n_features
+                        )
+            n_tries += 1
+            if recentre(counts[0], first[0], means, scatter, hidden, _EPS) or n_tries == 2:
+                return objective[0, 0], Statistics(counts[0], means, scatter)
+
+    @jitable
+    def cell_moments(self, labels: Array, size: int) -> Statistics:
+        """Any member is near enough to take sums about."""
+        strips, is_found = self.rows.strips, integers(size)
+        members, constants = np.zeros((size, strips.shape[1])), np.zeros(size)
+        for i in range(len(labels)):
+            if not is_found[labels[i]] or i == 0:
+                is_found[labels[i]] = 1
+                for k in range(labels[i] if i else 0, labels[i] + 1 if i else size):
+                    for j in range(members.shape[1]):
+                        members[k, j], constants[k] = strips[i // LANES, j, i % LANES], -1
+        blank = GaussianTables(0, 0.0, constants, members, strips, constants, constants)
+        return self.moments(blank, in_lanes(labels), members)[1]
+
+    @jitable
+    def infer(self, params: Estimate, rows: Packed) -> tuple[Array, Array]:
+        """The responsibilities and the evidence."""
+        tables, (slab, strips) = _tables(self.passes, params, 1.0), rows.whole()
+        table, evidence = np.zeros((rows.n_rows, len(params.means))), np.zeros(rows.n_rows)
+        out, flags = Outputs(integers(0), evidence, table[:0], table), np.zeros(2, np.bool_)
+        scoring = tables, tables.cutoffs, 0.0, -math.inf
+        run_closure(self.passes.scoring, (slab, strips, scoring, out, flags))
+        return table, evidence
+
+    @jitable
+    def surface(self, params: Estimate) -> "SmallSurface":
+        return SmallSurface(self, params.means)
+
+
+@jitable
+def _tables(passes: Passes, params: Estimate, n_rows: float) -> GaussianTables:
+    """Only responsibilities that could not matter even to an empty component are skipped."""
+    (size, n_features), factors = params.means.shape, params.factors
+    constants, cutoffs = params.log_weights.copy(), np.zeros(size)
+    entries, width = np.zeros((len(factors), 1, len(passes.order))), factors.shape[2]
+    cutoff = math.log(_EPS * LEAST_COUNT / n_rows)
+    for k in range(size):
+        constants[k] += log_determinant(factors[owner(factors, k)], n_features)
+        constants[k], cutoffs[k] = constants[k] - n_features / 2 * math.log(2 * math.pi), cutoff
+    for n in range(len(passes.order)):
+        i = passes.order[n] // width
+        for c in range(len(factors)):
+            entries[c, 0, n] = factors[c, i, passes.order[n] - i * width] * math.sqrt(0.5)
+    return GaussianTables(0, 0.0, constants, params.means, entries, params.means[0], cutoffs)
+
+
+@by_reference
+class SmallSurface(NamedTuple):
+    """As a `Surface` with a `GaussianChart`."""
+
+    model: SmallMixture
+    origins: Array
+
+    @jitable
+    def is_float32(self) -> bool:
+        return False
+
+    @jitable
+    def is_too_far(self, position: Array, target: Array, after: Estimate) -> Array:
+        return too_far(self.origins, position, target, after.covariances)
+
+    @jitable
+    def locate(self, point: Point, position: Array) -> Located:
+        target = position_of(self.origins, point.statistics, self.model.rules.total_weight)
+        gradient = _natural(self.origins, point.after)
+        add_to(gradient, -1.0, _natural(self.origins, point.params))
+        return Located(point, position, target, gradient)
+
+    @jitable
+    def attempt(self, position: Array, here: Located) -> tuple[Located, bool]:
+        rules, earlier = self.model.rules, here.point.after.covariances
+        statistics = moments_at(self.origins, position, earlier.shape, rules.total_weight)
+        point = self.model.evaluate(rules.m_step(earlier, statistics))
+        if point.bound >= here.point.bound:
+            return self.locate(point, position), True
+        return here, False
+
+    @jitable
+    def em_step(self, here: Located, tol: float) -> Located:
+        return self.locate(self.model.evaluate(here.point.after), here.target)
+
+
+@jitable
+def _natural(origins: Array, params: Estimate) -> Array:
+    return coefficients(origins, params.log_weights, params.means, params.factors)
+
+
+@long_routine
+def _plain(parts: tuple[Any, ...], start: Estimate, stop: Stop) -> Climb:
+    return plain_climb(small_mixture(*parts), start, stop)
+
+
+@long_routine
+def _fast(parts: tuple[Any, ...], start: Estimate, stop: Stop) -> Climb:
+    return quasi_newton_climb(small_mixture(*parts), start, stop)
+
+
+@jitable
+def small_mixture(
+    passes: Passes, rules: Any, X: Array, weights: Array, trace: Array
+) -> SmallMixture:
+    return SmallMixture(passes, rules, packed(X, weights), trace)
+
+
+def run_small(
+    model: Any, data: Dataset, params: GaussianParams, is_accelerated: bool, stop: Stop
+) -> Outcome | None:
+    """`Fittable.run_compiled` for a `Mixture` of Gaussians."""
+    family, start, logs = model.family, params.components, params.log_weights
+    layout, shape, (size, n_features) = start.layout, start.factors.shape, start.means.shape
+    if start.raised.largest or not is_small(data, layout, size, stop.max_iter):
+        return None
+    if (rules := family.rules(model, data)) is None:
+        return None
+    stacks = layout.blocks(start.covariances), layout.blocks(start.factors)
+    first = Estimate(logs, logs, logs, dense(start.means), *stacks, model.penalty(params))
+
+    def climb(trace: Array) -> Climb:
+        parts = passes_for(layout, size, n_features), rules, *as_arrays(data), trace
+        return (_fast if is_accelerated else _plain)(parts, first, stop)
+
+    def replay() -> Iterator[Step[Any]]:
+        climb(trace := np.zeros((len(bounds), size + start.means.size + start.factors.size)))
+
+        def step(index: int, before: GaussianParams) -> tuple[Moments, GaussianParams]:
+            counts, means, scatter = np.split(trace[index], [size, size + start.means.size])
+            moments = Moments(layout, counts, means.reshape(size, -1), scatter.reshape(shape))
+            return moments, wide.m_step(before, moments)
+
+        wide = replace(model, family=replace(family, floor=replace(family.floor, dtype=FLOAT64)))
+        return replayed(params, bounds, step)
+
+    found = climb(np.empty((0, 0)))
+    last, bounds = found.params, found.bounds.tolist()
+    if math.isnan(bounds[-1]):
+        return None
+    spreads = last.factors.reshape(shape), last.covariances.reshape(shape)
+    gaussians = Gaussians(layout, last.means, *spreads, charges=last.charges)
+    after = MixtureParams(
+        model.weights.update(None, last.counts), family.with_counts(gaussians, last.counts)
+    )
+    result = Result(after, bounds, "converged" if found.has_stopped else "max_iter")
+    return Outcome(result, found.statistics.as_moments(layout), lambda: (bounds[-1], None), replay)
