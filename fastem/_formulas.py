@@ -31,5 +31,6 @@ def per_count(sums: Array, counts: Array) -> Array:
 
 def mixture_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
     """The mean and variance of a mixture, whose components lie along the first axis."""
-    mean = np.average(means, axis=0, weights=weights)
-    return mean, np.average(variances + (means - mean) ** 2, axis=0, weights=weights)
+    fractions = (weights / weights.sum(axis=0)).reshape(len(weights), -1)
+    mean = (fractions * means).sum(axis=0)
+    return mean, (fractions * (variances + (means - mean) ** 2)).sum(axis=0)

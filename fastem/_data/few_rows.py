@@ -11,6 +11,7 @@ from fastem._kernels.runtime.processor import strip_rows
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable
 from fastem._kernels.runtime.threads import Slab
+from fastem._kernels.runtime.vectors import aligned_zeros
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -48,7 +49,7 @@ class Packed(NamedTuple):
 
 @jitable
 def packed(X: Array, weights: Array) -> Packed:
-    strips = np.zeros((-(-len(X) // LANES), X.shape[1], LANES))
+    strips = aligned_zeros((-(-len(X) // LANES), X.shape[1], LANES))
     for s in range(len(strips)):
         for lane in range(LANES):
             for j in range(X.shape[1]):
@@ -59,7 +60,7 @@ def packed(X: Array, weights: Array) -> Packed:
 @jitable
 def in_lanes(values: Array) -> Array:
     """A value for each row, laid out like the strips, and then zeros."""
-    found = np.zeros((-(-len(values) // LANES), LANES))
+    found = aligned_zeros((-(-len(values) // LANES), LANES))
     for i in range(len(values)):
         found[i // LANES, i % LANES] = values[i]
     return found

@@ -14,6 +14,8 @@ from fastem._kernels.passes.spacings import read_spacings
 from fastem._policy import POLICY
 from fastem._typing import Array
 
+_FRACTIONS = np.random.default_rng(0).random(POLICY.most_scale_rows)
+
 
 class Scale(NamedTuple):
     centre: Array  # a point among the values
@@ -37,12 +39,13 @@ class Glimpse:
             return cls(X[weights > 0], weights[weights > 0])
         if n_rows <= size:
             return cls(X.copy(), None)
-        rng = np.random.default_rng(n_rows)
-        if weights is None:
-            return cls(X[np.sort(rng.choice(n_rows, size, replace=False, shuffle=False))], None)
+        if weights is None:  # one row from each of `size` equal runs
+            edges = np.arange(size + 1) * n_rows // size
+            places = edges[:-1] + (_FRACTIONS[:size] * (edges[1:] - edges[:-1])).astype(np.intp)
+            return cls(X[places], None)
         # Half of the draws ignore the weights, so that a few heavy rows cannot hide all the others.
         chances = size / 2 * (weights / weights.sum() + (weights > 0) / np.count_nonzero(weights))
-        kept = np.flatnonzero(rng.random(n_rows) < chances)
+        kept = np.flatnonzero(np.random.default_rng(n_rows).random(n_rows) < chances)
         return cls(X[kept], weights[kept] / np.minimum(chances[kept], 1))
 
     def scale(self) -> Scale:

@@ -30,6 +30,7 @@ from fastem._engine.protocol import Start, given
 from fastem._engine.stepwise import State, Stepwise, Update, take_step
 from fastem._estimators import inputs
 from fastem._estimators.migrations import FORMAT, migrated
+from fastem._estimators.randomness import seeded
 from fastem._estimators.sklearn_private import check_arguments
 from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
 from fastem._starts.opening import Opening
@@ -64,16 +65,16 @@ class Estimator(BaseEstimator):
         `estimator` is such a copy.
         """
         data, columns = self._training_data(X, sample_weight, callback)
-        rng = check_random_state(self.random_state)
-        plan = Plan(
-            self._model,
-            [given(self._resume(data))] if self._is_warm() else self._starts(data, rng),
-            self._loop(data),
-            self._bound_so_far(data),
-            lambda fit: copy.copy(self)._adopt(columns | self._describe(fit)),
-            callback,
-        )
-        fit = self._carry_out(plan, data, rng)
+        with seeded(self.random_state) as rng:
+            plan = Plan(
+                self._model,
+                [given(self._resume(data))] if self._is_warm() else self._starts(data, rng),
+                self._loop(data),
+                self._bound_so_far(data),
+                lambda fit: copy.copy(self)._adopt(columns | self._describe(fit)),
+                callback,
+            )
+            fit = self._carry_out(plan, data, rng)
         try:
             self._adopt(columns | self._describe(fit))
         except KeyboardInterrupt as interrupt:  # k-means may still be labelling the rows

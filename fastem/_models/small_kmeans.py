@@ -12,7 +12,7 @@ from fastem._kernels.runtime.compiler import micro_kernel
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable, long_routine
 from fastem._kernels.runtime.simd import any_lane, fill, fma, load, store, total, where
-from fastem._kernels.runtime.vectors import integers
+from fastem._kernels.runtime.vectors import aligned_zeros, integers
 from fastem._typing import Array
 
 
@@ -123,8 +123,9 @@ def descent(rows: Packed, centres: Array) -> Descent:
     (size, n_features), everyone = centres.shape, integers(len(centres))
     for k in range(size):
         everyone[k] = k
-    ranks, sums = np.zeros((len(rows.strips), 3, LANES)), np.zeros((size, n_features + 1, LANES))
-    return Descent(rows, centres.copy(), everyone, np.zeros((size, LANES)), ranks, sums)
+    ranks = aligned_zeros((len(rows.strips), 3, LANES))
+    distances, sums = aligned_zeros((size, LANES)), aligned_zeros((size, n_features + 1, LANES))
+    return Descent(rows, centres.copy(), everyone, distances, ranks, sums)
 
 
 @long_routine

@@ -8,6 +8,9 @@ import numpy as np
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.thinning import thinned
+from fastem._kernels.micro.draws import Draws, draws_from, uniform
+from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.vectors import integers
 from fastem._models.kmeans import neighbours
 from fastem._policy import POLICY, pilot_size
 from fastem._starts.seeds import draw_rows, plus_plus_centres
@@ -67,19 +70,37 @@ def representatives(
     is the importance sample of Bachem, Lucic and Krause (2017), "Practical coreset constructions
     for machine learning". Returns None if every row should be used.
     """
-    weights = np.ones(rows.n_rows) if rows.relative_weights is None else rows.relative_weights
+    weights = np.empty(0) if rows.relative_weights is None else rows.relative_weights
     size = sample_size(rows.n_weighted, n_clusters, rows_per_cluster)
     if size == rows.n_weighted:
-        kept = np.flatnonzero(weights)
-        return None if size == rows.n_rows else (kept, weights[kept])
+        return None if size == rows.n_rows else (np.flatnonzero(weights), weights[weights > 0])
     pilot = rows.subset(draw_rows(rows, pilot_size(n_clusters), rng), None)
     found = neighbours(rows, plus_plus_centres(pilot, n_clusters, rng), "labels", "errors")
-    counts = np.bincount(found.labels, weights, n_clusters)
-    errors = weights * np.where(weights > 0, found.errors, 0)  # a weightless row's may be infinite
+    return draw_by_error(found.labels, found.errors, weights, n_clusters, size, draws_from(rng))
+
+
+@routine
+def draw_by_error(
+    labels: Array, errors: Array, weights: Array, n_clusters: int, size: int, draws: Draws
+) -> tuple[Array, Array]:
+    """The `representatives` for a rough clustering. Empty `weights` count as ones."""
+    counts, inertia, has_weights = np.zeros(n_clusters), 0.0, len(weights) > 0
+    for i in range(len(labels)):
+        weight = weights[i] if has_weights else 1.0
+        if weight > 0:  # a weightless row's error may be infinite
+            counts[labels[i]] += weight
+            inertia += weight * errors[i]
     # Half of the sample is spread evenly over the clusters, and half follows the errors.
-    chances = weights * (size / 2 / n_clusters / np.maximum(counts, 1e-300))[found.labels]
-    chances += errors * (size / 2 / (errors.sum() or 1))
-    kept = np.flatnonzero(np.random.default_rng(rng.randint(2**31)).random(len(chances)) < chances)
-    if len(kept) < n_clusters:  # a few rows hold nearly all of the weight
-        kept = np.argpartition(chances, -n_clusters)[-n_clusters:]
-    return kept, weights[kept] / np.minimum(chances[kept], 1)
+    for k in range(n_clusters):
+        counts[k] = 0.5 / n_clusters / max(counts[k], 1e-300)
+    per_error, wanted = 0.5 / inertia if inertia > 0 else 0.0, float(size)
+    while True:
+        kept, found, count = integers(2 * size + 64), np.zeros(2 * size + 64), 0
+        for i in range(len(labels)):
+            weight = weights[i] if has_weights else 1.0
+            chance = wanted * weight * (counts[labels[i]] + per_error * errors[i])
+            if uniform(draws) < chance and count < len(kept):
+                kept[count], found[count], count = i, weight / min(chance, 1.0), count + 1
+        if count >= n_clusters:
+            return kept[:count], found[:count]
+        wanted *= 16  # a few rows hold nearly all of the weight

@@ -8,7 +8,7 @@ from fastem._data.few_rows import LANES, packed
 from fastem._kernels.micro.draws import Draws, draw_index, uniform
 from fastem._kernels.passes.seeding import count_trials, next_seed, try_candidates
 from fastem._kernels.runtime.routines import jitable, long_routine
-from fastem._kernels.runtime.vectors import integers, take
+from fastem._kernels.runtime.vectors import aligned_zeros, integers, take
 from fastem._models.small_kmeans import descent
 from fastem._policy import POLICY
 from fastem._starts.kmeans_search import FewRows, search_locally
@@ -20,7 +20,7 @@ def _plus_plus(given: FewRows, n_seeds: int, draws: Draws) -> Array:
     """As `greedy_seeds`."""
     strips, weights, n_trials = given.rows.strips, given.rows.weights, count_trials(n_seeds)
     places, first = integers(n_trials), draw_index(given.weights, draws)
-    closest, uniforms = np.zeros(weights.shape), np.zeros(n_trials)
+    closest, uniforms = aligned_zeros(weights.shape), np.zeros(n_trials)
     for t in range(n_trials):
         places[t] = first
     for s in range(len(strips)):

@@ -315,7 +315,8 @@ def source_pass(
     )
     inputs = as_strips(strips, dtype, schedule, tile), weights, subspaces, outers, has_missing
     kinds = (sources, None) if is_exact else (None, sources)
-    schedule.run(_source_pass, *inputs, *kinds, schedule.scratch(scratch), sums, out)
+    work_arrays = schedule.lasting_scratch(_source_pass, scratch)
+    schedule.run(_source_pass, *inputs, *kinds, work_arrays, sums, out)
     if not is_fit:
         return None
     objective, of_states, squares, cross, of_features = add_slabs(sums)

@@ -42,23 +42,32 @@ def _pool(values: Array, weights: Array, widest: float) -> tuple[float, float, i
 
 
 @micro_kernel
+def _count_gaps(values: Array, low: float, high: float) -> int:
+    """Those that are over `low`, and at most `high`."""
+    found, later = 0, values[1:]
+    for i in range(len(later)):
+        gap = later[i] - values[i]
+        found += (gap > low) & (gap <= high)
+    return found
+
+
+@micro_kernel
 def _step(values: Array, widest: float, least: float) -> float:
     """The grid's: a gap that most of those up to `widest` share, or else `least` if it recurs.
 
     The first is found by Boyer and Moore's vote. It is 0 if there is no sign of a grid.
     """
-    leader, lead, majority, n_gaps, n_least = least, 0, 0, 0, 0
-    for i in range(1, len(values)):
-        gap = values[i] - values[i - 1]
+    leader, lead, later = least, 0, values[1:]
+    for i in range(len(later)):
+        gap = later[i] - values[i]
         if gap <= widest:
             leader = leader if lead else gap
-            lead += 1 if abs(gap - leader) < _SAME_GAP * leader else -1
-    for i in range(1, len(values)):
-        gap = values[i] - values[i - 1]
-        if gap <= widest:
-            majority += 1 if abs(gap - leader) < _SAME_GAP * leader else -1
-            n_gaps, n_least = n_gaps + 1, n_least + (gap < (1 + _SAME_GAP) * least)
-    return leader if majority > 0 else least * (n_least > 2 or n_gaps < 4)
+            lead += 2 * (abs(gap - leader) < _SAME_GAP * leader) - 1
+    n_gaps = _count_gaps(values, 0.0, widest)
+    low, high = (1 - _SAME_GAP) * leader, min((1 + _SAME_GAP) * leader, widest)
+    if 2 * _count_gaps(values, low, high) > n_gaps:
+        return leader
+    return least * (_count_gaps(values, 0.0, (1 + _SAME_GAP) * least) > 2 or n_gaps < 4)
 
 
 @kernel
@@ -83,6 +92,9 @@ def read_spacings(
             out[0, j] = values[i] if 2 * below <= total else out[0, j]
             below += weights[i]
         widest = far * least
+        # No groups could be accepted with so many cuts, and counting is faster than pooling.
+        while _count_gaps(values, 2 * widest, math.inf) > max(count // 3, n_spare // 2):
+            widest *= 2
         while count > 1:
             # Repeats are ignored here, or whole numbers with a few tenths would seem to be groups.
             spread, _, n_cuts = _pool(values, weights[:0], widest)

@@ -293,9 +293,8 @@ def subspace_pass(
         )
     )
     rows = as_strips(strips, dtype, schedule, tile)
-    schedule.run(
-        _subspace_pass, rows, weights, subspaces, states, schedule.scratch(scratch), sums, out
-    )
+    work_arrays = schedule.lasting_scratch(_subspace_pass, scratch)
+    schedule.run(_subspace_pass, rows, weights, subspaces, states, work_arrays, sums, out)
     if not is_fit:
         return None
     objective, of_states, of_features, cross = add_slabs(sums)

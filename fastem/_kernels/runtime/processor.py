@@ -47,7 +47,7 @@ PARTS = 4 if HAS_32_REGISTERS else 2
 QUAD = 4  # features that a micro-kernel takes at once
 WAYS = 8 // PARTS  # centres measured at once: each needs registers for its errors too
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 
 
 def strip_rows(dtype: DTypeLike) -> int:
@@ -62,6 +62,6 @@ def strip_height(n_features: int) -> int:
 def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """An uninitialised array that starts on a cache line, so that no load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _LINE_BYTES, np.uint8)
+    buffer = np.empty(size + LINE_BYTES, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(buffer.data))  # `.ctypes` is slow
-    return np.ndarray(shape, dtype, buffer, -address % _LINE_BYTES)
+    return np.ndarray(shape, dtype, buffer, -address % LINE_BYTES)

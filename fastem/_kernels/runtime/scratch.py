@@ -46,7 +46,7 @@ def bytes_in(rooms: Any) -> int:
 
 def add_slabs(sums: Any) -> Any:
     """The totals of `Schedule.accumulators`. The slabs' order is fixed, so the rounding is too."""
-    return each(lambda array: array.sum(axis=0), sums)
+    return each(lambda array: array.sum(axis=0) if len(array) > 1 else array[0], sums)
 
 
 def only_wanted(kind: type[T], rows: tuple[Room, ...], n_rows: int, *wanted: str) -> T:

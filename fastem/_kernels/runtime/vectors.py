@@ -1,14 +1,19 @@
 """The little of NumPy that routines need, in forms that compile quickly."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 from fastem._kernels.runtime.compiler import micro_kernel
 from fastem._kernels.runtime.elementary import log
-from fastem._kernels.runtime.processor import PARTS
+from fastem._kernels.runtime.processor import LINE_BYTES, PARTS
 from fastem._kernels.runtime.routines import compiled_as, jitable
-from fastem._kernels.runtime.simd import fill_part, fma, lanes_in, load_part, total
+from fastem._kernels.runtime.simd import Typed, fill_part, fma, lanes_in, load_part, total
 from fastem._kernels.runtime.subroutines import define
 from fastem._typing import Array
 
@@ -72,6 +77,28 @@ def squared_distance(a: Array, b: Array) -> float:
     for j in range(len(a)):
         found += (a[j] - b[j]) * (a[j] - b[j])
     return found
+
+
+@intrinsic
+def aligned_zeros(_: Any, shape: Any) -> Typed:
+    """They start on a cache line. Numba's own may not, and then vectors straddle two."""
+    kind = types.Array(types.float64, len(shape), "C")
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        lengths, steps = cgutils.unpack_tuple(builder, values[0]), [cgutils.intp_t(8)]
+        for length in lengths[::-1]:
+            steps.insert(0, builder.mul(length, steps[0]))
+        record = context.nrt.meminfo_alloc_aligned(builder, steps[0], LINE_BYTES)
+        data, array = (
+            context.nrt.meminfo_data(builder, record),
+            context.make_array(kind)(context, builder),
+        )
+        cgutils.memset(builder, data, steps[0], 0)
+        data = builder.bitcast(data, array.data.type)
+        populate_array(array, data, lengths, steps[1:], steps[-1], record)
+        return array._getvalue()
+
+    return kind(shape), emit
 
 
 @jitable

@@ -229,10 +229,7 @@ class IndependentSources:
                 moments.means - (fractions @ moments.means / fractions.sum(axis=1)[:, None])[labels]
             )
             precisions = 1 / pooled.variances[i, labels] / counts.sum()
-            cost = (
-                np.tensordot(precisions, scatter, 1)
-                + (deviations.T * (precisions * counts)) @ deviations
-            )
+            cost = scatter.T @ precisions + (deviations.T * (precisions * counts)) @ deviations
             cofactors = np.linalg.inv(unmixing)[:, i]
             row = np.linalg.solve(cost, cofactors)
             unmixing[i] = row / np.sqrt(row @ cofactors)
