@@ -17,10 +17,13 @@ from fastem._data.statistics import weighted_sum
 from fastem._engine import driver
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial, Result, Start, given
+from fastem._kernels.runtime.side_by_side import side_by_side
+from fastem._models.gaussian import borrowing
 from fastem._models.gaussian.components import GaussianParams, count_parameters
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.floor import SingularError
 from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.small import is_small
 from fastem._policy import POLICY
 from fastem._starts.gaussian import GaussianStart
 from fastem._starts.growing import grown, in_layout
@@ -32,6 +35,7 @@ Key = tuple[str, int]  # a covariance type, and a number of components
 
 # For each type, the largest ones that are nested in it. Each comes after those.
 _NESTED = {"spherical": (), "diag": ("spherical",), "tied": (), "full": ("diag", "tied")}
+_MOST_AT_ONCE = 16  # fits, of which a callback and Ctrl-C see none until all have ended
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,17 @@ class Grid:
         """The best `Candidate` for each; or None, if none could be factored."""
         fits: dict[Key, Candidate | None] = {}
         for name in filter(names.__contains__, _NESTED):
-            smaller = None
-            for size in sizes:
-                layout = LAYOUTS[name]
-                twin = next(filter(None, map(fits.get, self._twins(name, size))), None)
+            layout, smaller = LAYOUTS[name], None
+            twins = [next(filter(None, map(fits.get, self._twins(name, k))), None) for k in sizes]
+            own = [size for size, twin in zip(sizes, twins, strict=True) if not twin]
+            fresh = self._fresh_fits(layout, own)
+            for size, twin in zip(sizes, twins, strict=True):
                 nested = [fits.get((other, size)) for other in _within(name, names)]
                 if twin:
                     params = in_layout(twin.result.params, layout)
                     best: Any = replace(twin, result=replace(twin.result, params=params))
                 else:
-                    best = self._best(layout, size, smaller, list(filter(None, nested)))
+                    best = self._best(layout, size, next(fresh), smaller, [*filter(None, nested)])
                 fits[name, size], smaller = best, best or smaller
                 yield (name, size), best
 
@@ -75,18 +80,40 @@ class Grid:
             names = ["tied"] if is_single and name == "full" else []
         return [(other, size) for other in names]
 
+    @property
+    def _hasty(self) -> Loop:
+        """For fits that are only to be ranked."""
+        loop = replace(self.loop, slack=POLICY.convergence_margin)
+        return loop if loop.is_auto else replace(loop, tol=max(float(loop.tol), POLICY.ranking_tol))
+
+    def _fresh_fits(self, layout: Layout, sizes: list[int]) -> Iterator[Candidate | None]:
+        """Those that need no other fit. On few rows, several run side by side."""
+
+        def fit(size: int, seed: int) -> Candidate | None:
+            start = GaussianStart(Split(size, "kmeans", refine=True))
+            seeded = replace(self, rng=np.random.RandomState(seed))
+            return seeded._fair_fit(layout, start, self._hasty)
+
+        jobs = list(zip(sizes, self.rng.randint(2**31, size=len(sizes)), strict=True))
+        while jobs:
+            count = max(1, sum(is_small(self.data, layout, k, 1) for k, _ in jobs[:_MOST_AT_ONCE]))
+            yield from side_by_side(fit, jobs[:count])
+            del jobs[:count]
+
     def _best(
-        self, layout: Layout, size: int, smaller: Candidate | None, nested: Sequence[Candidate]
+        self,
+        layout: Layout,
+        size: int,
+        fresh: Candidate | None,
+        smaller: Candidate | None,
+        nested: Sequence[Candidate],
     ) -> Candidate | None:
-        hasty = replace(self.loop, slack=POLICY.convergence_margin)
-        if not hasty.is_auto:
-            hasty = replace(hasty, tol=max(float(hasty.tol), POLICY.ranking_tol))
-        starts: list[Start] = [GaussianStart(Split(size, "kmeans", refine=True))]
-        starts += [given(in_layout(each.result.params, layout)) for each in nested if size > 1]
+        hasty = self._hasty
+        starts = [given(in_layout(each.result.params, layout)) for each in nested if size > 1]
         variance = self.data.statistics.scale.variance
         if smaller:
             starts.append(given(grown(smaller.result.params, size, variance, POLICY.growing_step)))
-        rough = list(filter(None, (self._fair_fit(layout, start, hasty) for start in starts)))
+        rough = [*filter(None, [fresh, *(self._fair_fit(layout, each, hasty) for each in starts)])]
         if smaller and all(each.score < smaller.score for each in rough):
             # Components that coincide are the smaller mixture itself.
             start = given(grown(smaller.result.params, size, variance, 0))
@@ -96,12 +123,9 @@ class Grid:
 
     def _fair_fit(self, layout: Layout, start: Start, loop: Loop) -> Candidate | None:
         """A component that grew weak on the way is thin by chance, so it must borrow anew."""
-        found, n_rows = (
-            self._fit(layout, start, loop),
-            self.data.total_weight / self.data.row_weight,
-        )
-        enough = POLICY.small_rows * (layout.wishart_terms(self.data.n_features)[0] + 1)
-        if not found or found.result.params.weights.min() * n_rows >= enough:
+        found, size = self._fit(layout, start, loop), layout.wishart_terms(self.data.n_features)[0]
+        n_rows = self.data.total_weight / self.data.row_weight
+        if not found or not borrowing.is_small(found.result.params.weights.min() * n_rows, size):
             return found
         return self._fit(layout, functools.partial(_afresh, found.result.params), loop)
 

@@ -55,6 +55,8 @@ def _rehearse(job: tuple[str, int]) -> None:
         "NUMBA_CPU_NAME": PORTABLE_TARGET[0],
         "NUMBA_CPU_FEATURES": PORTABLE_TARGET[1],
         "NUMBA_CACHE_DIR": str(FOLDER.parent.absolute()),
+        "OMP_NUM_THREADS": "1",  # the processes share out the cores
+        "NUMBA_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     code = f"from fastem._rehearsal import rehearse; rehearse{job!r}"

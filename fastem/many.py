@@ -58,8 +58,7 @@ def fit_many(estimator: BaseEstimator, tables: Any, sample_weights: Any = None) 
         model.random_state = None if is_global else model.random_state
         return model, warnings
 
-    with side_by_side(fit, list(enumerate(named))) as results:
-        found = dict(zip(named, results, strict=True))
+    found = dict(zip(named, side_by_side(fit, list(enumerate(named))), strict=True))
     _warn_once({name: warnings for name, (_, warnings) in found.items()})
     models = {name: model for name, (model, _) in found.items()}
     return models if isinstance(tables, Mapping) else list(models.values())

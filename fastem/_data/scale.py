@@ -31,9 +31,9 @@ class Glimpse:
     weights: Array | None
 
     @classmethod
-    def of(cls, X: Array, weights: Array | None) -> Self:
+    def of(cls, X: Array, weights: Array | None, is_rough: bool = False) -> Self:
         """The draw is fixed, so that a fit from a given start needs no seed."""
-        size = max(POLICY.least_scale_rows, POLICY.scale_cells // X.shape[1])
+        size = max(POLICY.least_scale_rows, 0 if is_rough else POLICY.scale_cells // X.shape[1])
         size, n_rows = min(size, POLICY.most_scale_rows), len(X)
         if weights is not None and np.count_nonzero(weights) <= size:
             return cls(X[weights > 0], weights[weights > 0])

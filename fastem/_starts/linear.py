@@ -52,7 +52,7 @@ class SubspacesStart:
     def __call__(self, model: LinearModel, data: Dataset, rng: np.random.RandomState) -> Initial:
         split, builder = self.split, SubspacesBuilder(model, self.n_sources)
         rows = split.rows(data, rng)
-        complete = filled(rows, 1 if split.has_labels else split.n_components, rng)
+        complete = _filled_for(split, rows, rng)
         if split.is_searched:
             return Initial(search(builder, split, complete, rng))
         labels = split.labels(complete, builder.layout, rng)[0]
@@ -109,7 +109,7 @@ class SharedStart:
         params = _polished_ppca(model, rows, self.n_sources)
         split = self.split
         # Gaps would shrink each row's sources by another amount, and so blur the clusters.
-        complete = filled(rows, 1 if split.has_labels else split.n_components, rng)
+        complete = _filled_for(split, rows, rng)
         scores = InMemory(params.infer(complete.X, "sources"), rows.extras, dtype=rows.dtype)
         if split.is_searched and self.n_sources == rows.n_features:
             # The sources are then only the features turned, which would hide their grids.
@@ -173,6 +173,10 @@ class IndependentStart:
             initial = GaussianStart(Split(self.n_components, labels))(model, rows, rng)
             fits.append(run(model, rows, initial, Loop(POLICY.source_steps, POLICY.source_tol)))
         return max(fits, key=lambda fit: fit.bound).params
+
+
+def _filled_for(split: Split, rows: InMemory, rng: np.random.RandomState) -> InMemory:
+    return filled(rows, 1 if split.has_labels else split.n_components, rng)
 
 
 def _ppca(rows: InMemory, n_sources: int, noise: Noise) -> LinearParams:

@@ -51,7 +51,7 @@ class Opening:
         new, new_weights = _weighted_rows(batch)
         X, weights = np.concatenate([self.rows, new]), np.concatenate([self.weights, new_weights])
         # Rows too alike to start from were idle, if others follow. They must not cost a component.
-        if len(self.rows) < size and len(np.unique(X, axis=0)) > len(self.rows) + 1:
+        if len(self.rows) < size and tallied(X, None, len(self.rows) + 1) is None:
             weights[: len(self.rows)] = np.minimum(self.weights, batch.weight_unit)
         if found := _distinct(X, weights, size):
             if len(found[0]) < max(size, 2 * n_used):

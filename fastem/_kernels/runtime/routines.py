@@ -15,6 +15,7 @@ from fastem._kernels.runtime.cache import digest
 from fastem._kernels.runtime.compiler import Compiled, kernel
 from fastem._kernels.runtime.pipeline import RoutinePipeline
 from fastem._kernels.runtime.subroutines import define
+from fastem._kernels.runtime.turns import out_of_turn
 from fastem._policy import POLICY, Policy
 
 F = TypeVar("F", bound=Compiled)
@@ -53,7 +54,7 @@ def routine(function: F, nogil: bool = False) -> F:
     @compiled_as(function)
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return entry()(*arguments)
+        return out_of_turn(entry(), *arguments) if nogil else entry()(*arguments)
 
     return call
 

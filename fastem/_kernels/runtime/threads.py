@@ -28,6 +28,7 @@ from fastem._kernels.runtime.compiler import inlined, kernel
 from fastem._kernels.runtime.processor import aligned
 from fastem._kernels.runtime.scratch import Room, bytes_in, each
 from fastem._kernels.runtime.simd import Typed
+from fastem._kernels.runtime.turns import give_up_turn
 from fastem._typing import Array
 
 _MOST_SLABS = 256  # four each for 64 threads
@@ -108,6 +109,8 @@ class Schedule:
         self._run_serially(worker, arguments)
 
     def _run_serially(self, worker: Any, arguments: tuple[Any, ...]) -> None:
+        if self.n_slabs > 1:
+            give_up_turn()
         try:
             for number in range(self.n_slabs):
                 worker(_slab(number, self.n_slabs, self.n_items, 0), *arguments)

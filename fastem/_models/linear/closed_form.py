@@ -39,7 +39,7 @@ class Spread(NamedTuple):
         variance = np.diagonal(covariance)
         units = np.sqrt(np.where(variance > 0, variance, np.inf))
         upper, order, rank, _ = linalg.lapack.dpstrf(covariance / units / units[:, None])
-        root = np.triu(upper[: max(rank, 1)])[:, np.argsort(order)] * np.sqrt(variance)
+        root = np.triu(upper[: max(rank, 1)]).take(order.argsort(), axis=1) * np.sqrt(variance)
         return cls(moments.means[0], root)
 
     @property
@@ -96,7 +96,7 @@ def principal_axes(root: Array, n_axes: int) -> Axes:
     if min(root.shape) > max(_MOST_DENSE, 8 * n_axes) and root.any():
         found = _by_lanczos(root / np.abs(root).max(), n_axes)
     if found is None:
-        found = linalg.svd(root, full_matrices=False, check_finite=False)[2][:n_axes]
+        found = np.linalg.svd(root, full_matrices=False)[2][:n_axes]
     directions = np.zeros((root.shape[1], n_axes))
     signs = np.sign(found[np.arange(len(found)), np.abs(found).argmax(axis=1)])  # as in PCA
     directions[:, : len(found)] = found.T * signs
@@ -134,9 +134,9 @@ def fit_complete(data: Dataset, solve: Solver) -> tuple[Result[LinearParams], Co
         spread = spread_of(data)
         if isinstance(data, InMemory):
             moments = data.total_weight, spread.mean, spread.variance, data.n_weighted
-            columns = ColumnStatistics.from_moments(
-                *moments, Glimpse.of(data.X, data.relative_weights)
-            )
+            # One Gaussian needs the scale only to tell noise from rounding.
+            glimpse = Glimpse.of(data.X, data.relative_weights, is_rough=True)
+            columns = ColumnStatistics.from_moments(*moments, glimpse)
         else:
             columns = data.statistics
         return solve(spread, columns), columns

@@ -50,7 +50,7 @@ class SharedSources:
     def standard(cls, weights: Array, n_sources: int) -> Self:
         """N(0, I) in each subspace."""
         means = np.zeros((len(weights), 1, n_sources))
-        return cls(weights[:, None], means, np.tile(np.eye(n_sources), (len(weights), 1, 1, 1)))
+        return cls(weights[:, None], means, means[..., None] + np.eye(n_sources))
 
     @property
     def states(self) -> Self:
