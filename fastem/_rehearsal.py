@@ -59,7 +59,7 @@ def _with_gaps(X: Array) -> Array:
 def _estimator(template: Any, dtype: DType) -> None:
     template, few = clone(template).set_params(random_state=0), _rows(_FEW_ROWS, dtype)
     takes_missing = template.__sklearn_tags__().input_tags.allow_nan
-    forms = [np.asarray, _with_gaps] if takes_missing else [np.asarray]
+    forms: list[Any] = [np.asarray, _with_gaps] if takes_missing else [np.asarray]
     brief = clone(template).set_params(max_iter=8)
     for X in (form(few) for form in forms):
         for options in ({}, *_OPTIONS):

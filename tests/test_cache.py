@@ -37,13 +37,13 @@ def call(run_python, folder):
 
 def test_damaged_or_swapped_entries_are_compiled_again(call, folder):
     assert call() == COMPILED
-    for path in folder.glob("*/*"):
+    for path in folder.glob("*/*.nbc"):
         path.write_bytes(path.read_bytes()[:100])
     assert call() == COMPILED
-    ours = set(folder.glob("*/*"))
+    ours = set(folder.glob("*/*.nbc"))
     assert call("f4") == COMPILED
     for path in ours:
-        shutil.copy(min(set(folder.glob("*/*")) - ours), path)
+        shutil.copy(min(set(folder.glob("*/*.nbc")) - ours), path)
     assert [call(), call()] == [COMPILED, LOADED]
 
 
