@@ -64,10 +64,10 @@ class Scoring:
 class FirstFit:
     """A new process's first fit, with the compiled cache empty or filled."""
 
-    params, param_names = ["cold", "warm"], ["cache"]
+    params, param_names = (["cold", "warm"], [150, 50_000]), ["cache", "rows"]
     timeout, number, repeat, rounds = 300, 1, 3, 1
 
-    def timeraw_first_fit(self, cache):
+    def timeraw_first_fit(self, cache, n_rows):
         empty_cache = (
             "folder = tempfile.TemporaryDirectory(); os.environ['NUMBA_CACHE_DIR'] = folder.name"
         )
@@ -75,6 +75,6 @@ class FirstFit:
         import os, tempfile
         {empty_cache if cache == "cold" else ""}
         import numpy, fastem
-        X = numpy.random.default_rng(0).normal(size=(50_000, 4))
+        X = numpy.random.default_rng(0).normal(size=({n_rows}, 4))
         """
-        return "fastem.GaussianMixture(4, random_state=0).fit(X)", setup
+        return "fastem.GaussianMixture(4, random_state=0).fit(X).predict(X)", setup

@@ -1,7 +1,8 @@
 """Every constant that decides which answer a user gets, and the reason for each.
 
-Constants that only affect speed or rounding stay beside their code. All of these are read when they
-are used, so a benchmark can vary one with `unittest.mock.patch.dict(vars(POLICY), name=value)`.
+Constants that only affect speed or rounding stay beside their code. A benchmark can vary one of
+these with `unittest.mock.patch.dict(vars(POLICY), name=value)`. It must do so before its first fit,
+since compiled code keeps the values that it was compiled with.
 """
 
 from dataclasses import dataclass

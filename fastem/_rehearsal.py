@@ -1,11 +1,11 @@
 """Calls that between them reach all the compiled code that users' calls can.
 
-Code is compiled for each precision, and apart for few rows, for many, and for missing values. It
-does not depend on the number of features or of components.
+Code is compiled for each precision, and apart for small problems, for large ones, and for missing
+values. It does not otherwise depend on any size.
 """
 
-import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ from fastem._kernels.runtime.threads import always_pooled
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
-_FEW_ROWS, _MANY_ROWS = 200, 120_000
+_FEW_ROWS, _MANY_ROWS, _MANY_FEATURES = 200, 120_000, 120
 _PRECISIONS = FLOAT64, FLOAT32
 _ROW_METHODS = "predict", "predict_proba", "score_samples", "transform", "score", "icl", "impute"
 # Each leads a fit another way, in the estimators that have all of its arguments.
@@ -46,10 +46,10 @@ def rehearse(name: str, part: int) -> None:
         REHEARSALS[name][part]()
 
 
-def _rows(n_rows: int, dtype: DType, distance: float = 4) -> Array:
+def _rows(n_rows: int, dtype: DType, distance: float = 4, n_features: int = 5) -> Array:
     rng = np.random.default_rng(0)
-    centres = distance * rng.standard_normal((3, 5))
-    return (centres[np.arange(n_rows) % 3] + rng.standard_t(5, (n_rows, 5))).astype(dtype)
+    centres = distance * rng.standard_normal((3, n_features))
+    return (centres[np.arange(n_rows) % 3] + rng.standard_t(5, (n_rows, n_features))).astype(dtype)
 
 
 def _with_gaps(X: Array) -> Array:
@@ -57,58 +57,57 @@ def _with_gaps(X: Array) -> Array:
 
 
 def _estimator(template: Any, dtype: DType) -> None:
-    template, few = clone(template).set_params(random_state=0), _rows(_FEW_ROWS, dtype)
+    def new(**options: Any) -> Any:
+        return clone(template).set_params(random_state=0, **options)
+
     takes_missing = template.__sklearn_tags__().input_tags.allow_nan
     forms: list[Any] = [np.asarray, _with_gaps] if takes_missing else [np.asarray]
-    brief = clone(template).set_params(max_iter=8)
-    for X in (form(few) for form in forms):
-        for options in ({}, *_OPTIONS):
-            if options.keys() <= template.get_params().keys():
-                clone(template).set_params(**options).fit(X)
-        model = clone(template).fit(X)
-        for other in _PRECISIONS:
-            _use(model, [form(few.astype(other)) for form in forms])
-        if hasattr(model, "partial_fit"):
-            clone(template).partial_fit(X).partial_fit(X.astype(FLOAT64)).partial_fit(X)
-            model.partial_fit(X)
-        clone(brief).fit(np.array_split(X, 2))
-        clone(brief).fit(np.tile(X, (30, 1)))
-    many = _rows(_MANY_ROWS, dtype)
+    few, many = _rows(_FEW_ROWS, dtype), _rows(_MANY_ROWS, dtype)
     for form in forms:
-        clone(brief).fit(form(many), sample_weight=np.arange(len(many)) % 4)
-    clone(brief).fit(many)
-    for distance in (0.5, 1, 2):  # a search takes other turns where clusters overlap
-        clone(template).fit(np.array_split(_rows(_FEW_ROWS, dtype, distance), 2))
-        clone(template).fit(forms[-1](_rows(_FEW_ROWS, dtype, distance)))
+        X = form(few)
+        for options in _OPTIONS:
+            if options.keys() <= template.get_params().keys():
+                new(**options).fit(X)
+        model = new().fit(X)
+        for other, other_form in itertools.product(_PRECISIONS, forms):
+            _use(model, other_form(few.astype(other)))
+        if hasattr(model, "partial_fit"):
+            new().partial_fit(X).partial_fit(X.astype(FLOAT64)).partial_fit(X)
+            model.partial_fit(X)
+        new(max_iter=8).fit(np.tile(X, (30, 1)))  # repeats are merged
+        new(max_iter=8).fit(form(many), sample_weight=np.arange(len(many)) % 4)
+        for distance in (0.5, 1, 2):  # a search takes other turns where clusters overlap
+            new().fit(np.array_split(form(_rows(_FEW_ROWS, dtype, distance)), 2))
+    new(max_iter=8).fit(many)
+    _use(new(max_iter=8).fit(wide := _rows(8000, dtype, 1, _MANY_FEATURES)), wide[:1])
 
 
-def _use(model: Any, tables: list[Array]) -> None:
-    for X in tables:
-        for name in _ROW_METHODS:
-            if hasattr(model, name):
-                getattr(model, name)(X)
-        if isinstance(model, BayesianGaussianMixture):
-            model.score_samples(X, predictive=True)
-        if hasattr(model, "impute"):
-            model.impute(X, return_std=True, draw=True)
-        if hasattr(model, "inverse_transform"):
-            with contextlib.suppress(ValueError):  # a mixture of subspaces needs labels too
-                model.inverse_transform(model.transform(X))
+def _use(model: Any, X: Array) -> None:
+    for name in _ROW_METHODS:
+        if hasattr(model, name):
+            getattr(model, name)(X)
+    if isinstance(model, BayesianGaussianMixture):
+        model.score_samples(X, predictive=True)
+    if hasattr(model, "inverse_transform"):
+        model.inverse_transform(model.transform(X))
     if hasattr(model, "sample"):
         model.sample(_FEW_ROWS)
-    if hasattr(model, "conditional"):
-        _use_briefly(model.conditional([0], [0.0]), tables[0][:, 1:])
+        model.impute(X, return_std=True, draw=True)
+        others = model.conditional([0], [0.0])
+        others.predict(others.sample(_FEW_ROWS)[0])
 
 
-def _use_briefly(model: Any, X: Array) -> None:
-    model.predict(X)
-    model.sample(_FEW_ROWS)
+def _many_centres(kind: Any) -> None:
+    for dtype in _PRECISIONS:
+        X = _rows(_FEW_ROWS, dtype, 1, _MANY_FEATURES)
+        _use(kind(len(X) - 1, init=X[1:]).fit(X), X[:1])
 
 
 def _functions() -> None:
     for dtype in _PRECISIONS:
         X = _rows(_FEW_ROWS, dtype)
-        table = steps.responsibilities(X)[0]
+        for out in (np.empty_like(X, order="F"), np.empty_like(X)[::-1], None):
+            table = steps.responsibilities(X, out=out)[0]
         for name in LAYOUTS:
             steps.weighted_moments(X, table, name)
 
@@ -128,8 +127,8 @@ REHEARSALS: dict[str, list[Callable[[], None]]] = {
     "GaussianMixture": _parts(*_in_each_layout(GaussianMixture)),
     "BayesianGaussianMixture": _parts(*_in_each_layout(BayesianGaussianMixture)),
     "MixtureSelector": _parts(*(MixtureSelector((2, 3), name, verbose=False) for name in LAYOUTS)),
-    "KMeans": _parts(KMeans(3)),
-    "SoftKMeans": _parts(SoftKMeans(3)),
+    "KMeans": [*_parts(KMeans(3)), functools.partial(_many_centres, KMeans)],
+    "SoftKMeans": [*_parts(SoftKMeans(3)), functools.partial(_many_centres, SoftKMeans)],
     "PPCA": _parts(*(PPCA(2, noise) for noise in _NOISES)),
     "MixtureOfPPCA": _parts(MixtureOfPPCA(3, 2)),
     "MixtureSourcePPCA": _parts(MixtureSourcePPCA(2, 3)),

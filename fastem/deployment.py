@@ -64,4 +64,6 @@ def _rehearse(job: tuple[str, int]) -> None:
         [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
     )
     if done.returncode:
-        raise RuntimeError(f"Compiling {job[0]} failed.\n{done.stderr}")
+        raise RuntimeError(
+            f"Compiling {job[0]} failed with status {done.returncode}.\n{done.stderr}"
+        )

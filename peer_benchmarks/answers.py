@@ -14,6 +14,8 @@ import ast
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -175,6 +177,14 @@ def measure(case: Case, wanted: float, seed: int) -> dict[str, Any]:
     }
 
 
+def measure_all(trials: list[tuple[Case, float, int]], change: str) -> pd.DataFrame:
+    """This needs a new process, since compiled code keeps the constants that it first saw."""
+    warnings.simplefilter("ignore")
+    pairs = (each.split("=") for each in change.split(";") if each)
+    with patch.dict(vars(POLICY), {name: ast.literal_eval(value) for name, value in pairs}):
+        return pd.DataFrame([measure(*trial) for trial in trials])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
@@ -194,9 +204,8 @@ def main() -> None:
         if any(text in f"{case.name} {case.shape} {case.size}" for text in given.only)
     ]
     for change in ["", *given.vary]:
-        pairs = (each.split("=") for each in change.split(";") if each)
-        with patch.dict(vars(POLICY), {name: ast.literal_eval(value) for name, value in pairs}):
-            table = pd.DataFrame([measure(*trial) for trial in trials])
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            table = process.submit(measure_all, trials, change).result()
         if given.each:
             print(table.groupby("case", sort=False).mean().astype(float).round(3).to_string())
         means = table.drop(columns=["case", "seconds"]).astype(float).clip(-0.1, None).mean()

@@ -47,6 +47,15 @@ class TestResponsibilities:
         assert responsibilities(joint, out=out)[0] is out
         assert_close(out, expected, 1e-13)
 
+    @pytest.mark.parametrize("part", [np.s_[:200, :5], np.s_[399:199:-1, :5], np.s_[::3, ::-2]])
+    @pytest.mark.parametrize("order", "CF")
+    def test_out_may_have_any_strides(self, order, part):
+        joint, around = scores(200, 5), np.zeros((600, 10), order=order)
+        expected = np.zeros_like(around)
+        expected[part] = softmax(joint, axis=1)
+        responsibilities(joint, out=around[part])
+        assert_close(around, expected, 1e-13)
+
     @pytest.mark.parametrize(
         ("arguments", "cause"),
         [

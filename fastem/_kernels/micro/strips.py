@@ -132,7 +132,8 @@ def write_column(vector: Vector, buffer: Array, out: Array) -> None:
 @inlined
 def write_table(table: Array, out: Array) -> None:
     """Transpose table (K, lanes) into out (rows, K)."""
-    if len(out) == lanes_in(table) and out.shape[1] < 16:  # short rows would be all loop
+    is_dense = out.strides[1] == out.itemsize and out.strides[0] == out.shape[1] * out.itemsize
+    if is_dense and len(out) == lanes_in(table) and out.shape[1] < 16:  # short rows are all loop
         for k in range(out.shape[1]):
             scatter(out, k, out.shape[1], load(table, k))
         return
