@@ -18,7 +18,7 @@ from fastem._engine import driver
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial, Result, Start, given
 from fastem._kernels.runtime.side_by_side import side_by_side
-from fastem._models.gaussian import borrowing
+from fastem._models.gaussian.borrowing import may_be_weak
 from fastem._models.gaussian.components import GaussianParams, count_parameters
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.floor import SingularError
@@ -125,7 +125,7 @@ class Grid:
         """A component that grew weak on the way is thin by chance, so it must borrow anew."""
         found, size = self._fit(layout, start, loop), layout.wishart_terms(self.data.n_features)[0]
         n_rows = self.data.total_weight / self.data.row_weight
-        if not found or not borrowing.is_small(found.result.params.weights.min() * n_rows, size):
+        if not found or not may_be_weak(found.result.params.weights.min() * n_rows, size):
             return found
         return self._fit(layout, functools.partial(_afresh, found.result.params), loop)
 

@@ -6,7 +6,9 @@ import threading
 import numba
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+import sklearn
 from sklearn import mixture
 from sklearn.exceptions import ConvergenceWarning
 
@@ -63,11 +65,50 @@ def test_a_generator_a_stack_and_nothing():
 
 
 def test_the_estimator_is_not_changed_or_shared():
-    template = make("full", 2, means_init=np.eye(2, 3), warm_start=True).fit(TABLES[0])
+    template = make("full", 2, means_init=np.eye(2, 3), warm_start=True, tol=1).fit(TABLES[0])
     before = fitted_state(template)
     first, second = fastem.fit_many(template, TABLES[1:3])
     np.testing.assert_equal(fitted_state(template), before)
     assert not np.shares_memory(first.means_init, second.means_init)
+    np.testing.assert_equal(fitted_state(second), fitted_state(template.fit(TABLES[2])))
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_frames_groups_keep_their_keys(library):
+    X, keys = TABLES[0], np.arange(60) % 3
+    frame = library.DataFrame({"key": keys, "x": X[:, 0]})
+    groups = frame.groupby(["key"]) if library is pd else frame.group_by("key")
+    found = fastem.fit_many(make("full", 1), groups)
+    for key in range(3):
+        np.testing.assert_allclose(found[key,].means_[0], [key, X[keys == key, 0].mean()], 0, 1e-12)
+
+
+def test_keyed_weights_are_never_matched_by_position():
+    tables, weights = dict.fromkeys("ab", TABLES[0]), pd.Series({"b": 2, "a": 3})
+    found = fastem.fit_many(make("full", 1), pd.Series(tables), weights)
+    assert (found["a"].weight_seen_, found["b"].weight_seen_) == (180, 120)
+    frame = pd.DataFrame({"key": [*"baba"], "x": [0.0, 1, 2, 3], "w": [1, 2, 3, 4]})
+    tables, weights = frame.groupby("key")[["x"]], frame.groupby("key", sort=False)["w"]
+    assert fastem.fit_many(make("full", 1), tables, weights)["a"].weight_seen_ == 6
+
+
+def test_a_generator_may_refill_one_array():
+    buffer = np.empty((60, 3))
+    found = fastem.fit_many(make("full", 1), (np.add(TABLES[0], i, out=buffer) for i in range(3)))
+    np.testing.assert_allclose(np.diff([model.means_[0, 0] for model in found]), 1)
+
+
+def test_a_subclass_may_hold_a_lock_and_sees_the_callers_settings():
+    lock = threading.Lock()
+
+    class Locked(fastem.KMeans):
+        def fit(self, X, y=None, sample_weight=None):
+            with lock:
+                self.memory = sklearn.get_config()["working_memory"]
+                return super().fit(X, y, sample_weight)
+
+    with sklearn.config_context(working_memory=77):
+        assert {model.memory for model in fastem.fit_many(Locked(3), TABLES)} == {77}
 
 
 @pytest.mark.parametrize("seed", [lambda: np.random.seed(3), lambda: np.random.RandomState(3)])  # noqa: NPY002
@@ -116,6 +157,7 @@ def test_one_warning_names_its_tables():
         ((fastem.KMeans(2), pd.DataFrame(TABLES[0])), TypeError, "each column"),
         ((fastem.KMeans(2), TABLES, WEIGHTS[1:]), ValueError, "7 tables, but 6"),
         ((fastem.KMeans(2), TABLES, WEIGHTS[::-1]), ValueError, "^Table 0: sample_weight"),
+        ((fastem.KMeans(2), [("a", TABLES[0])] * 2), ValueError, "the same key"),
         ((fastem.KMeans(2), {"a": TABLES[0]}, {"a": 1, "b": 1}), ValueError, "the key 'b'"),
     ],
 )

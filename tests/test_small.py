@@ -1,5 +1,7 @@
 """Fits that are compiled whole agree with the general loop, and scoring remembers nothing stale."""
 
+import os
+
 import numpy as np
 import pytest
 from scipy import special
@@ -8,7 +10,7 @@ import fastem
 from fastem._engine.loop import Loop
 from fastem._models.distributions import _digamma
 from fastem._policy import POLICY
-from tests.conftest import unconverged
+from tests.conftest import peak_bytes, unconverged
 from tests.estimators import CLASSES, fitted_state, make, outputs, small
 from tests.reference import assert_close, blobs, parameters, squared_distances
 
@@ -64,6 +66,38 @@ def test_watching_changes_nothing(name):
     watched = make(name).fit(X, callback=seen.append)
     np.testing.assert_equal(fitted_state(watched), fitted_state(make(name).fit(X)))
     assert len(seen) == watched.n_iter_
+
+
+def test_a_callback_can_stop_a_run_of_any_length():
+    model = fastem.GaussianMixture(2, tol=0, max_iter=10**9, random_state=0)
+    assert peak_bytes(lambda: model.fit(X[:20, :1], callback=lambda m: m.n_iter_ == 5)) < 1e7
+    assert model.n_iter_ == 5
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs a timer's signal")
+def test_ctrl_c_at_any_moment_is_only_an_interrupt(run_python):
+    code = """
+    import signal
+    import numpy as np
+    import fastem
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    X, count = np.random.default_rng(0).normal(size=(500, 3)), 0
+    holed = np.where(X > 2, np.nan, X)
+    mixture, variational = fastem.GaussianMixture(3), fastem.BayesianGaussianMixture(n_components=3)
+    for model, rows in (mixture, X), (mixture, holed), (variational, X), (fastem.KMeans(3), X):
+        for _ in range(30):
+            model.fit(rows)
+        for delay in np.linspace(1e-4, 2e-2, 100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay, 1)
+                while True:
+                    model.fit(rows)
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                count += 1
+    print(count)
+    """
+    assert run_python(code) == "400\n"
 
 
 def test_a_seed_is_the_same_as_its_generator():

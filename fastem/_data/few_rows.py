@@ -17,12 +17,14 @@ from fastem._typing import Array
 
 LANES = strip_rows(np.float64)
 _NOTHING = np.empty(0)
+_STEP_WORK = 3e5  # multiply-adds that take as long as the rest of an iteration
 
 
 def are_few(data: Dataset, row_work: float, n_passes: float = 1) -> bool:
     """Whether passes that take this many multiply-adds a row should run in a compiled loop."""
     work = max(data.n_weighted, LANES) * row_work
-    is_short = work <= POLICY.small_pass_work and work * n_passes <= POLICY.small_run_work
+    run_work = (work + _STEP_WORK) * n_passes
+    is_short = work <= POLICY.small_pass_work and run_work <= POLICY.small_run_work
     return is_short and isinstance(data, InMemory) and not data.has_missing
 
 

@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, DensityMixin
-from sklearn.utils import check_random_state
 from tqdm.auto import tqdm
 
 from fastem._data.dataset import Dataset
@@ -21,6 +20,7 @@ from fastem._engine.loop import Loop
 from fastem._errors import warn
 from fastem._estimators.base import Attributes, Callback, Estimator
 from fastem._estimators.gaussian_mixture import GaussianMixture
+from fastem._estimators.randomness import seeded
 from fastem._estimators.sklearn_private import (
     as_for_mixtures,
     between,
@@ -146,7 +146,12 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         `estimator` is such a copy.
         """
         data, columns = self._training_data(X, sample_weight, callback)
-        rng = check_random_state(self.random_state)
+        with seeded(self.random_state) as rng:
+            return self._search(data, columns, callback, rng)
+
+    def _search(
+        self, data: Dataset, columns: Attributes, callback: Callback, rng: np.random.RandomState
+    ) -> Self:
         training, held_out = data, None
         if self.criterion == "heldout":
             assert isinstance(data, InMemory)

@@ -96,8 +96,10 @@ class Descent(NamedTuple):
         centres, shift, has_empty = self.centres, 0.0, False
         for k in range(len(centres)):
             count = total(load(self.sums[k], centres.shape[1]))
-            has_empty |= count == 0
-            for j in range(centres.shape[1] * (count > 0)):
+            if count == 0:
+                has_empty = True
+                continue
+            for j in range(centres.shape[1]):
                 before = centres[k, j]
                 centres[k, j] += total(load(self.sums[k], j)) / count
                 shift += (centres[k, j] - before) * (centres[k, j] - before)
@@ -135,9 +137,10 @@ def small_lloyd(
     """Where a whole run ends, and what `Descent.run` says of it."""
     steps = descent(packed(X, weights), centres)
     inertias, has_stopped, is_strict, was_empty = steps.run(max_iter, -1.0, least_shift)
-    for k in range(len(centres) * is_float32):  # so that the labels go with what is reported
-        for j in range(X.shape[1]):
-            steps.centres[k, j] = np.float32(steps.centres[k, j])
+    if is_float32:  # so that the labels go with what is reported
+        for k in range(len(centres)):
+            for j in range(X.shape[1]):
+                steps.centres[k, j] = np.float32(steps.centres[k, j])
     found = steps.assignment()
     for k in range(len(centres)):
         was_empty |= total(load(steps.sums[k], X.shape[1])) == 0

@@ -39,7 +39,7 @@ class SoftCentres:
         return MixtureParams(ones / len(ones), gaussians)
 
     def free_energy(self, log_likelihood: float, total_weight: float) -> float:
-        """−Σ w log Σₖ exp(−β ‖x − mₖ‖²) / β, from the log-likelihood under `as_mixture`."""
+        """−Σ w log Σₖ exp(−β ‖x − mₖ‖²) / β, from the log-likelihood under `mixture`."""
         n_clusters, n_features = self.centres.shape
         normaliser = n_features / 2 * math.log(self.beta / math.pi) - math.log(n_clusters)
         return (total_weight * normaliser - log_likelihood) / self.beta

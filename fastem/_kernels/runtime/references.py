@@ -15,7 +15,6 @@ from numba.core.imputils import impl_ret_borrowed, impl_ret_new_ref
 from numba.core.typing import templates
 from numba.extending import (
     NativeValue,
-    box,
     infer_getattr,
     lower_builtin,
     lower_getattr_generic,
@@ -38,7 +37,7 @@ def by_reference(kind: Class) -> Class:
 
     @typeof_impl.register(found)
     def _(value: Any, context: Any) -> Any:
-        return _Reference(found, tuple(typeof_impl(each, context) for each in value))
+        return Reference(found, tuple(typeof_impl(each, context) for each in value))
 
     @lower_builtin(found, types.VarArg(types.Any))
     def _(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -54,7 +53,7 @@ class _Marked(type):
     """A class of its own for these classes, so that Numba does not take them for plain tuples."""
 
 
-class _Reference(types.Type):
+class Reference(types.Type):
     def __init__(self, kind: Any, fields: tuple[Any, ...]) -> None:
         self.kind, self.contents = kind, types.BaseTuple.from_types(fields, kind)
         # The name is part of every function's that takes one, so it is kept short.
@@ -65,9 +64,9 @@ class _Reference(types.Type):
         return self.contents
 
 
-@register_model(_Reference)
+@register_model(Reference)
 class _Model(models.StructModel):
-    def __init__(self, manager: Any, own: _Reference) -> None:
+    def __init__(self, manager: Any, own: Reference) -> None:
         super().__init__(
             manager, own, [("meminfo", types.MemInfoPointer(types.byte)), ("data", types.voidptr)]
         )
@@ -85,12 +84,12 @@ def _constructor(kind: Any) -> Any:
 
         def generic(self, given: tuple[Any, ...], keywords: Any) -> Any:
             fields = tuple(map(types.unliteral, given))
-            return _Reference(kind, fields)(*fields) if len(fields) == len(kind._fields) else None
+            return Reference(kind, fields)(*fields) if len(fields) == len(kind._fields) else None
 
     return types.Function(Template)
 
 
-def _allocate(context: Any, builder: Any, own: _Reference, contents: Any) -> Any:
+def _allocate(context: Any, builder: Any, own: Reference, contents: Any) -> Any:
     """It takes over the references that the contents hold, and gives them up when it is freed."""
     prototype = ir.FunctionType(
         ir.VoidType(), [cgutils.voidptr_t, cgutils.intp_t, cgutils.voidptr_t]
@@ -113,7 +112,7 @@ def _start(builder: Any, pointer: Any) -> Any:
     return address(builder, pointer, cgutils.intp_t(0), cgutils.int8_t)
 
 
-def _read(context: Any, builder: Any, own: _Reference, value: Any) -> Any:
+def read_fields(context: Any, builder: Any, own: Reference, value: Any) -> Any:
     """LLVM loads only the fields that are used."""
     data = _start(builder, builder.extract_value(value, 1))
     return builder.load(data, typ=context.get_value_type(own.contents))
@@ -121,31 +120,23 @@ def _read(context: Any, builder: Any, own: _Reference, value: Any) -> Any:
 
 @infer_getattr
 class _Members(templates.AttributeTemplate):
-    key = _Reference
+    key = Reference
 
-    def generic_resolve(self, own: _Reference, name: str) -> Any:
+    def generic_resolve(self, own: Reference, name: str) -> Any:
         if name in own.kind._fields:
             return own.contents[own.kind._fields.index(name)]
         template = TEMPLATES.get(getattr(own.kind, name, None))
         return template and types.BoundFunction(template, own)
 
 
-@lower_getattr_generic(_Reference)
-def _(context: Any, builder: Any, own: _Reference, value: Any, name: str) -> Any:
+@lower_getattr_generic(Reference)
+def _(context: Any, builder: Any, own: Reference, value: Any, name: str) -> Any:
     index = own.kind._fields.index(name)
-    field = builder.extract_value(_read(context, builder, own, value), index)
+    field = builder.extract_value(read_fields(context, builder, own, value), index)
     return impl_ret_borrowed(context, builder, own.contents[index], field)
 
 
-@unbox(_Reference)
-def _(own: _Reference, value: Any, c: Any) -> Any:
+@unbox(Reference)
+def _(own: Reference, value: Any, c: Any) -> Any:
     contents = c.unbox(own.contents, value)
     return NativeValue(_allocate(c.context, c.builder, own, contents.value), contents.is_error)
-
-
-@box(_Reference)
-def _(own: _Reference, value: Any, c: Any) -> Any:
-    contents = _read(c.context, c.builder, own, value)
-    c.context.nrt.incref(c.builder, own.contents, contents)
-    c.context.nrt.decref(c.builder, own, value)
-    return c.box(own.contents, contents)

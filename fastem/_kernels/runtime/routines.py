@@ -14,6 +14,7 @@ from numba.extending import typeof_impl
 from fastem._kernels.runtime.cache import digest
 from fastem._kernels.runtime.compiler import Compiled, kernel
 from fastem._kernels.runtime.pipeline import RoutinePipeline
+from fastem._kernels.runtime.results import as_result
 from fastem._kernels.runtime.subroutines import define
 from fastem._kernels.runtime.turns import out_of_turn
 from fastem._policy import POLICY, Policy
@@ -45,7 +46,7 @@ def routine(function: F, nogil: bool = False) -> F:
     @functools.cache
     def entry() -> Any:
         def enter(*arguments: Any) -> Any:
-            return call(*arguments)
+            return as_result(call(*arguments))
 
         enter.__module__, enter.__qualname__ = function.__module__, function.__qualname__
         options = {"_nrt": True, "nogil": nogil, "pipeline_class": RoutinePipeline}

@@ -3,14 +3,13 @@
 import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+import sklearn
 
 from fastem._kernels.runtime.threads import fitting, serial_kernels, usable_threads
 from fastem._kernels.runtime.turns import taking
 from fastem._typing import T
-
-_BATCHES_PER_THREAD = 16  # enough to even out unequal jobs
 
 
 def side_by_side(function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> list[T]:
@@ -22,21 +21,32 @@ def side_by_side(function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) ->
         if not 1 < (n_threads := usable_threads()) <= len(jobs):
             return [function(*job) for job in jobs]
         with serial_kernels():
-            context = contextvars.copy_context()
-        turn, has_ended = threading.Lock(), threading.Event()
-        size = max(1, len(jobs) // (_BATCHES_PER_THREAD * n_threads))
+            context, settings = contextvars.copy_context(), sklearn.get_config()
+        waiting, turn = enumerate(jobs), threading.Lock()
+        results: dict[int, T] = {}
+        errors: dict[int, BaseException] = {}
 
-        def run(job: tuple[Any, ...]) -> T:
-            with taking(turn):
-                return context.copy().run(function, *job)
+        # An executor's futures would wake this thread for every job, which takes as long as one.
+        def work() -> None:
+            sklearn.set_config(**settings)
+            for place, job in waiting:
+                if min([*errors], default=place) < place:
+                    return
+                try:
+                    with taking(turn):
+                        results[place] = context.copy().run(function, *job)
+                except BaseException as error:
+                    errors[place] = error
 
-        def run_batch(first: int) -> list[T]:
-            return [run(job) for job in jobs[first : first + size] if not has_ended.is_set()]
-
-        pool = ThreadPoolExecutor(n_threads, "fastem")
+        threads = [threading.Thread(target=work, name="fastem") for _ in range(n_threads)]
         try:
-            batches = pool.map(run_batch, range(0, len(jobs), size))
-            return [each for batch in batches for each in batch]
-        finally:
-            has_ended.set()
-            pool.shutdown(wait=False)  # Ctrl-C does not wait for the jobs that have begun
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        except BaseException as interrupt:  # jobs that have begun are left to end by themselves
+            errors[-1] = interrupt
+            raise
+    if errors:
+        raise errors[min(errors)]
+    return [results[place] for place in range(len(jobs))]

@@ -11,6 +11,8 @@ from typing import Any
 
 from fastem._typing import T
 
+_MOST_SECONDS = 0.05  # whoever has the turn may be waiting for a lock that this thread holds
+
 
 class _Own(threading.local):
     turn: Any = None  # the lock, while this thread holds it
@@ -41,7 +43,6 @@ def out_of_turn(function: Callable[..., T], *arguments: Any) -> T:
     turn = _own.turn
     give_up_turn()
     found = function(*arguments)
-    if turn:
-        turn.acquire()
+    if turn and turn.acquire(timeout=_MOST_SECONDS):
         _own.turn = turn
     return found

@@ -38,8 +38,8 @@ def borrow(layout: Layout, covariances: Array, n_rows: Array) -> Loan | None:
 
 
 @jitable
-def is_small(n_rows: float, size: int) -> bool:
-    """Whether a component could be weak, if its blocks are this wide."""
+def may_be_weak(n_rows: float, size: int) -> bool:
+    """For a component whose blocks are this wide."""
     return n_rows < POLICY.small_rows * (size + 1)
 
 
@@ -57,13 +57,15 @@ def lend(
         n_free[owner(covariances, k)] += max(counts[k] / row_weight - 1, 0.0)
     for c in range(len(behind)):
         is_strong[c] = 1
-        n_small += is_small(behind[c] / row_weight, size)
+        n_small += may_be_weak(behind[c] / row_weight, size)
     if n_small == 0:
         return is_strong
 
     usual, weight, n_lent = np.zeros(covariances.shape[1:]), 0.0, 0.0
     for c in range(len(behind)):
-        if behind[c] > 0 and (n_small == len(behind) or not is_small(behind[c] / row_weight, size)):
+        if behind[c] > 0 and (
+            n_small == len(behind) or not may_be_weak(behind[c] / row_weight, size)
+        ):
             weight, n_lent = weight + behind[c], n_lent + n_free[c]
             blend(usual, 1 - behind[c] / weight, covariances[c], behind[c] / weight)
     for i in range(size if n_lent < size else 0):  # it is singular too
@@ -73,7 +75,7 @@ def lend(
     rank = -1
     for c in range(len(behind)):
         own = covariances[c]
-        if not is_small(behind[c] / row_weight, size):
+        if not may_be_weak(behind[c] / row_weight, size):
             continue
         if not _is_thin(own, usual, n_free[c], size, limits):
             continue

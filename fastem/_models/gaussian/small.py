@@ -152,15 +152,15 @@ class SmallMixture(NamedTuple):
 
     @jitable
     def cell_moments(self, labels: Array, size: int) -> Statistics:
-        """Any member is near enough to take sums about."""
-        strips, is_found = self.rows.strips, integers(size)
+        """Sums are taken about each cell's first row, or about row 0 if it has none."""
+        strips, firsts = self.rows.strips, integers(size)
+        for i in range(len(labels) - 1, -1, -1):
+            firsts[labels[i]] = i
         members, constants = np.zeros((size, strips.shape[1])), np.zeros(size)
-        for i in range(len(labels)):
-            if not is_found[labels[i]] or i == 0:
-                is_found[labels[i]] = 1
-                for k in range(labels[i] if i else 0, labels[i] + 1 if i else size):
-                    for j in range(members.shape[1]):
-                        members[k, j], constants[k] = strips[i // LANES, j, i % LANES], -1
+        for k in range(size):
+            constants[k] = -1  # they serve as the cutoffs, which must be negative
+            for j in range(members.shape[1]):
+                members[k, j] = strips[firsts[k] // LANES, j, firsts[k] % LANES]
         blank = GaussianTables(0, 0.0, constants, members, strips, constants, constants)
         return self.moments(blank, in_lanes(labels), members)[1]
 
@@ -265,7 +265,8 @@ def run_small(
     if (rules := family.rules(model, data)) is None:
         return None
     stacks = layout.blocks(start.covariances), layout.blocks(start.factors)
-    first = Estimate(logs, logs, logs, dense(start.means), *stacks, model.penalty(params))
+    unread = logs  # in place of a start's counts and charges
+    first = Estimate(logs, unread, unread, dense(start.means), *stacks, model.penalty(params))
 
     def climb(trace: Array) -> Climb:
         parts = passes_for(layout, size, n_features), rules, *as_arrays(data), trace
