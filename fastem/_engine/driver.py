@@ -132,20 +132,10 @@ def _run(
     params = params if is_begun else model.begin(params)
     # Weights that are not counts get the strictness of as many rows as they could stand for.
     n_copies = data.total_weight / min(1, data.totals.lightest)
-    watched = replace(loop, callback=progress) if progress and progress.is_watched else loop
     if len(loop.temperatures) == 0 and loop.max_iter > 0 and bound == -math.inf:
         stop = loop.stop(model, params, n_copies)
         if found := model.run_compiled(rows, params, loop, stop):
-            if not (watched.callback or watched.progress_interval):
-                return progress.adopt(found) if progress else found
-            assert found.replay is not None
-            if (last := watched.watch(found.replay())) is None:
-                return found
-            result = Result(last.after, found.result.bounds[: last.iteration], "callback")
-            blocks = model.arrange(rows, last.after)
-            return Outcome(
-                result, last.statistics, functools.partial(model.conclude, blocks, result)
-            )
+            return _shown(found, model, rows, loop, progress)
     ladder = Ladder.of(model, rows, params) if loop.is_accelerated and loop.max_iter > 2 else None
     if rows is data and sorted_data is not None:
         rows = sorted_data
@@ -156,6 +146,25 @@ def _run(
         raise NaNError(f"m_step gave NaN in iteration {len(result.bounds)}, the last.")
     conclude = functools.partial(model.conclude, blocks, result)
     return Outcome(result, progress and progress.statistics, conclude)
+
+
+def _shown(
+    found: Outcome,
+    model: Fittable[Params],
+    rows: Dataset,
+    loop: Loop,
+    progress: "_Progress[Params] | None",
+) -> Outcome:
+    """A compiled run, once any callback and bar have seen it. A callback may cut it short."""
+    if not (loop.callback or loop.progress_interval or (progress and progress.plan.callback)):
+        return progress.adopt(found) if progress else found
+    assert found.replay is not None
+    watched = replace(loop, callback=progress) if progress else loop
+    if (last := watched.watch(found.replay())) is None:
+        return found
+    result = Result(last.after, found.result.bounds[: last.iteration], "callback")
+    conclude = functools.partial(model.conclude, model.arrange(rows, last.after), result)
+    return Outcome(result, last.statistics, conclude)
 
 
 class _Progress(Generic[Params]):
@@ -173,11 +182,6 @@ class _Progress(Generic[Params]):
         if plan.loop.callback and plan.loop.callback(step):
             return True
         return bool(plan.callback and plan.callback(plan.present(self.so_far("callback"))))
-
-    @property
-    def is_watched(self) -> bool:
-        plan = self.plan
-        return bool(plan.callback or plan.loop.callback or plan.loop.progress_interval)
 
     def adopt(self, outcome: Outcome) -> Outcome:
         """For a run whose steps it did not see."""

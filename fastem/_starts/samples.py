@@ -76,11 +76,11 @@ def representatives(
         return None if size == rows.n_rows else (np.flatnonzero(weights), weights[weights > 0])
     pilot = rows.subset(draw_rows(rows, pilot_size(n_clusters), rng), None)
     found = neighbours(rows, plus_plus_centres(pilot, n_clusters, rng), "labels", "errors")
-    return draw_by_error(found.labels, found.errors, weights, n_clusters, size, draws_from(rng))
+    return _draw_by_error(found.labels, found.errors, weights, n_clusters, size, draws_from(rng))
 
 
 @routine
-def draw_by_error(
+def _draw_by_error(
     labels: Array, errors: Array, weights: Array, n_clusters: int, size: int, draws: Draws
 ) -> tuple[Array, Array]:
     """The `representatives` for a rough clustering. Empty `weights` count as ones."""

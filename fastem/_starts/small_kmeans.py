@@ -39,7 +39,7 @@ def _plus_plus(given: FewRows, n_seeds: int, draws: Draws) -> Array:
 @jitable
 def _centres(rows: FewRows, seeds: Array, size: int, refine: bool, draws: Draws) -> Array:
     centres = seeds if len(seeds) else _plus_plus(rows, size, draws)
-    return search_locally(rows, centres, draws) if refine and size > 1 else centres
+    return search_locally(rows, centres, draws) if refine else centres
 
 
 @long_routine

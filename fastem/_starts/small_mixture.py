@@ -93,9 +93,8 @@ def small_search(
     if best.bound == best.bound:
         Z = whitened_for_split(sample, labels)
         if len(Z):
-            best = better(fitter, sample, best, small_split(Z, weights, sample.size, sample.draws))[
-                0
-            ]
+            labels = small_split(Z, weights, sample.size, sample.draws)
+            best = better(fitter, sample, best, labels)[0]
         best = after_moves(fitter, sample, best)
     point = model.evaluate(best.params)
     return point.statistics, point.bound

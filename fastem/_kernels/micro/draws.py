@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastem._kernels.runtime.compiler import inlined
+from fastem._kernels.runtime.vectors import sum_of
 from fastem._typing import Array
 
 Draws = Array  # a seed, and how many numbers have been drawn
@@ -30,10 +31,7 @@ def uniform(draws: Draws) -> float:
 @inlined
 def draw_index(odds: Array, draws: Draws) -> int:
     """An index, with chances in proportion to the odds."""
-    total = 0.0
-    for i in range(len(odds)):
-        total += odds[i]
-    target, found = uniform(draws) * total, 0
+    target, found = uniform(draws) * sum_of(odds), 0
     for i in range(len(odds) - 1):  # with no branch, since none could be predicted
         target -= odds[i]
         found += target >= 0

@@ -37,9 +37,14 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
+@functools.cache
+def digest_of_sources(folder: Path) -> str:
+    return digest([path.read_bytes() for path in sorted(folder.rglob("*.py"))])
+
+
 # An edit to any kernel may change any other's code, since they inline one another.
 EDITION = digest(
-    [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))],
+    digest_of_sources(Path(__file__).parents[1]),
     (sys.version, numba.__version__, llvmlite.__version__, np.__version__),
     (numba.config.BOUNDSCHECK, repr(numba.config.OPT), PARTS, REGISTER_BYTES),
 )

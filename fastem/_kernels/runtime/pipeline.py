@@ -3,8 +3,9 @@
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+
+from fastem._kernels.runtime.subroutines import UnoptimisedFunctions
 
 # Numba counts references atomically, which took a third of a small fit's time. No other thread can
 # see a routine's arrays, since even its arguments get counts of their own. A count is the first
@@ -42,10 +43,7 @@ done:
 """
 
 
-class _Library(JITCodeLibrary):
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
-
+class _Library(UnoptimisedFunctions):
     def _optimize_final_module(self) -> None:
         module, counts = self._final_module, llvm.parse_assembly(_PLAIN_COUNTS)
         counts.triple, counts.data_layout = module.triple, module.data_layout

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from numba import types
 from numba.extending import typeof_impl
 
-from fastem._kernels.runtime.cache import digest
+from fastem._kernels.runtime.cache import digest_of_sources
 from fastem._kernels.runtime.compiler import Compiled, kernel
 from fastem._kernels.runtime.pipeline import RoutinePipeline
 from fastem._kernels.runtime.results import as_result
@@ -50,7 +50,8 @@ def routine(function: F, nogil: bool = False) -> F:
 
         enter.__module__, enter.__qualname__ = function.__module__, function.__qualname__
         options = {"_nrt": True, "nogil": nogil, "pipeline_class": RoutinePipeline}
-        return kernel(enter, (_sources(), POLICY), **options)
+        sources = digest_of_sources(Path(__file__).parents[2])  # it may call into any module
+        return kernel(enter, (sources, POLICY), **options)
 
     @compiled_as(function)
     @functools.wraps(function)
@@ -63,9 +64,3 @@ def routine(function: F, nogil: bool = False) -> F:
 def long_routine(function: F) -> F:
     """Other threads run meanwhile. For a short one, handing over the GIL would cost more."""
     return routine(function, nogil=True)
-
-
-@functools.cache
-def _sources() -> str:
-    """A routine may call into any module."""
-    return digest([path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))])

@@ -20,7 +20,14 @@ Compiled = Callable[..., Any]
 TEMPLATES: dict[Any, Any] = {}
 
 
-class _Unfinished(JITCodeLibrary):
+class UnoptimisedFunctions(JITCodeLibrary):
+    """It skips the optimisation of each function as that is added."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+
+class _Unfinished(UnoptimisedFunctions):
     """LLVM's form of one function, which is only ever linked into a kernel's."""
 
     attributes: tuple[str, ...] = ()  # LLVM's, for the function
@@ -30,9 +37,6 @@ class _Unfinished(JITCodeLibrary):
             if not function.is_declaration:
                 function.attributes.update(self.attributes)
         super().add_ir_module(module)
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
 
     def finalize(self) -> None:
         self._finalized = True
