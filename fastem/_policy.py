@@ -91,6 +91,32 @@ class Policy:
     # A new centre starts this far towards an outlying row: enough to part it from its parent.
     search_split_step: float = 0.1
 
+    # The search for a codebook
+
+    # It replaces the local search where one step on the sample takes this many multiply-adds.
+    codebook_work: float = 5e7
+    # It starts on a sample if there are more rows than this for each cluster.
+    most_codebook_rows_each: int = 512
+    # A rough clustering, which shows a sample what is remote, has no more centres than this.
+    most_pilot_clusters: int = 128
+    # Each round renews stale candidates, and then takes a few sweeps. Late rounds cost little.
+    codebook_rounds: int = 100
+    codebook_sweeps: int = 5
+    # A centre's step changes a distance by about 2 / √D of its length, but wide rows fill far
+    # fewer dimensions than they have.
+    least_travel_effect: float = 0.25
+    # Likewise for the centres that are not a row's candidates, and its own, together.
+    stranger_effect: float = 0.5
+    # After these rounds only a part of a row's pull is allowed for, which ends a slow drift sooner.
+    full_pull_rounds: int = 4
+    late_pull: float = 0.5
+    # Clusters are merged and split this often, and then while a split gains this many times a cost.
+    usual_regroupings: int = 3
+    clear_move: float = 2
+    # A reading of chunks keeps this many bytes of doubtful rows. The search makes a few.
+    frontier_bytes: int = 2**26
+    codebook_readings: int = 8
+
     # Splitting rows among a mixture's components: scikit-learn's limits for k-means.
     split_steps: int = 300
     split_tol: float = 1e-4
@@ -113,6 +139,8 @@ class Policy:
     # reason to prefer it.
     trial_steps: int = 40
     trial_tol: float = 1e-4
+    # If the budget would not pay for two trials of this many steps, there is no search.
+    least_trial_steps: int = 15
     # A gain of this many nats for each row of an average component needs no second opinion.
     # A smaller one may not spoil a clustering: a mixture whose components all have `least_cluster`
     # of an equal weight, and are peaks from which every way up first dips by `least_dip` nats.
@@ -233,6 +261,9 @@ class Policy:
     # SQUAREM's longest leap grows by this factor when it succeeds, and shrinks when it fails.
     squarem_growth: float = 4
 
+    # k-means works on float16 and bytes in float32, if there are this many numbers to repay it.
+    least_narrowed_cells: int = 2**18
+
     # Fits that are compiled whole
 
     # Their passes have one thread. Beyond this many multiply-adds, more threads repay the Python.
@@ -261,6 +292,21 @@ class Policy:
     most_letdowns: int = 2
     # Steps in float32 are checked in float64 this often, which is when a callback hears of them.
     float32_steps: int = 32
+
+    # Shortlists
+
+    # With fewer components, a strip's list would hold most of them.
+    least_shortlisted_components: int = 64
+    # A responsibility under this lists no component. That loses about 2e-5 nats a row.
+    least_listed: float = 1e-4
+    # Lists are renewed after this many steps, and then after twice as many each time, up to a most.
+    first_listed_steps: int = 4
+    most_listed_steps: int = 64
+    # Their steps keep at most this much of the last one, and add this much to EM's own.
+    most_momentum: float = 0.95
+    overshoot: float = 0.3
+    # What remains is taken to be the gain of this many. Each goes as far as tens of plain steps.
+    momentum_window: int = 6
 
     # Stepwise EM
 

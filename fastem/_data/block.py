@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastem._kernels.micro.shortlists import Shortlists
 from fastem._kernels.micro.strips import View
 from fastem._kernels.runtime.processor import aligned, strip_rows
 from fastem._typing import Array, DType
@@ -26,6 +27,7 @@ class Block:
     _: KW_ONLY
     most_missing: int = 0  # in any one row
     holds_most: bool = False  # whether most of the data's weight is in this block
+    shortlists: Shortlists | None = None  # to which an E-step may keep, for a lower bound
     # An E-step may keep here what it derives from the rows alone, for the next pass over them.
     cache: dict[str, Any] = field(default_factory=dict)
 

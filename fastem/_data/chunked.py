@@ -26,6 +26,7 @@ class Scan:
     value: Any = None
     has_missing: bool = False
     dtype: DType = FLOAT32
+    is_short: bool = True
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -33,13 +34,14 @@ class Scan:
             add(self.value, other.value),
             self.has_missing or other.has_missing,
             np.promote_types(self.dtype, other.dtype),
+            self.is_short and other.is_short,
         )
 
 
 def _scan_chunk(function: Callable[[InMemory], Any], chunk: InMemory) -> Scan:
     if not chunk.n_weighted:
         return Scan(chunk.totals)
-    return Scan(chunk.totals, function(chunk), chunk.has_missing, chunk.dtype)
+    return Scan(chunk.totals, function(chunk), chunk.has_missing, chunk.dtype, chunk.is_short)
 
 
 def scan(source: Source, reader: Reader, function: Callable[[InMemory], Any]) -> Scan:
@@ -77,6 +79,10 @@ class Chunked(Dataset):
     @functools.cached_property
     def statistics(self) -> ColumnStatistics:
         return self.first_scan.value
+
+    @property
+    def is_short(self) -> bool:
+        return self.first_scan.is_short
 
     def reduce_chunks(self, function: Callable[[InMemory], T]) -> T:
         # This function may be sent to other processes, so it must not refer to `self`.
@@ -148,7 +154,7 @@ def _as_part(
 ) -> T:
     """Apply `function` to a chunk that has been given the whole's statistics and precision."""
     chunk = chunk.with_statistics(statistics)
-    chunk = chunk.widened() if dtype == FLOAT64 else chunk
+    chunk = chunk.widened() if dtype == FLOAT64 else chunk.narrowed()
     return function(chunk.unconverted() if keeps_dtype else chunk)
 
 

@@ -39,6 +39,11 @@ class Dataset(ABC):
     def statistics(self) -> ColumnStatistics:
         """A chunk or a sample has those of the whole that it came from."""
 
+    @property
+    @abstractmethod
+    def is_short(self) -> bool:
+        """Whether the rows are stored as float16 or bytes."""
+
     @abstractmethod
     def reduce_chunks(self, function: Callable[[Any], T]) -> T:
         """The sum of `function` over the chunks that have any weight, in a fixed order."""

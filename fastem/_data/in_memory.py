@@ -10,15 +10,28 @@ import numpy as np
 from fastem._data.block import WEIGHTS, Block, PackedBlock, lay_out
 from fastem._data.dataset import Dataset, Labeller
 from fastem._data.missing import missing_counts, pattern_keys
-from fastem._data.statistics import ColumnStatistics, RowTotals
-from fastem._data.views import float_type, readable_type, views
+from fastem._data.statistics import ColumnStatistics, RowTotals, add
+from fastem._data.validation import check_directions
+from fastem._data.views import (
+    float_type,
+    in_row_order,
+    is_short,
+    pieces,
+    readable_type,
+    unit_rows,
+    views,
+)
+from fastem._kernels.micro.rows import Rows, as_rows, is_stored_by_row
+from fastem._kernels.micro.shortlists import Shortlists
 from fastem._kernels.micro.strips import View
 from fastem._kernels.passes import packing
 from fastem._kernels.runtime.processor import aligned, strip_height, strip_rows
+from fastem._policy import POLICY
 from fastem._typing import FLOAT64, Array, DType, T
 
 # With fewer rows, sorting them costs more than pruning saves.
 _LEAST_ROWS_TO_SORT = 4096
+_LABELS = "latest labels"  # an extra
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +42,7 @@ class InMemory(Dataset):
     is_merged: bool = False  # whether X is known to be sorted, and to have no repeats
     # If these are given, the rows stand for (X − shift) · scale.
     rescaling: tuple[Array, Array] | None = None
+    is_unit: bool = False  # whether they stand for X's rows over their lengths. See `directions`.
     packed_blocks: tuple[PackedBlock, ...] | None = None
 
     @classmethod
@@ -53,9 +67,15 @@ class InMemory(Dataset):
 
     @functools.cached_property
     def statistics(self) -> ColumnStatistics:
-        return ColumnStatistics.of(
-            self.X, self.relative_weights, self.weight_unit, self.has_missing
-        )
+        if not self.is_unit:
+            weights = self.relative_weights
+            return ColumnStatistics.of(self.X, weights, self.weight_unit, self.has_missing)
+        parts = (self._directions_at(part) for part in pieces(self.X))
+        return add(*(part.statistics for part in parts if part.n_weighted))
+
+    @property
+    def is_short(self) -> bool:
+        return is_short(self.X)
 
     @property
     def weights(self) -> Array:
@@ -98,12 +118,27 @@ class InMemory(Dataset):
         rescaling = statistics.scale.centre, 1 / units
         return self._changed(rescaling=rescaling, statistics=statistics.in_units(units))
 
+    def directions(self, may_copy: bool = True) -> Self:
+        """The rows over their lengths. Without a copy, only k-means can read them."""
+        check_directions(self.X, self.first_row)
+        return self._directions_at(slice(None)) if may_copy else replace(self, is_unit=True)
+
+    def _directions_at(self, part: slice) -> Self:
+        extras = {name: values[part] for name, values in self.extras.items()}
+        return replace(self, X=unit_rows(self.X[part], self.dtype), extras=extras, is_unit=False)
+
+    def in_row_order(self) -> Self:
+        """The same rows, copied if that is what it takes for `by_row` to read them in place."""
+        X = in_row_order(self.X, self.dtype, self._converter if self.rescaling else None)
+        return self if X is self.X else self._changed(X=X, rescaling=None)
+
     def subset(self, indices: Array, weights: Array | None, is_merged: bool = False) -> Self:
         """Some rows with new weights, which stand for all: they keep the whole's statistics."""
         extras = {name: values[indices] for name, values in self.extras.items() if name != WEIGHTS}
         extras |= {} if weights is None else {WEIGHTS: weights}
+        X = unit_rows(self.X[indices], self.dtype) if self.is_unit else self.X[indices]
         found = self._changed(
-            X=self.X[indices], extras=extras, is_merged=is_merged, statistics=self.statistics
+            X=X, extras=extras, is_merged=is_merged, is_unit=False, statistics=self.statistics
         )
         for name in ("totals", "relative_weights", "_pattern_keys"):
             vars(found).pop(name, None)
@@ -128,13 +163,28 @@ class InMemory(Dataset):
     # Reading rows
 
     def take(self, indices: Array | slice) -> Array:
-        return self._rescale(self.X[indices].astype(np.float64, order="C"))
+        rows = self.X[indices].astype(np.float64, order="C")
+        return self._converter(rows) if self._converter else rows
 
     def views(self) -> Iterator[tuple[slice, View]]:
-        return views(self.X, self.dtype, self._rescale if self.rescaling else None)
+        return views(self.X, self.dtype, self._converter)
 
-    def _rescale(self, rows: Array) -> Array:
-        return (rows - self.rescaling[0]) * self.rescaling[1] if self.rescaling else rows
+    def by_row(self) -> Rows:
+        """For passes that take one row at a time."""
+        return as_rows(self.in_row_order().X, self.is_unit)
+
+    def parts_by_row(self) -> Iterator[tuple[slice, Rows]]:
+        """The same for a single pass, which need not hold a copy of all the rows at once."""
+        is_in_place = is_stored_by_row(self.X) and not self.rescaling
+        for part in [slice(None)] if is_in_place else pieces(self.X):
+            yield part, self._changed(X=self.X[part]).by_row()
+
+    @property
+    def _converter(self) -> Callable[[Array], Array] | None:
+        """From rows of X to those that they stand for."""
+        if rescaling := self.rescaling:
+            return lambda rows: (rows - rescaling[0]) * rescaling[1]
+        return functools.partial(unit_rows, dtype=self.dtype) if self.is_unit else None
 
     def blocks(self) -> Iterable[Block]:
         """The packed blocks, if there are any. One pass would not repay packing."""
@@ -189,6 +239,36 @@ class InMemory(Dataset):
             blocks.append(self._incomplete_block)
         return self._changed(packed_blocks=tuple(blocks))
 
+    def shortlisted(self, labeller: Labeller, proportions: Array) -> Self:
+        """A sorted copy, whose first E-step lists the components to which the later ones keep.
+
+        The smaller a component is, the less it takes to list it. Otherwise it could only shrink.
+        """
+        labels = self.extras[_LABELS] if _LABELS in self.extras else labeller(self.X)
+        if self.keeps_dtype:
+            order = labels.argsort(kind="stable")
+            rows = self.subset(order, self.weights[order])
+        else:
+            rows = self.packed(labels)
+        thresholds = POLICY.least_listed * np.minimum(1, len(proportions) * proportions)
+        blocks = [
+            replace(block, shortlists=Shortlists.blank(block.weights, thresholds))
+            for block in rows.blocks()
+        ]
+        return rows._changed(packed_blocks=tuple(blocks))
+
+    def unlisted(self) -> Self:
+        """Without the copy that `shortlisted` made, but with the labels by which to sort the next."""
+        listed = [block for block in self.packed_blocks or () if block.shortlists]
+        if not listed:
+            return self
+        if isinstance(first := listed[0], PackedBlock):
+            labels = first.in_given_order(first.shortlists.labels)
+        else:
+            parts = [block.shortlists.labels[block.weights > 0] for block in listed]
+            labels = np.concatenate(parts)
+        return self.with_extra(_LABELS, labels.astype(np.int32))
+
     def one_block(self) -> PackedBlock:
         """Complete rows as one block, which is packed now unless they already are."""
         return self.packed_blocks[0] if self.packed_blocks else self.pack()
@@ -203,7 +283,7 @@ class InMemory(Dataset):
         else:
             strips, weights = into.rows, into.weights
         shift, scale = self.rescaling or (np.empty(0), np.empty(0))
-        for rows, view in views(self.X, float_type(self.X)):
+        for rows, view in self.views() if self.is_unit else views(self.X, float_type(self.X)):
             own = np.empty(0) if self.relative_weights is None else self.relative_weights[rows]
             packing.pack(view, own, places[rows], shift, scale, strips, weights)
         strips[-1, :, lanes - spare :] = strips[-1, :, :1]

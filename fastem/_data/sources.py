@@ -43,6 +43,7 @@ class Reader:
     is_table: bool = True  # or else rows may be anything, as in `em.fit`
     checks_cells: bool = True
     takes_missing: bool = False
+    gives_directions: bool = False  # in place of the rows
 
     def __call__(
         self, X: Any, extras: Mapping[str, Any], number: int, first_row: int
@@ -66,7 +67,8 @@ class Reader:
         columns: dict[str, Any] = dict(extras)
         if WEIGHTS in columns:
             columns[WEIGHTS] = check_sample_weight(columns[WEIGHTS], len(rows), is_part=True)
-        return InMemory(rows, columns, first_row, dtype=float_type(rows), has_missing=has_missing)
+        found = InMemory(rows, columns, first_row, dtype=float_type(rows), has_missing=has_missing)
+        return found.directions() if self.gives_directions else found
 
 
 def _width(shape: tuple[int, ...]) -> str:

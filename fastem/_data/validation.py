@@ -71,6 +71,17 @@ def check_cells(table: Array, takes_missing: bool) -> bool:
     return worst == MISSING
 
 
+def check_directions(table: Array, first_row: int = 0) -> None:
+    """Refuse a row of zeros. Only the few that start and end with zero need be read whole."""
+    doubtful = np.flatnonzero((table[:, 0] == 0) & (table[:, -1] == 0))
+    for part in np.array_split(doubtful, 1 + len(doubtful) * table.shape[1] // 2**20):
+        if len(zeros := part[~table[part].any(axis=1)]):
+            raise ValueError(
+                f"Row {max(0, first_row) + zeros[0]} of X is all zeros, so it has no direction for "
+                'metric="cosine" to compare. Drop such rows.'
+            )
+
+
 def check_features(features: Any, n_features: int, model: Any) -> Array:
     """The positions of some of a model's columns, given by name, by position or by a mask."""
     wanted: list[Any] = [features] if isinstance(features, str | Integral) else list(features)

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from fastem._kernels.micro.rows import as_rows, is_stored_by_row
 from fastem._kernels.micro.strips import View
+from fastem._kernels.passes.packing import copy_rows
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 # The numbers in one view. Ctrl-C acts between views, and those that are converted stay in cache.
@@ -13,6 +17,11 @@ def float_type(*arrays: Array) -> DType:
     """float32 if all of the arrays are, and otherwise float64."""
     narrow = all(array.dtype.kind == "f" and array.itemsize == 4 for array in arrays)
     return FLOAT32 if narrow else FLOAT64
+
+
+def is_short(X: Array) -> bool:
+    """Whether its numbers are float16 or bytes, all of which float32 holds exactly."""
+    return X.dtype.char in "ebB"
 
 
 def readable_type(X: Array) -> DType:
@@ -35,9 +44,30 @@ def views(
         yield rows, as_view(source, offset, rows.stop - start)
 
 
+def pieces(X: Array, size: int = 8 * _COPY_SIZE) -> list[slice]:
+    """Runs of rows that have about `size` numbers each."""
+    step = max(16, size // X.shape[1])
+    return [slice(start, start + step) for start in range(0, X.shape[0], step)]
+
+
 def as_view(X: Array, start: int = 0, n_rows: int | None = None) -> View:
     """Rows of an aligned array in C or Fortran order."""
     steps = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
     values = X.ravel(order="K")[start * steps[0] :]
     values.flags.writeable = False
     return View(values, n_rows or len(X), X.shape[1], *steps)
+
+
+def in_row_order(X: Array, dtype: DType, convert: Callable[[Array], Array] | None = None) -> Array:
+    """X in a form that `as_rows` takes. If that needs a copy, it is in `dtype`."""
+    if convert is None and is_stored_by_row(X):
+        return X
+    found = np.empty(X.shape, dtype)
+    for part in pieces(X, _COPY_SIZE // 4):  # in one piece, a transpose would miss the cache
+        found[part] = convert(X[part]) if convert else X[part]
+    return found
+
+
+def unit_rows(X: Array, dtype: DType) -> Array:
+    """A copy in which each row has length 1, unless it is all zeros."""
+    return copy_rows(as_rows(in_row_order(X, dtype), is_unit=True), dtype)

@@ -18,6 +18,10 @@ class Chart(ABC, Generic[Params]):
         in the distance between the two.
         """
 
+    def target(self, params: Params, statistics: Any, after: Params) -> Array:
+        """That position alone."""
+        return self.read(params, statistics, after)[0]
+
     @abstractmethod
     def params_at(self, position: Array, near: Params) -> Params:
         """It may raise an error where there are no such parameters."""
@@ -51,6 +55,9 @@ class StatisticsChart(Chart[Params]):
 
     def read(self, params: Params, statistics: Any, after: Params) -> tuple[Array, Array]:
         return self.flatten(statistics), self.natural(after) - self.natural(params)
+
+    def target(self, params: Params, statistics: Any, after: Params) -> Array:
+        return self.flatten(statistics)
 
     def is_too_far(self, position: Array, target: Array, after: Params) -> Array:
         """Any statistic might be a count, so none may come much nearer to zero than EM takes it."""

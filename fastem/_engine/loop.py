@@ -165,6 +165,8 @@ class Loop:
         if not self.is_accelerated:
             yield from plain_steps(evaluate, point, tol)
         elif (chart := model.chart(params, evaluate.blocks.total_weight)) is None:
+            if ladder:
+                point = yield from ladder.chartless_steps(evaluate, point, tol)
             yield from squarem_steps(evaluate, point, tol)
         else:
             steps = _charted_steps(Surface(evaluate, chart), point, tol, ladder)

@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol
 import numpy as np
 
 from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
 from fastem._engine.charts import Chart
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable
@@ -153,6 +154,14 @@ class Fittable(ABC, Generic[Params]):
     def suits_float32(self, params: Params) -> bool:
         """Whether passes in float32 would lead close to the optimum of float64 rows."""
         return False
+
+    def count_components(self, params: Params) -> int:
+        """Those among which it can shortlist."""
+        return 1
+
+    def shortlisted(self, data: InMemory, params: Params) -> InMemory:
+        """As `arrange`, by way of `InMemory.shortlisted`."""
+        raise NotImplementedError
 
     def rarity(self, params: Params, X: Array, dtype: DType) -> Array:
         """For each row, how many times likelier than usual a sample should be to take it."""

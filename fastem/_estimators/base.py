@@ -33,6 +33,7 @@ from fastem._estimators.migrations import FORMAT, migrated
 from fastem._estimators.randomness import seeded
 from fastem._estimators.sklearn_private import check_arguments
 from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
+from fastem._models.lloyd import is_wide
 from fastem._starts.opening import Opening
 from fastem._typing import FLOAT64, Array, DType, Seed
 
@@ -183,6 +184,10 @@ class Estimator(BaseEstimator):
     def _min_rows(self) -> int:
         return 1
 
+    def _fits_directions(self) -> bool:
+        """Whether each row stands for itself over its length."""
+        return False
+
     def _is_warm(self) -> bool:
         return False
 
@@ -237,8 +242,12 @@ class Estimator(BaseEstimator):
         limits = self._takes_missing, self._min_rows()
         if (source := open_source(X, sample_weight)) is None:
             data, head = inputs.rows_to_fit(X, sample_weight, type(self).__name__, *limits)
+            if self._fits_directions():
+                data = data.directions(
+                    may_copy=not is_wide(data, self._start_size(data.n_features))
+                )
         else:
-            data, head = inputs.chunks_to_fit(source, *limits)
+            data, head = inputs.chunks_to_fit(source, *limits, self._fits_directions())
         columns = inputs.column_attributes(head)
         if self._is_warm() and columns.keys() & vars(self).keys() - {"n_features_in_"}:
             inputs.check_names(self, head)
@@ -263,6 +272,7 @@ class Estimator(BaseEstimator):
             columns = {
                 name: value for name, value in vars(self).items() if name in _COLUMN_ATTRIBUTES
             }
+        batch = batch.directions() if self._fits_directions() else batch
         self._check(batch)
         state = read_state(vars(self), batch.n_features)
         if state.columns is None and not is_first and (moments := self._feature_moments()):

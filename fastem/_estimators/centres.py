@@ -1,6 +1,7 @@
 """What hard and soft k-means share: their starting arguments, and distances from centres."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,17 @@ from sklearn.base import (
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_parameter, is_finite_table
-from fastem._data.views import float_type
+from fastem._data.views import float_type, unit_rows
 from fastem._engine.driver import Fit
 from fastem._errors import warn
 from fastem._estimators.base import Attributes, Estimator
 from fastem._estimators.inputs import check_same_size
 from fastem._estimators.sklearn_private import kmeans_scratch
-from fastem._models.kmeans import Clustering, measure
+from fastem._models.kmeans import Clustering
+from fastem._models.neighbours import measure
+from fastem._policy import POLICY
 from fastem._starts.centres import SEEDERS, CentreStart
-from fastem._typing import Array, DType
+from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 
 class CentreEstimator(
@@ -72,14 +75,21 @@ class CentreEstimator(
             seeds = functools.partial(_call_init, init)
         else:
             seeds = _check_centres(init, n_clusters, data.n_features)
+            seeds = unit_centres(seeds, "init") if self._fits_directions() else seeds
             if self.n_init not in ("auto", 1):
                 warn(
                     "Explicit initial center position passed: performing only one init in "
                     f"{type(self).__name__} instead of n_init={self.n_init}.",
                     RuntimeWarning,
                 )
-        refine = isinstance(init, str) if self.refine == "auto" else bool(self.refine)
-        return [CentreStart(n_clusters, seeds, refine)] * self._count_starts()
+        start = CentreStart(n_clusters, seeds, self._refines(), self._fits_directions())
+        start = replace(start, report=_print_start) if self.verbose else start
+        # One search finds more than ten plain starts would.
+        is_one = self.n_init == "auto" and start.refine and isinstance(init, str)
+        return [start] * (1 if is_one else self._count_starts())
+
+    def _refines(self) -> bool:
+        return isinstance(self.init, str) if self.refine == "auto" else bool(self.refine)
 
     def _is_start_automatic(self) -> bool:
         return isinstance(self.init, str)
@@ -121,17 +131,55 @@ class CentreEstimator(
         return 1 if is_first else 1 + getattr(self, "n_iter_", 0)
 
 
-def measure_rows(estimator: CentreEstimator, X: Any, wanted: str) -> Array:
+def rows_and_centres(estimator: CentreEstimator, X: Any, wanted: str) -> tuple[InMemory, Array]:
+    """Both checked, and in the form in which they are compared."""
     table = estimator._checked_table(X)[0]
     centres = estimator.cluster_centers_
     if not is_finite_table(centres):  # the usual ones are read where they lie
         centres = estimator._centres()
-    return measure(centres, wanted, estimator._precision(table), table)
+    rows = InMemory.of(table, dtype=estimator._precision(table))
+    if estimator._fits_directions():
+        rows = rows.directions(may_copy=False)
+        if not np.allclose(np.vecdot(centres, centres), 1):  # they were assigned
+            centres = unit_centres(centres, "cluster_centers_")
+    if wanted == "labels" and is_short_and_large(rows) and _are_float32(centres):
+        return replace(rows, dtype=FLOAT32), centres
+    return rows, centres
+
+
+def is_short_and_large(data: Dataset) -> bool:
+    """Whether the rows are float16 or bytes, and so many that float32 would save time."""
+    return data.is_short and data.n_rows * data.n_features >= POLICY.least_narrowed_cells
+
+
+def _are_float32(centres: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(centres.astype(FLOAT32), centres)
+
+
+def unit_centres(centres: Array, name: str) -> Array:
+    if not (are_nonzero := centres.any(axis=1)).all():
+        raise ValueError(
+            f"Row {are_nonzero.argmin()} of {name} is all zeros, so it has no direction for "
+            'metric="cosine" to compare.'
+        )
+    return unit_rows(centres, FLOAT64)
+
+
+def measure_rows(estimator: CentreEstimator, X: Any, wanted: str) -> Array:
+    found = measure(*rows_and_centres(estimator, X, wanted), wanted)
+    if wanted == "distances" and estimator._fits_directions():
+        return np.multiply(np.square(found, out=found), 0.5, out=found)  # which is 1 − cos
+    return found
+
+
+def _print_start(text: str) -> None:
+    print(f"Start: {text}.", flush=True)
 
 
 def _call_init(init: Any, rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> Array:
     # The function gets a copy, which it may change, without the rows that must have no say.
-    X = rows.X[rows.weights > 0].astype(rows.dtype, copy=False)
+    X = rows.subset(rows.weights > 0, None).X.astype(rows.dtype, copy=False)
     return _check_centres(init(X, n_clusters, random_state=rng), n_clusters, rows.n_features)
 
 

@@ -62,13 +62,17 @@ def rows_to_fit(
     return rows, table if column_names(X) is None else X
 
 
-def chunks_to_fit(source: Source, takes_missing: bool, min_rows: int) -> tuple[Chunked, Any]:
+def chunks_to_fit(
+    source: Source, takes_missing: bool, min_rows: int, gives_directions: bool
+) -> tuple[Chunked, Any]:
     """Likewise for a source, which this reads once."""
     shape = np.shape(source.head)
     if len(shape) != 2 or shape[1] == 0:
         raise ValueError(f"Expected 2D chunks of rows, but a row has shape {shape[1:]}.")
     column_attributes(source.head)  # some names are refused, which need not wait for the reading
-    data = Chunked.of(source, source.reader(takes_missing=takes_missing))
+    data = Chunked.of(
+        source, source.reader(takes_missing=takes_missing, gives_directions=gives_directions)
+    )
     if data.n_rows < min_rows:
         raise ValueError(f"X has {data.n_rows} sample, and a minimum of {min_rows} is required.")
     _refuse_unobserved(data.statistics.counts == 0, source.head, data)

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -12,33 +13,46 @@ from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 from sklearn.cluster import KMeans as Parent
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_scalar
 
 from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_sample_weight
-from fastem._engine.driver import Fit
+from fastem._data.views import pieces
+from fastem._engine.driver import Fit, Plan
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Start
 from fastem._engine.stepwise import Update
 from fastem._errors import warn
 from fastem._estimators.base import Attributes, Callback
-from fastem._estimators.centres import CentreEstimator, measure_rows
+from fastem._estimators.centres import (
+    CentreEstimator,
+    is_short_and_large,
+    measure_rows,
+    rows_and_centres,
+)
 from fastem._estimators.sklearn_private import (
     as_for_mixtures,
     constrained,
     constraints_of,
     fit_kmeans,
+    one_of,
     print_kmeans_step,
     warn_of_algorithm,
     with_kmeans_steps,
 )
 from fastem._models.kmeans import Clustering, KMeansModel, lloyd_loop
-from fastem._typing import Array, DType, Seed
+from fastem._models.lloyd import is_wide
+from fastem._models.neighbours import measure_nearest
+from fastem._typing import FLOAT32, Array, DType, Seed
 
 _DENSE_CELLS = 2**24  # of a sparse batch at a time
 
 
 @with_kmeans_steps
-@constrained(**constraints_of(Parent), **as_for_mixtures("refine"))
+@constrained(
+    **constraints_of(Parent), **as_for_mixtures("refine"), metric=one_of("euclidean", "cosine")
+)
 class KMeans(CentreEstimator, Parent):
     """k-means clustering.
 
@@ -52,21 +66,25 @@ class KMeans(CentreEstimator, Parent):
     init : {"k-means++", "random"}, callable or array of shape (n_clusters, n_features)
         A callable is called as `init(X, n_clusters, random_state=rng)`.
     n_init : int or "auto", default="auto"
-        The number of starts; the lowest inertia is kept. "auto" is 10 for "random" and for a
-        callable, and otherwise 1.
+        The number of starts; the lowest inertia is kept. "auto" is 1, except that it is 10 for a
+        callable, and for "random" with `refine=False`.
     max_iter : int, default=300
     tol : float, default=1e-4
         Stop when the centres' squared movement is at most this times the features' mean variance,
         or when no row changes cluster. Unless you give the start, far values and the distances
         between far groups are left out of that variance.
     verbose : int, default=0
-        Print each iteration's inertia.
+        Print the start's progress, and each iteration's inertia.
     random_state : int or RandomState, optional
     copy_x, algorithm
         Accepted, with no effect: X is never changed, and pruning is always on and exact.
     refine : "auto" or bool, default="auto"
         Improve each start by a local search, which finds clusters that the start missed.
         "auto" does so unless `init` is an array or a callable.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        "cosine" is spherical k-means: rows count by their directions alone, and the centres have
+        length 1. `transform` and `nearest` then give 1 − cos. X must be dense, and have no row of
+        zeros.
 
     Attributes
     ----------
@@ -74,7 +92,8 @@ class KMeans(CentreEstimator, Parent):
     labels_ : array of shape (n_samples,)
         The nearest of `cluster_centers_` to each row.
     inertia_ : float
-        The weighted sum of squared distances to those centres.
+        The weighted sum of squared Euclidean distances to those centres. Under the cosine they
+        are from the rows scaled to length 1, so each is 2 (1 − cos).
     n_iter_ : int
     n_features_in_ : int
     feature_names_in_ : array of str
@@ -96,6 +115,7 @@ class KMeans(CentreEstimator, Parent):
         copy_x: bool = True,
         algorithm: str = "lloyd",
         refine: str | bool = "auto",
+        metric: str = "euclidean",
     ) -> None:
         super().__init__(
             n_clusters,
@@ -109,6 +129,7 @@ class KMeans(CentreEstimator, Parent):
             algorithm=algorithm,
         )
         self.refine = refine
+        self.metric = metric
 
     def fit(
         self,
@@ -119,31 +140,62 @@ class KMeans(CentreEstimator, Parent):
         callback: Callback = None,
     ) -> Self:
         """Cluster the rows. The arguments are as for `GaussianMixture.fit`."""
-        X = _dense_if_cheap(X)
+        X = self._dense_or_left_to_parent(X)
         if issparse(X):
             return fit_kmeans(self, X, y, sample_weight, callback=callback)
         return super().fit(X, y, sample_weight, callback=callback)
 
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
-        X = _dense_if_cheap(X)
+        X = self._dense_or_left_to_parent(X)
         return Parent.predict(self, self._like_centres(X)) if issparse(X) else super().predict(X)
 
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
-        X = _dense_if_cheap(X)
+        X = self._dense_or_left_to_parent(X)
         if issparse(X):
             return Parent.transform(self, X)
         return self._by_chunk(functools.partial(measure_rows, wanted="distances"), X)
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of these rows."""
-        X = _dense_if_cheap(X)
+        X = self._dense_or_left_to_parent(X)
         if issparse(X):
             weights = check_sample_weight(sample_weight, X.shape[0])
             return Parent.score(self, self._like_centres(X), y, weights)
         errors = functools.partial(measure_rows, wanted="errors")
         return -self._weighted_total(errors, X, sample_weight)[0]
+
+    def nearest(self, X: Any, n: int) -> tuple[Array, Array]:
+        """The `n` nearest centres to each row, with no table of all the distances.
+
+        Returns
+        -------
+        indices : array of shape (n_samples, n)
+            Nearest first. Of centres that are equally near, the lowest number comes first.
+        distances : array of shape (n_samples, n)
+            Those that `transform` gives for them.
+        """
+        self._check_is_fitted()
+        check_scalar(n, "n", Integral, min_val=1, max_val=len(self.cluster_centers_))
+        search = functools.partial(_nearest_rows, n=int(n))
+        if issparse(X):
+            X = X.tocsr()
+            found = np.concatenate([search(self, X[part].toarray()) for part in pieces(X)])
+        else:
+            found = self._by_chunk(search, X)
+        return found["index"].copy(), found["distance"].copy()
+
+    def _fits_directions(self) -> bool:
+        return self.metric == "cosine"
+
+    def _dense_or_left_to_parent(self, X: Any) -> Any:
+        X = _dense_if_cheap(X)
+        if issparse(X) and self._fits_directions():
+            raise TypeError(
+                'metric="cosine" needs dense rows. Pass X.toarray(), or give partial_fit batches.'
+            )
+        return X
 
     def _like_centres(self, X: Any) -> Any:
         self._check_is_fitted()
@@ -182,10 +234,23 @@ class KMeans(CentreEstimator, Parent):
         return self
 
     def _model(self, data: Dataset) -> KMeansModel:
-        return KMeansModel(int(self.n_clusters))
+        return KMeansModel(int(self.n_clusters), self._fits_directions())
 
     def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
-        return self._centre_starts(data)
+        return [replace(start, tol=float(self.tol)) for start in self._centre_starts(data)]
+
+    def _carry_out(
+        self, plan: Plan[Array], data: Dataset, rng: np.random.RandomState
+    ) -> Fit[Array]:
+        rows = data.narrowed() if is_short_and_large(data) else data
+        if isinstance(rows, InMemory) and is_wide(rows, int(self.n_clusters)):
+            rows = rows.in_row_order()  # once, for the start and for the fit
+        fit = super()._carry_out(plan, rows, rng)
+        if fit.dtype == data.dtype or data.dtype == FLOAT32:
+            return fit
+        # The centres are reported in float64, but as the labels were found from them.
+        centres = fit.conclusion.centres.astype(fit.dtype).astype(data.dtype)
+        return replace(fit, dtype=data.dtype, conclusion=replace(fit.conclusion, centres=centres))
 
     def _loop(self, data: Dataset) -> Loop:
         warn_of_algorithm(self.algorithm, self.n_clusters)
@@ -217,6 +282,15 @@ class KMeans(CentreEstimator, Parent):
                 f"than n_clusters ({self.n_clusters}). Possibly due to duplicate points in X.",
                 ConvergenceWarning,
             )
+
+
+def _nearest_rows(estimator: KMeans, X: Any, n: int) -> Array:
+    """One array with two fields, which any source of rows can join."""
+    indices, squares = measure_nearest(*rows_and_centres(estimator, X, "nearest"), n)
+    found = np.empty(indices.shape, [("index", indices.dtype), ("distance", squares.dtype)])
+    found["index"] = indices
+    found["distance"] = squares / 2 if estimator._fits_directions() else np.sqrt(squares)
+    return found
 
 
 def _dense_if_cheap(X: Any) -> Any:

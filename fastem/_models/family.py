@@ -195,7 +195,8 @@ class SummedFamily(ComponentFamily[C]):
     ) -> WeightedSums:
         scorer = components.scorer(log_weights, cutoffs)
         accumulator = self.accumulator(components, len(cutoffs), block)
-        return WeightedSums.of(mixture_pass(block.rows, block.weights, scorer, accumulator), block)
+        raw = mixture_pass(block.rows, block.weights, scorer, accumulator, None, block.shortlists)
+        return WeightedSums.of(raw, block)
 
     def sum_by_label(self, name: str, n_components: int, block: Block) -> WeightedSums:
         """The statistics if each row belonged to the component that its extra `name` gives."""

@@ -17,14 +17,12 @@ from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial, Outcome, Result, Step, Stop, replayed
 from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
 from fastem._errors import NeedsFloat64
-from fastem._kernels.passes.nearest import Neighbours, lone_distances, nearest_pass
 from fastem._kernels.runtime.vectors import dense
-from fastem._models.lloyd import Clusters, Partition
+from fastem._models.frontier import FrontierPartition
+from fastem._models.lloyd import Clusters, partition_of
+from fastem._models.neighbours import measure, neighbours
 from fastem._models.small_kmeans import is_small, small_lloyd
-from fastem._typing import FLOAT32, FLOAT64, Array, DType, Params
-
-# So few rows leave most of a strip empty, which matters if the centres have this many numbers.
-_MOST_LONE_ROWS, _LEAST_LONE_WORK = 6, 2**14
+from fastem._typing import FLOAT32, Array, DType, Params
 
 
 @dataclass(frozen=True)
@@ -68,18 +66,25 @@ class CentreModel(Stepwise[Params]):
 
 @dataclass(frozen=True)
 class KMeansModel(CentreModel[Array]):
-    """The parameters are the centres, (K, D) in float64. The bound is minus the inertia."""
+    """The parameters are the centres, (K, D) in float64. The bound is minus the inertia.
+
+    If it `is_spherical`, the rows and the centres have length 1. See Dhillon and Modha (2001),
+    "Concept decompositions for large sparse text data using clustering".
+    """
 
     n_clusters: int
+    is_spherical: bool = False
 
     def arrange(self, data: Dataset, params: Array, is_once: bool = False) -> Any:
         if is_once and data.dtype == FLOAT32:  # a batch may lie anywhere, unlike a fit's own rows
             distance = np.abs(params - data.statistics.mean).max()
             if distance > 1e10 or 0 < distance < 1e-10:
                 raise NeedsFloat64
-        return data.seen_as(functools.partial(Partition, n_clusters=self.n_clusters))
+        if isinstance(data, InMemory):
+            return partition_of(data, self.n_clusters)
+        return FrontierPartition(data)
 
-    def e_step(self, params: Array, block: Partition) -> Clusters:
+    def e_step(self, params: Array, block: Any) -> Clusters:
         return block.assign(params)
 
     def m_step(self, params: Array, statistics: Clusters) -> Array:
@@ -91,12 +96,14 @@ class KMeansModel(CentreModel[Array]):
             counts[donor] -= weight
             if counts[donor] > 1e-6 * weight:
                 centres[donor] += weight / counts[donor] * (centres[donor] - outlier.row)
-        return centres
+        return directions_of(centres, params) if self.is_spherical else centres
 
     def run_compiled(self, data: Dataset, params: Array, loop: Loop, stop: Stop) -> Outcome | None:
         """An empty cluster is left to the general loop, which refills it."""
         rule = loop.has_converged
-        if not (isinstance(rule, Settled) and is_small(data, len(params), stop.max_iter)):
+        if self.is_spherical or not isinstance(rule, Settled):
+            return None
+        if not is_small(data, len(params), stop.max_iter):
             return None
         assert isinstance(data, InMemory)
         (X, weights), limits = as_arrays(data), (stop.max_iter, rule.are_still.limit)
@@ -134,7 +141,7 @@ class KMeansModel(CentreModel[Array]):
             for k, outlier in clusters.refills:
                 centres[k] = outlier.row
             clusters = blocks.reduce(functools.partial(self.e_step, centres))
-        if isinstance(blocks, Partition):
+        if isinstance(data, InMemory):
             labels = functools.partial(
                 _labels_with_weightless, blocks.data, blocks.labels(), centres
             )
@@ -152,8 +159,10 @@ class Stillness:
     spread: Array | None  # of each feature, if every pass takes its sums afresh, with new rounding
 
     def __call__(self, before: Array, after: Array) -> bool:
-        noise = 0 if self.spread is None else 1e-15 * (np.abs(after) + self.spread)
-        return (np.maximum(np.abs(after - before) - noise, 0) ** 2).sum() <= self.limit
+        steps = after - before
+        if self.spread is not None:
+            steps = np.maximum(np.abs(steps) - 1e-15 * (np.abs(after) + self.spread), 0)
+        return np.vdot(steps, steps) <= self.limit
 
 
 @dataclass(frozen=True)
@@ -186,31 +195,18 @@ def lloyd(data: Dataset, centres: Array, loop: Loop) -> Clustering:
     return finish(KMeansModel(len(centres)), data, Initial(centres), loop).conclude()[1]
 
 
-def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
-    """The fields of `Neighbours` that are `wanted`."""
-    out = Neighbours.allocate(rows.n_rows, len(centres), rows.dtype, *wanted)
-    centres = centres.astype(rows.dtype, order="C", copy=False)
-    for part, view in rows.views():
-        nearest_pass(view, centres, Neighbours(*(array[part] for array in out)))
-    return out
-
-
-def measure(centres: Array, wanted: str, dtype: DType, X: Array) -> Array:
-    """One field of `Neighbours`. It is found again in float64 if a square overflowed float32."""
-    if len(X) <= _MOST_LONE_ROWS and centres.size >= _LEAST_LONE_WORK:
-        squares = lone_distances(X.astype(np.float64, order="C"), centres)
-        if wanted == "labels":
-            return squares.argmin(axis=1).astype(np.int32)
-        found = squares.min(axis=1) if wanted == "errors" else np.sqrt(squares)
-        return found.astype(dtype) if squares.max() < np.finfo(dtype).max else found
-    found = getattr(neighbours(InMemory.of(X, dtype=dtype), centres, wanted), wanted)
-    if dtype == FLOAT32 and wanted != "labels" and found.max() == np.inf:
-        return measure(centres, wanted, FLOAT64, X)
-    return found
+def directions_of(means: Array, fallbacks: Array) -> Array:
+    """The means over their lengths. Rows that cancel have no direction, and any will do."""
+    lengths = np.sqrt(np.vecdot(means, means))[:, None]
+    return np.where(lengths > 1e-100, means / np.maximum(lengths, 1e-100), fallbacks)
 
 
 def _all_labels(data: Dataset, centres: Array) -> Any:
-    return data.label(functools.partial(measure, centres, "labels", data.dtype), len(centres))
+    return data.label(functools.partial(_labels, centres, data.dtype), len(centres))
+
+
+def _labels(centres: Array, dtype: DType, X: Array) -> Array:
+    return measure(InMemory.of(X, dtype=dtype), centres, "labels")
 
 
 def _inertia(centres: Array, rows: InMemory) -> float:

@@ -1,5 +1,6 @@
 """The E-step of k-means, which remembers its labels from one call to the next."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -7,14 +8,22 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fastem._data.block import lay_out
+from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.pooling import pool_means
+from fastem._data.statistics import weighted_sum
 from fastem._engine.stepwise import Arrays
-from fastem._kernels.passes.lloyd import LloydPass
+from fastem._kernels.micro.ranking import rounding_slack
+from fastem._kernels.passes.clusters import ClusterMeans
+from fastem._kernels.passes.lloyd import DEPLETED, LloydPass
+from fastem._kernels.passes.screening import Nearest, ScreeningPass
 from fastem._kernels.runtime.vectors import dense
 from fastem._typing import Array, T
 
 _LEAST_STRIPS_TO_SORT = 64
+# Rows of this many features are fitted where they lie. So are those of fewer, for many centres.
+_WIDE, _LEAST_WIDE, _MANY_NUMBERS = 128, 32, 2**15
+_LEAST_WIDE_CELLS = 2**18
 
 
 class Outlier(NamedTuple):
@@ -116,17 +125,76 @@ class Partition:
         )
 
     def _outliers(self, n_empty: int) -> tuple[Outlier, ...]:
-        """The rows furthest from their centres, one for each empty cluster."""
-        n_empty = min(n_empty, self.data.n_weighted)
         if n_empty == 0:
             return ()
-        block, state = self._block, self._pass.state
-        places = block.places[block.places >= 0]
-        errors = state.errors.ravel()[places]
-        furthest = np.argpartition(errors, -n_empty)[: -n_empty - 1 : -1]
-        furthest = furthest[np.argsort(-errors[furthest], kind="stable")]
-        furthest = furthest[errors[furthest] > 0]
-        places = places[furthest]
-        labels = state.labels.ravel()[places].astype(int)
-        weights = block.weights.ravel()[places] * np.float64(block.weight_unit)
-        return tuple(map(Outlier, errors[furthest], labels, weights, block.rows_at(places)))
+        errors = self._block.in_given_order(self._pass.state.errors)
+        return _furthest(self.data, self.labels(), errors, n_empty)
+
+
+class WidePartition:
+    """The same for wide rows, which are read where they lie, and screened in few bits."""
+
+    def __init__(self, data: InMemory) -> None:
+        self.data, self.total_weight = data, data.total_weight
+        self._rows, self._weights = data.by_row(), data.weights / data.weight_unit
+        self._found = Nearest.allocate(data.n_rows, 1, data.dtype, has_rivals=True)
+        self._centres: Array | None = None
+
+    def reduce(self, function: Callable[[Self], T]) -> T:
+        return function(self)
+
+    def labels(self) -> Array:
+        return self._found.labels[:, 0].copy()
+
+    def assign(self, centres: Array) -> Clusters:
+        data, earlier, old = self.data, self._centres, self.labels()
+        self._centres = centres.astype(data.dtype)
+        drift = math.inf if earlier is None else _largest_drift(earlier, self._centres)
+        ScreeningPass(self._centres, data.dtype)(self._rows, self._found, drift)
+        labels, errors = self._found.labels[:, 0], self._found.errors[:, 0]
+        moved = np.flatnonzero(((labels != old) | (earlier is None)) & (self._weights > 0))
+        is_afresh = 2 * len(moved) > data.n_weighted
+        if not is_afresh:
+            self._sums.move(moved, old[moved], labels[moved])
+            self._peaks = np.maximum(self._peaks, self._sums.counts)
+        if is_afresh or (self._sums.counts < DEPLETED * self._peaks).any():
+            self._sums = ClusterMeans(self._rows, self._weights, labels, centres)
+            self._peaks = self._sums.counts.copy()
+        counts, means = self._sums.counts * data.weight_unit, self._sums.means.copy()
+        means[counts == 0] = centres[counts == 0]
+        outliers = _furthest(data, labels, errors, int(np.sum(counts == 0)))
+        inertia = weighted_sum(errors, data.relative_weights) * data.weight_unit
+        return Clusters(counts, means, -inertia, len(moved), outliers)
+
+
+def is_wide(data: Dataset, n_clusters: int) -> bool:
+    width = data.n_features
+    is_enough = width >= _WIDE or (width >= _LEAST_WIDE and width * n_clusters >= _MANY_NUMBERS)
+    return is_enough and data.n_rows * width >= _LEAST_WIDE_CELLS
+
+
+def partition_of(data: InMemory, n_clusters: int) -> Partition | WidePartition:
+    is_packed = data.packed_blocks is not None
+    return (
+        WidePartition(data)
+        if is_wide(data, n_clusters) and not is_packed
+        else Partition(data, n_clusters)
+    )
+
+
+def _largest_drift(before: Array, after: Array) -> float:
+    steps = after - before
+    return math.sqrt(np.vecdot(steps, steps).max() * (1 + rounding_slack(steps)) + 1e-35)
+
+
+def _furthest(data: InMemory, labels: Array, errors: Array, n_empty: int) -> tuple[Outlier, ...]:
+    """The rows furthest from their centres, one for each empty cluster."""
+    if n_empty == 0:
+        return ()
+    weights, n_empty = data.weights, min(n_empty, data.n_weighted)
+    used = np.flatnonzero(weights)
+    furthest = used[np.argpartition(errors[used], -n_empty)[: -n_empty - 1 : -1]]
+    furthest = furthest[np.argsort(-errors[furthest], kind="stable")]
+    furthest = furthest[errors[furthest] > 0]
+    rows = data.take(furthest).astype(data.dtype).astype(np.float64)  # as the passes read them
+    return tuple(map(Outlier, errors[furthest], labels[furthest].tolist(), weights[furthest], rows))

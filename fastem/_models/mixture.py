@@ -12,6 +12,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
 from fastem._data.views import readable_type, views
 from fastem._engine.charts import Chart
 from fastem._engine.protocol import Outcome, Stop
@@ -171,6 +172,14 @@ class Mixture(Stepwise[MixtureParams[C]]):
 
     def suits_float32(self, params: MixtureParams[C]) -> bool:
         return self.family.suits_float32(params.components)
+
+    def count_components(self, params: MixtureParams[C]) -> int:
+        return len(params.weights)
+
+    def shortlisted(self, data: InMemory, params: MixtureParams[C]) -> InMemory:
+        labeller = functools.partial(params.rough_labels, dtype=data.dtype)
+        rows = data.unconverted() if self.family.by_row else data
+        return rows.shortlisted(labeller, params.weights)
 
     def rarity(self, params: MixtureParams[C], X: Array, dtype: DType) -> Array:
         return params.rarity(X, dtype)

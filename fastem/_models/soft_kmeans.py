@@ -11,6 +11,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
 from fastem._engine.charts import ParameterChart
 from fastem._errors import NeedsFloat64
 from fastem._models.gaussian.components import GaussianParams, Gaussians
@@ -75,6 +76,13 @@ class SoftKMeansModel(CentreModel[SoftCentres]):
 
     def chart(self, params: SoftCentres, total_weight: float) -> "_CentreChart":
         return _CentreChart(params.centres, total_weight)
+
+    def count_components(self, params: SoftCentres) -> int:
+        return len(params.centres)
+
+    def shortlisted(self, data: InMemory, params: SoftCentres) -> InMemory:
+        labeller = functools.partial(params.mixture.rough_labels, dtype=data.dtype)
+        return data.shortlisted(labeller, params.mixture.weights)
 
     def rarity(self, params: SoftCentres, X: Array, dtype: DType) -> Array:
         """The weights are equal, so a small cluster shows only in the labels' own counts."""

@@ -15,11 +15,15 @@ from fastem._engine.driver import run
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
 from fastem._kernels.micro.draws import draws_from
+from fastem._kernels.passes.transfers import N_CANDIDATES
+from fastem._models.kmeans import centres_still, directions_of
+from fastem._models.lloyd import is_wide
 from fastem._models.small_kmeans import is_small
 from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel
 from fastem._policy import POLICY
+from fastem._starts.codebook import CodebookSearch
 from fastem._starts.kmeans_search import ManyRows, search_locally
-from fastem._starts.samples import representatives, starting_rows
+from fastem._starts.samples import representatives, sample_size, starting_rows
 from fastem._starts.seeds import plus_plus_centres, random_centres
 from fastem._starts.small_kmeans import small_centres
 from fastem._typing import Array
@@ -33,29 +37,59 @@ SEEDERS: dict[str, Seeder] = {"k-means++": plus_plus_centres, "random": random_c
 class CentreStart:
     n_clusters: int
     seeds: Seeder | Array
-    refine: bool  # by the local search
+    refine: bool  # by a search
+    is_spherical: bool = False
+    tol: float = POLICY.split_tol  # that of the fit, which a search need not outdo
+    report: Callable[[str], None] = lambda text: None  # gets a line at each stage
 
     def __call__(self, model: Any, data: Dataset, rng: np.random.RandomState) -> Initial:
         return Initial(self.centres(data, rng))
 
     def centres(self, data: Dataset, rng: np.random.RandomState) -> Array:
         if isinstance(self.seeds, np.ndarray) and not self.refine:
-            return _within_range(self.seeds, data)
-        rows = starting_rows(data, self.n_clusters, rng)
-        if any(self.seeds is seeder for seeder in SEEDERS.values()):
-            rows = merged(rows, self.n_clusters)
-        size, refine = self.n_clusters, self.refine and self.n_clusters > 1
-        if refine and (chosen := representatives(rows, size, POLICY.sample_rows_per_cluster, rng)):
-            rows = rows.subset(*chosen)
-        is_drawn = self.seeds is plus_plus_centres
-        if is_small(rows, size, POLICY.search_rounds * POLICY.search_steps) and (
-            refine or is_drawn
-        ):
+            return self._fit_to_start(_within_range(self.seeds, data))
+        size, rows = self.n_clusters, starting_rows(data, self.n_clusters, rng)
+        if self._is_seeded_here:
+            rows = merged(rows, size)
+        if not self.refine or size == 1:
+            return self._fit_to_start(self._on_sample(rows, False, rng))
+        is_codebook = _is_codebook(rows, size)
+        # A codebook's search is quick on many rows, and a sample of them would be a copy.
+        if not is_codebook or rows.n_weighted > POLICY.most_codebook_rows_each * size:
+            chosen = representatives(rows, size, POLICY.sample_rows_per_cluster, rng)
+            rows = rows.subset(*chosen) if chosen else rows
+        self.report(f"searching {rows.n_weighted} rows")
+        search = CodebookSearch(self.is_spherical, centres_still(data, self.tol).limit, self.report)
+        if is_codebook:
+            seeds = (
+                random_centres(rows, size, rng) if self._is_seeded_here else self._seeds(rows, rng)
+            )
+            centres = search(rows, self._fit_to_start(seeds), rng)
+        else:
+            centres = self._fit_to_start(self._on_sample(rows, True, rng))
+        is_dear = is_codebook or (is_wide(data, size) and size >= N_CANDIDATES)
+        if is_dear and (rows.n_weighted < data.n_weighted or not is_codebook):
+            self.report(f"searching all {data.n_weighted} rows")
+            return search(data, centres, rng)
+        return centres
+
+    @property
+    def _is_seeded_here(self) -> bool:
+        return any(self.seeds is seeder for seeder in SEEDERS.values())
+
+    def _fit_to_start(self, centres: Array) -> Array:
+        return directions_of(centres, np.eye(1, centres.shape[1])) if self.is_spherical else centres
+
+    def _on_sample(self, rows: InMemory, refine: bool, rng: np.random.RandomState) -> Array:
+        """Seeds, after the local search if they are to be refined."""
+        size, is_drawn = self.n_clusters, self.seeds is plus_plus_centres
+        n_passes = POLICY.search_rounds * POLICY.search_steps
+        if (refine or is_drawn) and is_small(rows, size, n_passes):
             seeds = np.empty((0, rows.n_features)) if is_drawn else self._seeds(rows, rng)
             return small_centres(*as_arrays(rows), seeds, size, refine, draws_from(rng))
         if not refine:
             return self._seeds(rows, rng)
-        many = ManyRows(rows.packed(), rows.weights / rows.weight_unit)
+        many = ManyRows(rows.packed(), rows.weights / rows.weight_unit, self.report)
         return search_locally(many, self._seeds(many.rows, rng), draws_from(rng))
 
     def _seeds(self, rows: InMemory, rng: np.random.RandomState) -> Array:
@@ -63,6 +97,13 @@ class CentreStart:
         return _within_range(
             seeds if isinstance(seeds, np.ndarray) else seeds(rows, self.n_clusters, rng), rows
         )
+
+
+def _is_codebook(rows: InMemory, n_clusters: int) -> bool:
+    """Whether the local search would take too long."""
+    n_rows = sample_size(rows.n_weighted, n_clusters, POLICY.sample_rows_per_cluster)
+    work = n_rows * n_clusters * (rows.n_features + 4)
+    return work > POLICY.codebook_work and n_clusters >= N_CANDIDATES
 
 
 def _within_range(centres: Array, data: Dataset) -> Array:

@@ -24,7 +24,7 @@ from fastem._starts.builder import Builder
 from fastem._starts.filling import filled
 from fastem._starts.pseudo_rows import broadened
 from fastem._starts.samples import mean_filled
-from fastem._starts.search import as_sample, search, takes_all_rows
+from fastem._starts.search import as_sample, is_searched, search, takes_all_rows
 from fastem._starts.small_mixture import small_search
 from fastem._starts.split import Cells, Split, cell_moments, viable
 from fastem._typing import Array
@@ -110,6 +110,8 @@ def refined_cells(
     # A trial may be too thin for float32. Only the fit's own first M-step decides on that.
     model: Any = maximum_likelihood(rows.widened(), layout, floor, is_guarded=True)
     builder, size = GaussianBuilder(model), split.n_components
+    if not is_searched(builder, split, rows):
+        return split.cells(rows, layout, rng)
     is_compiled = split.method == "kmeans" and takes_all_rows(builder, size, rows)
     if is_compiled and is_small(rows, layout, size, POLICY.trial_steps):
         passes, rules = (

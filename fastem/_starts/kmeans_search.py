@@ -6,7 +6,8 @@ Fritzke (2020), "The breathing k-means algorithm".
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,7 +21,8 @@ from fastem._kernels.micro.draws import Draws, uniform
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable, routine
 from fastem._kernels.runtime.vectors import argmax, dot, integers, squared_distance, take
-from fastem._models.kmeans import KMeansModel, neighbours
+from fastem._models.kmeans import KMeansModel
+from fastem._models.neighbours import neighbours
 from fastem._models.small_kmeans import Assignment, descent
 from fastem._policy import POLICY
 from fastem._typing import Array
@@ -32,6 +34,10 @@ class ManyRows:
 
     rows: InMemory
     weights: Array
+    report: Callable[[str], None]
+
+    def note_round(self, number: int, inertia: float) -> None:
+        self.report(f"round {number}, inertia {inertia * self.rows.weight_unit}")
 
     def settle(self, centres: Array, tol: float) -> Assignment:
         """Take Lloyd's steps until one gains under `tol` of the inertia."""
@@ -45,7 +51,7 @@ class ManyRows:
         )
 
     def sorted_by(self, labels: Array) -> Self:
-        return type(self)(self.rows.packed(labels), self.weights)
+        return replace(self, rows=self.rows.packed(labels))
 
     def take(self, indices: Array) -> Array:
         return self.rows.take(indices)
@@ -58,6 +64,10 @@ class FewRows(NamedTuple):
     X: Array
     weights: Array
     rows: Packed
+
+    @jitable
+    def note_round(self, number: int, inertia: float) -> None:
+        pass
 
     @jitable
     def settle(self, centres: Array, tol: float) -> Assignment:
@@ -83,7 +93,7 @@ def search_locally(given: Any, centres: Array, draws: Draws) -> Array:
     rows, least = given.sorted_by(best.labels), dot(weights, best.errors)
     usual = POLICY.search_first_moves + n_clusters // POLICY.search_clusters_per_move
     n_moved = min(min(usual, (n_clusters + 1) // 2), len(weights) - n_clusters)
-    for _ in range(POLICY.search_rounds):
+    for number in range(POLICY.search_rounds):
         if n_moved <= 0 or least == 0:
             break
         outliers = _outliers(best, weights, n_moved, draws)
@@ -94,6 +104,7 @@ def search_locally(given: Any, centres: Array, draws: Draws) -> Array:
             n_moved = int(n_moved * POLICY.search_shrinkage)
         if inertia < least * (1 - 1e-6):  # rounding must not reorder the centres
             best, least = trial, inertia
+        given.note_round(number + 1, least)
     return best.centres
 
 

@@ -24,7 +24,7 @@ from fastem._starts.builder import Builder
 from fastem._starts.filling import filled
 from fastem._starts.gaussian import GaussianStart, refined_cells
 from fastem._starts.samples import mean_filled
-from fastem._starts.search import search
+from fastem._starts.search import is_searched, search
 from fastem._starts.seeds import draw_rows
 from fastem._starts.split import Split, natural_units
 from fastem._typing import Array
@@ -53,7 +53,7 @@ class SubspacesStart:
         split, builder = self.split, SubspacesBuilder(model, self.n_sources)
         rows = split.rows(data, rng)
         complete = _filled_for(split, rows, rng)
-        if split.is_searched:
+        if is_searched(builder, split, complete):
             return Initial(search(builder, split, complete, rng))
         labels = split.labels(complete, builder.layout, rng)[0]
         params = builder.build(complete, labels, split.n_components).params

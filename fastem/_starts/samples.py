@@ -11,7 +11,7 @@ from fastem._data.thinning import thinned
 from fastem._kernels.micro.draws import Draws, draws_from, uniform
 from fastem._kernels.runtime.routines import routine
 from fastem._kernels.runtime.vectors import integers
-from fastem._models.kmeans import neighbours
+from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY, pilot_size
 from fastem._starts.seeds import draw_rows, plus_plus_centres
 from fastem._typing import Array
@@ -27,12 +27,19 @@ def starting_rows(data: Dataset, n_clusters: int, rng: np.random.RandomState) ->
         return rows
     variance = data.statistics.scale.variance
     units = np.sqrt(np.where(variance > 0, variance, 1))
-    pilot = mean_filled(rows.subset(draw_rows(rows, pilot_size(n_clusters), rng), None))
-    centres = plus_plus_centres(pilot.rescaled(units), n_clusters, rng)
+    pilot, n_rough = _pilot(rows, n_clusters, rng)
+    pilot = mean_filled(pilot)
+    centres = plus_plus_centres(pilot.rescaled(units), n_rough, rng)
     measure = functools.partial(_errors, data.statistics.scale.centre, units, centres)
     usual = float(np.mean(measure(pilot.X))) + 1e-30
     rate = rows.n_rows / data.n_weighted
     return thinned(data, rows.n_rows, functools.partial(_favour, measure, usual, rate))
+
+
+def _pilot(rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> tuple[InMemory, int]:
+    """The rows for a rough clustering, and the number of its centres."""
+    size = min(n_clusters, POLICY.most_pilot_clusters)
+    return rows.subset(draw_rows(rows, pilot_size(size), rng), None), size
 
 
 def _errors(origin: Array, units: Array, centres: Array, X: Array) -> Array:
@@ -74,16 +81,21 @@ def representatives(
     size = sample_size(rows.n_weighted, n_clusters, rows_per_cluster)
     if size == rows.n_weighted:
         return None if size == rows.n_rows else (np.flatnonzero(weights), weights[weights > 0])
-    pilot = rows.subset(draw_rows(rows, pilot_size(n_clusters), rng), None)
-    found = neighbours(rows, plus_plus_centres(pilot, n_clusters, rng), "labels", "errors")
-    return _draw_by_error(found.labels, found.errors, weights, n_clusters, size, draws_from(rng))
+    pilot, n_rough = _pilot(rows, n_clusters, rng)
+    found = neighbours(rows, plus_plus_centres(pilot, n_rough, rng), "labels", "errors")
+    sizes = n_rough, n_clusters, size
+    return _draw_by_error(found.labels, found.errors, weights, sizes, draws_from(rng))
 
 
 @routine
 def _draw_by_error(
-    labels: Array, errors: Array, weights: Array, n_clusters: int, size: int, draws: Draws
+    labels: Array, errors: Array, weights: Array, sizes: tuple[int, int, int], draws: Draws
 ) -> tuple[Array, Array]:
-    """The `representatives` for a rough clustering. Empty `weights` count as ones."""
+    """The `representatives` for a rough clustering. Empty `weights` count as ones.
+
+    The `sizes` are the number of its centres, and the least and the usual number of rows to draw.
+    """
+    n_clusters, least, size = sizes
     counts, inertia, has_weights = np.zeros(n_clusters), 0.0, len(weights) > 0
     for i in range(len(labels)):
         weight = weights[i] if has_weights else 1.0
@@ -101,6 +113,6 @@ def _draw_by_error(
             chance = wanted * weight * (counts[labels[i]] + per_error * errors[i])
             if uniform(draws) < chance and count < len(kept):
                 kept[count], found[count], count = i, weight / min(chance, 1.0), count + 1
-        if count >= n_clusters:
+        if count >= least:
             return kept[:count], found[:count]
         wanted *= 16  # a few rows hold nearly all of the weight

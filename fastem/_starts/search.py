@@ -53,14 +53,28 @@ def takes_all_rows(builder: Builder, size: int, rows: InMemory) -> bool:
     return sample_size(rows.n_weighted, size, _rows_each(builder, size, rows)) == rows.n_weighted
 
 
+def _work(builder: Builder, size: int, rows: InMemory, n_sampled: int) -> tuple[float, float]:
+    """The budget, and one step's cost. Shortlists keep a fit's own passes from growing with K."""
+    each = builder.component_size(rows.n_features) + _SOFTMAX_WORK
+    row_work = each * min(size, POLICY.least_shortlisted_components)
+    budget = POLICY.search_passes * rows.n_weighted * row_work + POLICY.free_work
+    return budget, n_sampled * size * each + _STEP_WORK
+
+
+def is_searched(builder: Builder, split: Split, rows: InMemory) -> bool:
+    """Whether a search is asked for, and its budget would pay for two trials worth the name."""
+    size = split.n_components
+    n_sampled = sample_size(rows.n_weighted, size, _rows_each(builder, size, rows))
+    budget, step_work = _work(builder, size, rows, n_sampled)
+    return split.is_searched and budget >= 2 * POLICY.least_trial_steps * step_work
+
+
 def as_sample(
     builder: Builder, size: int, rows: InMemory, some: InMemory, rng: np.random.RandomState
 ) -> Sample:
     """`some` of the rows, with a budget that follows the cost of a pass over all."""
     layout, n_features = builder.layout, rows.n_features
-    row_work = size * (builder.component_size(n_features) + _SOFTMAX_WORK)
-    budget = POLICY.search_passes * rows.n_weighted * row_work + POLICY.free_work
-    step_work = some.n_rows * row_work + _STEP_WORK
+    budget, step_work = _work(builder, size, rows, some.n_rows)
     return Sample(
         *as_arrays(some),
         centre=rows.statistics.scale.centre,

@@ -128,7 +128,7 @@ def _update_source(scratch: Scratch, sources: SourceMixtures, i: int, means: Arr
         error, entry = cavity_mean - sources.means[i, k], i * n_states + k
         cost = error * error * load(scratch.tables[_STATE_PRECISION], entry)
         store(responsibilities, k, fma(cost, -0.5, load(scratch.tables[_CONSTANT], entry)))
-    n_live, scale, evidence = softmax(responsibilities, sources.cutoffs, scratch.live)
+    n_live, scale, evidence = softmax(responsibilities, sources.cutoffs, scratch.live, None)
     normalise(responsibilities, n_states, scratch.live[:n_live], scale)
     mean = fill(means, 0)
     for k in range(n_states):

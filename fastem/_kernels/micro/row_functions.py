@@ -12,6 +12,7 @@ from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 
 from fastem._errors import NaNError
+from fastem._kernels.micro.shortlists import count_listed, listed_at
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer
 from fastem._kernels.runtime.compiler import Compiled, closure_stage, inlined, user_function
 from fastem._kernels.runtime.elementary import exp_limit
@@ -192,11 +193,18 @@ def _flush_nothing(strips: Array, params: Any, table: Array, sums: tuple[Array, 
 def _scoring_stage(log_density: Compiled, n_features: int) -> Compiled:
     @closure_stage
     def score(
-        rows: Array, tables: Any, favourite: int, spare: Array, scores: Array, ahead: int
+        rows: Array,
+        tables: Any,
+        favourite: int,
+        spare: Array,
+        scores: Array,
+        ahead: int,
+        listed: Array | None,
     ) -> int:
         params, log_weights = tables
         column, faults = _on_stack(scores[0]), fill(scores, 0)
-        for k in range(len(log_weights)):
+        for index in range(count_listed(listed, len(log_weights))):
+            k = listed_at(listed, index)
             for lane in range(_LANES):
                 column[lane] = log_density(_head(rows[lane], n_features), k, params)
             store(scores, k, load(column, 0) + log_weights[k])

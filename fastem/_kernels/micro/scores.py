@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastem._kernels.micro.shortlists import count_listed, listed_at
 from fastem._kernels.micro.stages import Scorer
 from fastem._kernels.runtime.compiler import Compiled, inlined, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD, REGISTER_BYTES, WAYS
@@ -141,17 +142,20 @@ def score_triangular(
     centred: Array,
     scores: Array,
     ahead: int,
+    listed: Array | None,
 ) -> int:
-    """Write scores (K, lanes), and return the component that suits the last row best.
+    """Write scores (K, lanes), and return which of those `listed` suits the last row best.
 
     A distance only grows as features are added, so a component is abandoned once no row can
     reach its cutoff. Trying a `favourite` first makes that happen early.
     """
-    n_components, n_features = components.means.shape
+    n_listed, n_features = count_listed(listed, len(components.means)), components.means.shape[1]
+    favourite = min(favourite, n_listed - 1)
     head = n_features & (QUAD - 1)
     best, winner, winning = fill(strip, -np.inf), favourite, -np.inf
-    for turn in range(n_components):
-        k = np.uintp(0 if turn == favourite else favourite if turn == 0 else turn)
+    for turn in range(n_listed):
+        index = 0 if turn == favourite else favourite if turn == 0 else turn
+        k = np.uintp(listed_at(listed, index))
         mean, constant = components.means[k], components.constants[k]
         factor = components.factors[k * np.uintp(len(components.factors) > 1), 0]
         reach, fetch = (constant - components.cutoffs[k]) - best, prefetch_offset(ahead, turn)
@@ -167,7 +171,7 @@ def score_triangular(
         store(scores, k, score)
         best = maximum(score, best)
         if scores[k, -1] > winning:
-            winner, winning = int(np.intp(k)), scores[k, -1]
+            winner, winning = index, scores[k, -1]
     return winner
 
 
@@ -175,9 +179,12 @@ def _narrow_scorer(n_features: int) -> Compiled:
     """`score_triangular` for less than a quad of features, where pruning could save nothing."""
 
     @inlined
-    def score_narrow(strip: Array, components: GaussianTables, scores: Array) -> None:
+    def score_narrow(
+        strip: Array, components: GaussianTables, scores: Array, listed: Array | None
+    ) -> None:
         _, _, constants, means, factors, _, _ = components
-        for k in range(len(means)):
+        for index in range(count_listed(listed, len(means))):
+            k = listed_at(listed, index)
             factor = factors[np.uintp(k * (len(factors) > 1)), 0]
             y = _project_head(strip, means[k], factor, n_features, None, None)
             distance = y[0] * y[0]
@@ -209,6 +216,12 @@ def _whiten(strip: Array, origin: Array, factor: Array, centred: Array, out: Arr
 def four_from(first: int, count: int) -> tuple[int, int, int, int]:
     """Successive numbers below `count`, with the last repeated if they run out."""
     return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
+
+
+@inlined
+def _four_listed(listed: Array | None, first: int, count: int) -> tuple[int, int, int, int]:
+    a, b, c, d = four_from(first, count)
+    return listed_at(listed, a), listed_at(listed, b), listed_at(listed, c), listed_at(listed, d)
 
 
 @inlined
@@ -246,11 +259,12 @@ def _score_diagonal(
     distances: Array,
     scores: Array,
     ahead: int,
+    listed: Array | None,
 ) -> None:
     means, constants, factors = components.means, components.constants, components.factors
-    ways = WAYS if scales is None else 2
-    for turn in range((len(means) + ways - 1) // ways):
-        chosen = four_from(turn * ways, len(means))
+    ways, n_listed = WAYS if scales is None else 2, count_listed(listed, len(means))
+    for turn in range((n_listed + ways - 1) // ways):
+        chosen = _four_listed(listed, turn * ways, n_listed)
         found = squared_distances(strip, means, scales, chosen, prefetch_offset(ahead, turn))
         for way in range(ways):
             k, distance = np.uintp(chosen[way]), found[way]
@@ -265,44 +279,68 @@ def _score_diagonal(
 
 @inlined
 def score_matrices(
-    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: GaussianTables,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: Array | None,
 ) -> int:
     if len(tables.origin) == 1:
-        _score_one(strip, tables, scores)
+        _score_one(strip, tables, scores, listed)
     elif len(tables.origin) == 2:
-        _score_two(strip, tables, scores)
+        _score_two(strip, tables, scores, listed)
     elif len(tables.origin) == 3:
-        _score_three(strip, tables, scores)
+        _score_three(strip, tables, scores, listed)
     else:
-        favourite = score_triangular(strip, tables, favourite, spare, scores, ahead)
+        favourite = score_triangular(strip, tables, favourite, spare, scores, ahead, listed)
     return favourite
 
 
 @inlined
 def score_diagonal(
-    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: GaussianTables,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: Array | None,
 ) -> int:
-    _score_diagonal(strip, tables, tables.factors, spare, scores, ahead)
+    _score_diagonal(strip, tables, tables.factors, spare, scores, ahead, listed)
     return 0
 
 
 @inlined
 def score_isotropic(
-    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: GaussianTables,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: Array | None,
 ) -> int:
     """This leaves the squared distances in `spare`, from which the variances can be summed."""
-    _score_diagonal(strip, tables, None, spare, scores, ahead)
+    _score_diagonal(strip, tables, None, spare, scores, ahead, listed)
     return 0
 
 
 @inlined
 def score_whitened(
-    strip: Array, tables: GaussianTables, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: GaussianTables,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: Array | None,
 ) -> int:
     whitened = spare[len(tables.origin) :]
     _whiten(strip, tables.origin, tables.factors[0, 0], spare, whitened)
     ahead += int(np.intp(strip.ctypes.data - whitened.ctypes.data)) if ahead else 0
-    _score_diagonal(whitened, tables, None, spare, scores, ahead)
+    _score_diagonal(whitened, tables, None, spare, scores, ahead, listed)
     return 0
 
 

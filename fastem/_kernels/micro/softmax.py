@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fastem._kernels.micro.shortlists import count_listed, listed_at
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
 from fastem._kernels.runtime.elementary import exp, log
 from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, store, where
@@ -9,20 +10,23 @@ from fastem._typing import Array, Vector
 
 
 @micro_kernel
-def exponentiate(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+def exponentiate(
+    scores: Array, cutoffs: Array, live: Array, listed: Array | None
+) -> tuple[int, Vector, Vector]:
     """Turn one strip's scores (K, lanes) into odds against the best component, in place.
 
     The odds are exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
     must lie from `exp_limit` to below 0. Components with odds in some row are listed in `live`;
-    the scores of the others are left as they were.
+    the scores of the others are left as they were. Only those that are `listed` take part.
 
     Returns how many are live, each row's best score, and its mass: the total of its odds.
     """
-    best = fill(scores, -np.inf)
-    for k in range(len(cutoffs)):
-        best = maximum(load(scores, k), best)
+    best, n_listed = fill(scores, -np.inf), count_listed(listed, len(cutoffs))
+    for index in range(n_listed):
+        best = maximum(load(scores, listed_at(listed, index)), best)
     n_live = 0
-    for k in range(len(cutoffs)):
+    for index in range(n_listed):
+        k = listed_at(listed, index)
         live[n_live] = k
         n_live += any_lane(load(scores, k) - best > cutoffs[k])
     mass = fill(scores, 0)
@@ -50,12 +54,14 @@ def log_sum_exp(best: Vector, mass: Vector) -> Vector:
 
 
 @micro_kernel
-def softmax(scores: Array, cutoffs: Array, live: Array) -> tuple[int, Vector, Vector]:
+def softmax(
+    scores: Array, cutoffs: Array, live: Array, listed: Array | None
+) -> tuple[int, Vector, Vector]:
     """`exponentiate`, and return the factor from odds to responsibilities, and the log-sum-exp.
 
     A row with no finite score gets the factor 0 and the log-sum-exp −∞.
     """
-    n_live, best, mass = exponentiate(scores, cutoffs, live)
+    n_live, best, mass = exponentiate(scores, cutoffs, live, listed)
     if n_live == 1:
         return n_live, mass, best
     return n_live, normaliser(mass), log_sum_exp(best, mass)

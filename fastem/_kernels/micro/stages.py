@@ -16,12 +16,12 @@ from fastem._typing import Array, DType
 
 
 class Scorer(NamedTuple):
-    """The micro-kernel `score(strip, tables, favourite, spare, scores, ahead) -> int`.
+    """The micro-kernel `score(strip, tables, favourite, spare, scores, ahead, listed) -> int`.
 
     It reads `strip` (D, lanes), and writes log π_k + log p(x | k) − `offset` to `scores`, which is
-    (K, lanes). `spare` is scratch. The other two arguments are hints, which it may ignore:
-    `favourite` is what it returned for the strip before, and `ahead` is the distance in bytes to
-    the next strip.
+    (K, lanes). `spare` is scratch. The other arguments are hints, which it may ignore: `favourite`
+    is what it returned for the strip before, `ahead` is the distance in bytes to the next strip,
+    and only the scores of the components that are `listed` will be read (see `shortlists.py`).
     """
 
     score: Compiled
@@ -70,7 +70,13 @@ class Accumulator(NamedTuple):
 
 @inlined
 def score_nothing(
-    strip: Array, tables: None, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: None,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: None,
 ) -> int:
     return 0
 

@@ -35,15 +35,21 @@ def _log1p(x: Vector) -> Vector:
 
 @inlined
 def score_student(
-    strip: Array, tables: StudentTables, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: StudentTables,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: None,
 ) -> int:
     """For components in which all the features share one scale, and so one heavy tail."""
     if tables.distances.form == ISOTROPIC:
-        score_isotropic(strip, tables.distances, 0, spare, scores, ahead)
+        score_isotropic(strip, tables.distances, 0, spare, scores, ahead, None)
     elif tables.distances.form == WHITENED:
-        score_whitened(strip, tables.distances, 0, spare, scores, ahead)
+        score_whitened(strip, tables.distances, 0, spare, scores, ahead, None)
     else:
-        score_matrices(strip, tables.distances, 0, spare, scores, ahead)
+        score_matrices(strip, tables.distances, 0, spare, scores, ahead, None)
     for k in range(len(tables.constants)):
         logs = _log1p(load(scores, k) * -tables.scales[k])
         store(scores, k, tables.constants[k] - logs * tables.exponents[k])
@@ -52,7 +58,13 @@ def score_student(
 
 @inlined
 def score_student_product(
-    strip: Array, tables: StudentTables, favourite: int, spare: Array, scores: Array, ahead: int
+    strip: Array,
+    tables: StudentTables,
+    favourite: int,
+    spare: Array,
+    scores: Array,
+    ahead: int,
+    listed: None,
 ) -> int:
     """For diagonal components, whose density is a product of one Student-t for each feature."""
     means, factors = tables.distances.means, tables.distances.factors

@@ -160,7 +160,7 @@ def _fill_and_score(
                 steps[i, lane] = pulls[work.missing[i, lane], lane]
         solve(matrix, n_missing, steps)
         _add_at_missing(steps, n_missing, work.missing, filled)
-        score_triangular(filled, select(components, k, k + 1), 0, errors, steps, 0)
+        score_triangular(filled, select(components, k, k + 1), 0, errors, steps, 0, None)
         found = load(steps, 0)
     found += load(matrix, len(matrix) - 1)
     return where(load(work.mask, len(mean)) < len(mean), found, tables.priors[k])
@@ -305,13 +305,13 @@ def _incomplete_pass(
             if any_lane(best == -np.inf):
                 objective = -np.inf
             if len(fills.values):
-                n_live, scale, _ = softmax(work.scores, cutoffs, work.live)
+                n_live, scale, _ = softmax(work.scores, cutoffs, work.live, None)
                 normalise(work.scores, n_components, work.live[:n_live], scale)
                 _impute(tables, n_missing, work, filled, s * weights.shape[1], fills)
             continue
 
         clear(work.scores, n_components if tables.is_even else 0)
-        n_live, scale, evidence = softmax(work.scores, cutoffs, work.live)
+        n_live, scale, evidence = softmax(work.scores, cutoffs, work.live, None)
         weight = load(weights, s)
         objective += total(weight * (evidence + components.offset))
         for index in range(n_live):

@@ -27,6 +27,8 @@ from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array, Buffer
 
 _SUM_LANES = REGISTER_BYTES // 8
+# With less than this fraction of its greatest weight, a cluster's mean may be mostly rounding.
+DEPLETED = 1e-4
 
 
 class ClusterSums(NamedTuple):
@@ -44,7 +46,7 @@ class PassCounts(NamedTuple):
     n_moved: int  # rows that changed cluster
     n_measured: int  # pairs of a strip and a centre
     n_empty: int
-    is_depleted: bool  # a cluster has lost so much weight that its mean is mostly rounding
+    is_depleted: bool  # whether any cluster is
 
 
 class _Work(NamedTuple):
@@ -163,7 +165,7 @@ def _enter_gains(gains: Array, slab_counts: Array, clusters: ClusterSums) -> tup
         counts[k] += gains[0, k, -1]
         peaks[k] = max(peaks[k], counts[k])
         n_empty += counts[k] == 0
-        is_depleted |= counts[k] < 1e-4 * peaks[k]
+        is_depleted |= counts[k] < DEPLETED * peaks[k]
         for j in range(clusters.centres.shape[1] if counts[k] > 0 else 0):
             clusters.means[k, j] += gains[0, k, j] / counts[k]
     inertia = slab_counts[:, 0].sum()

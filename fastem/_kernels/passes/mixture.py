@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastem._kernels.micro.shortlists import Shortlists, note_strip
 from fastem._kernels.micro.softmax import exponentiate, log_sum_exp, normaliser
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer
 from fastem._kernels.micro.strips import Strips, View, as_strips, fetch, fetch_rows, read_strip
@@ -41,6 +42,7 @@ def _kernel(read: Compiled, score: Compiled, add: Compiled, flush: Compiled, til
         adding: Any,
         all_sums: tuple[Array, Any],
         scratch: tuple[Any, ...],
+        shortlists: Shortlists | None,
     ) -> None:
         tables, cutoffs, offset = scoring
         spare, scores, live, own = part_of(scratch, slab.thread)
@@ -54,13 +56,19 @@ def _kernel(read: Compiled, score: Compiled, add: Compiled, flush: Compiled, til
             if given is not None:
                 n_live = _read_responsibilities(given, s, scores, live)
                 best, mass = fill(scores, 0), fill(scores, 1)
+            elif shortlists is not None:
+                length = shortlists.lengths[s]
+                listed = shortlists.lists[s, :length] if length > 0 else shortlists.everyone
+                favourite = score(strips[place], tables, favourite, spare, scores, ahead, listed)
+                n_live, best, mass = exponentiate(scores, cutoffs, live, listed)
+                note_strip(shortlists, s, scores, live[:n_live], normaliser(mass))
             else:
                 if len(labels):
                     for k in range(len(cutoffs)):
                         store(scores, k, where(load(labels, s) == k, fill(scores, 0), -np.inf))
                 else:
-                    favourite = score(strips[place], tables, favourite, spare, scores, ahead)
-                n_live, best, mass = exponentiate(scores, cutoffs, live)
+                    favourite = score(strips[place], tables, favourite, spare, scores, ahead, None)
+                n_live, best, mass = exponentiate(scores, cutoffs, live, None)
             weight = load(weights, s)
             # Logarithms are slow, so a run of strips with the same weights takes only one: that of
             # the product of their masses.
@@ -84,6 +92,7 @@ def mixture_pass(
     scorer: Scorer,
     accumulator: Accumulator,
     given: Array | View | None = None,
+    shortlists: Shortlists | None = None,
 ) -> RawSums:
     """Sum the accumulator's statistics, weighted by each component's responsibilities.
 
@@ -107,6 +116,7 @@ def mixture_pass(
         accumulator.tables,
         sums,
         schedule.lasting_scratch(worker, scratch),
+        shortlists,
     )
     objective, totals = add_slabs(sums)
     return accumulator.collect(float(objective[0]), totals)
@@ -119,7 +129,7 @@ def mixture_closure(scorer: Scorer, accumulator: Accumulator) -> tuple[Array, An
     rows = Slab(0, 0, 0, 0), as_strips(weights[None], weights.dtype, schedule, 1), weights
     scoring = weights, None, (scorer.tables, scorer.cutoffs, scorer.offset)
     adding = accumulator.tables, schedule.accumulators((Room((1,)), accumulator.sums))
-    return bind(worker, (*rows, *scoring, *adding), (scratch,)), scratch
+    return bind(worker, (*rows, *scoring, *adding), (scratch, None)), scratch
 
 
 def _prepare(scorer: Scorer, accumulator: Accumulator) -> tuple[Any, tuple[Any, ...]]:

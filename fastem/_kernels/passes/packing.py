@@ -1,12 +1,14 @@
-"""Copying rows into strips, in an order of our choosing."""
+"""Copying rows: into strips, in an order of our choosing, or into a table of floats."""
 
 import numpy as np
 
+from fastem._kernels.micro.rows import Rows, padded_width, read_row
 from fastem._kernels.micro.strips import MOVE_WORK, View
 from fastem._kernels.runtime.compiler import kernel
+from fastem._kernels.runtime.scratch import Room
 from fastem._kernels.runtime.simd import lanes_in
 from fastem._kernels.runtime.threads import Schedule, Slab
-from fastem._typing import Array
+from fastem._typing import Array, DType
 
 
 @kernel
@@ -45,6 +47,25 @@ def pack(
 
 
 @kernel
+def _copy_rows(slab: Slab, rows: Rows, scratch: Array, out: Array) -> None:
+    row = scratch[slab.thread, 0]
+    for i in range(slab.start, slab.stop):
+        read_row(rows, i, row)
+        own = out[i]
+        for j in range(len(own)):
+            own[j] = row[j]
+
+
+def copy_rows(rows: Rows, dtype: DType) -> Array:
+    """The rows as `read_row` gives them."""
+    out = np.empty((rows.n_rows, rows.n_features), dtype)
+    schedule = Schedule(rows.n_rows, (out.size + 8 * len(out)) * MOVE_WORK / 2)
+    scratch = schedule.scratch(Room((1, padded_width(rows.n_features, dtype)), dtype))
+    schedule.run(_copy_rows, rows, scratch, out)
+    return out
+
+
+@kernel
 def _count_labels(slab: Slab, labels: Array, places: Array, counts: Array) -> None:
     for row in range(np.uintp(slab.start), np.uintp(slab.stop)):
         counts[slab.number, np.uintp(labels[row])] += places[row] >= 0
@@ -67,3 +88,11 @@ def sort_places(labels: Array, places: Array) -> None:
     schedule.run(_count_labels, labels, places, counts)
     ends = counts.T.cumsum().reshape(n_labels, -1).T
     schedule.run(_assign_places, labels, places, np.subtract(ends, counts, order="C"))
+
+
+def members(labels: Array, n_labels: int) -> tuple[Array, Array]:
+    """The rows' numbers sorted by label, and where each label's run starts and the last ends."""
+    places, order = np.zeros((2, len(labels)), np.intp)
+    sort_places(labels, places)
+    order[places] = np.arange(len(labels))
+    return order, np.cumsum(np.r_[0, np.bincount(labels, minlength=n_labels)])

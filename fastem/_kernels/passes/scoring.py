@@ -47,7 +47,7 @@ def write_outputs(
     """Write the output for strip `s`. Return a vector that is −∞ where no score is finite."""
     n_components, start, stop = len(cutoffs), s * scores.shape[1], (s + 1) * scores.shape[1]
     if len(out.evidence) + len(out.responsibilities):
-        n_live, scale, evidence = softmax(scores, cutoffs, live)
+        n_live, scale, evidence = softmax(scores, cutoffs, live, None)
         write_column(evidence + offset, spare, out.evidence[start:stop])
         if len(out.responsibilities):
             normalise(scores, n_components, live[:n_live], scale)
@@ -77,7 +77,7 @@ def _kernel(read: Compiled, score: Compiled) -> Any:
         favourite = 0
         for s in range(slab.start, slab.stop):
             strip = rows.packed[read(rows, s, 0, slab)]
-            favourite = score(strip, tables, favourite, spare, scores, 0)
+            favourite = score(strip, tables, favourite, spare, scores, 0, None)
             best = write_outputs(scores, cutoffs, offset, live, spare, s, out)
             if any_lane(best <= least):
                 for j in range(rows.unpacked.n_features):  # mark the rows that have NaN with +∞

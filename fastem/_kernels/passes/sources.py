@@ -218,7 +218,7 @@ def _source_pass(
                 c = k // n_each
                 found = _condition(priors, c, k, work)
                 store(work.scores, k, found + _log_likelihood(strip, subspaces, c, n_sources, work))
-            n_live, scale, evidence = softmax(work.scores, priors.cutoffs, work.live)
+            n_live, scale, evidence = softmax(work.scores, priors.cutoffs, work.live, None)
             if not is_fit:
                 _report_states(priors, n_each, n_live, scale, work, out)
                 report(evidence, columns, work.totals, spare, s, out)

@@ -33,6 +33,7 @@ from fastem._kernels.micro.regression import (
     report,
 )
 from fastem._kernels.micro.scores import GaussianTables, prefetch_offset, score_triangular, select
+from fastem._kernels.micro.shortlists import Shortlists, count_listed, listed_at, note_strip
 from fastem._kernels.micro.softmax import softmax
 from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch
@@ -135,13 +136,19 @@ def _score(
     spare: Array,
     scores: Array,
     ahead: int,
+    listed: Array | None,
 ) -> int:
-    """Write each subspace's y and every state's score. Return the state that suits the last row."""
+    """Write each subspace's y and every state's score. Return the state that suits the last row.
+
+    Only subspaces of one state each are ever `listed`, and then the result is a place in that list.
+    """
     constants, cutoffs = states.densities.constants, states.densities.cutoffs
     n_subspaces, best, winner, winning = len(subspaces.means), fill(strip, -np.inf), 0, -np.inf
     n_each = len(constants) // n_subspaces
-    for turn in range(n_subspaces):
-        c = (favourite // n_each + turn) % n_subspaces
+    n_listed = count_listed(listed, n_subspaces)
+    for turn in range(n_listed):
+        index = (favourite // n_each + turn) % n_listed
+        c = listed_at(listed, index)
         start, stop = c * n_each, (c + 1) * n_each
         reach = 2 * ((constants[start] - cutoffs[start]) - best)
         fetching = (
@@ -153,13 +160,13 @@ def _score(
                 store(scores, k, fill(scores, -np.inf))
             continue
         own = select(states.densities, start, stop)
-        score_triangular(ys[c], own, favourite % n_each, spare, scores[start:], 0)
+        score_triangular(ys[c], own, favourite % n_each, spare, scores[start:], 0, None)
         for k in range(start, stop):
             score = fma(residual, -0.5, load(scores, k))
             store(scores, k, score)
             best = maximum(score, best)
             if scores[k, -1] > winning:
-                winner, winning = k, scores[k, -1]
+                winner, winning = index * n_each + k - start, scores[k, -1]
     return winner
 
 
@@ -193,6 +200,7 @@ def _subspace_pass(
     scratch: _Work,
     sums: tuple[Array, Sums, Sums, Array],
     out: RowOutputs,
+    shortlists: Shortlists | None,
 ) -> None:
     work, strips, densities = part_of(scratch, slab.thread), rows.packed, states.densities
     ys, spare, sources, scores, live, totals, by_state, by_subspace = work[:8]
@@ -207,8 +215,18 @@ def _subspace_pass(
         for part in range(PARTS):
             prefetch(weights, (s * PARTS + part) * REGISTER_BYTES)
         own = ys[slot * n_subspaces :]
-        favourite = _score(strips[at], subspaces, states, favourite, own, spare, scores, ahead)
-        n_live, scale, evidence = softmax(scores, densities.cutoffs, live)
+        strip = strips[at]
+        if shortlists is None:
+            favourite = _score(strip, subspaces, states, favourite, own, spare, scores, ahead, None)
+            n_live, scale, evidence = softmax(scores, densities.cutoffs, live, None)
+        else:
+            length = shortlists.lengths[s]
+            listed = shortlists.lists[s, :length] if length > 0 else shortlists.everyone
+            favourite = _score(
+                strip, subspaces, states, favourite, own, spare, scores, ahead, listed
+            )
+            n_live, scale, evidence = softmax(scores, densities.cutoffs, live, listed)
+            note_strip(shortlists, s, scores, live[:n_live], scale)
         if is_fit:
             objective += total(load(weights, s) * evidence)
             scale *= load(weights, s)
@@ -255,7 +273,12 @@ def _subspace_pass(
 
 
 def subspace_pass(
-    strips: Array | View, weights: Array, subspaces: Subspaces, states: States, out: RowOutputs
+    strips: Array | View,
+    weights: Array,
+    subspaces: Subspaces,
+    states: States,
+    out: RowOutputs,
+    shortlists: Shortlists | None = None,
 ) -> SubspaceSums | None:
     """The sums for rows that have `weights` (strips, lanes). With none, a view's outputs.
 
@@ -294,7 +317,9 @@ def subspace_pass(
     )
     rows = as_strips(strips, dtype, schedule, tile)
     work_arrays = schedule.lasting_scratch(_subspace_pass, scratch)
-    schedule.run(_subspace_pass, rows, weights, subspaces, states, work_arrays, sums, out)
+    schedule.run(
+        _subspace_pass, rows, weights, subspaces, states, work_arrays, sums, out, shortlists
+    )
     if not is_fit:
         return None
     objective, of_states, of_features, cross = add_slabs(sums)

@@ -42,7 +42,7 @@ def _tempered_pass(
             if temperature != 1:
                 exponent = where(exponent == 0, exponent, exponent / temperature)
             store(scores, k, exponent)
-        n_live, scale, log_mass = softmax(scores, cutoffs, live)
+        n_live, scale, log_mass = softmax(scores, cutoffs, live, None)
         normalise(scores, n_components, live[:n_live], scale)
         write_table(scores, responsibilities[start:stop])
         write_column(best + maximum(log_mass, 0) * temperature, scores, evidence[start:stop])

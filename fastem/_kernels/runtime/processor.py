@@ -17,6 +17,11 @@ HAS_32_REGISTERS = "+avx512f" in _FEATURES or platform.machine().lower() in ("aa
 
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 
+# The instructions that multiply bytes and sum the products, if there are any that we use.
+_HAS_VNNI = ("+avx512vnni" if REGISTER_BYTES == 64 else "+avxvnni") in _FEATURES
+_HAS_PAIRS = ("+avx512bw" if REGISTER_BYTES == 64 else "+avx2") in _FEATURES
+BYTE_PRODUCTS = "vnni" if _HAS_VNNI else "pairs" if _HAS_PAIRS else None
+
 # The levels of x86-64, each with what it adds. Every processor of a level has all that is listed.
 _LEVELS = (
     ("x86-64", "sse sse2"),

@@ -36,22 +36,22 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _registers(dtype: Any, count: int) -> VectorType:
+def registers(dtype: Any, count: int) -> VectorType:
     return VectorType(dtype, count * REGISTER_BYTES * 8 // dtype.bitwidth)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     order = ir.Constant(ir.VectorType(cgutils.int32_t, len(lanes)), list(lanes))
     return builder.shuffle_vector(first, second, order)
 
 
-def _broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: VectorType) -> Any:
+def broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: VectorType) -> Any:
     """`value`, a scalar or a shorter vector, repeated to fill `vector`."""
     if not isinstance(kind, VectorType):
         scalar = context.cast(builder, value, kind, vector.dtype)
         blank = ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined)
         value = builder.insert_element(blank, scalar, cgutils.int32_t(0))
-    return _shuffle(builder, value, value, [i % value.type.count for i in range(vector.lanes)])
+    return shuffle(builder, value, value, [i % value.type.count for i in range(vector.lanes)])
 
 
 def _widest(*kinds: Any) -> Any:
@@ -61,10 +61,10 @@ def _widest(*kinds: Any) -> Any:
 
 def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     vector = _widest(*kinds)
-    return [_broadcast(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
+    return [broadcast(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
 
 
-def _call_llvm(name: str, builder: Any, *operands: Any) -> Any:
+def call_llvm(name: str, builder: Any, *operands: Any) -> Any:
     vector = operands[0].type
     name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
     prototype = ir.FunctionType(vector, [vector] * len(operands))
@@ -72,7 +72,7 @@ def _call_llvm(name: str, builder: Any, *operands: Any) -> Any:
 
 
 # a·b + c, fused where the processor can
-emit_fma = functools.partial(_call_llvm, "fmuladd")
+emit_fma = functools.partial(call_llvm, "fmuladd")
 
 
 # Memory
@@ -99,10 +99,10 @@ def _pointer(context: Any, builder: Any, kind: Any, vector: Any, array: Any, slo
     return _number(context, builder, kind, array, builder.mul(slot, lanes))
 
 
-def _loader(registers: int) -> Any:
+def _loader(count: int) -> Any:
     @intrinsic
     def load(_: Any, array: Any, slot: Any) -> Typed:
-        vector = _registers(array.dtype, registers)
+        vector = registers(array.dtype, count)
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
             pointer = _pointer(context, builder, array, vector, *values)
@@ -113,13 +113,13 @@ def _loader(registers: int) -> Any:
     return load
 
 
-def _filler(registers: int) -> Any:
+def _filler(count: int) -> Any:
     @intrinsic
     def fill(_: Any, like: Any, value: Any) -> Typed:
-        vector = _registers(like.dtype, registers)
+        vector = registers(like.dtype, count)
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return _broadcast(context, builder, values[1], value, vector)
+            return broadcast(context, builder, values[1], value, vector)
 
         return vector(like, value), emit
 
@@ -135,7 +135,7 @@ fill, fill_part = _filler(PARTS), _filler(1)
 @intrinsic
 def lanes_in(_: Any, like: Any) -> Typed:
     """The lanes of a strip in this array's precision, as a constant that loops can unroll by."""
-    return types.intp(like), lambda *_: cgutils.intp_t(_registers(like.dtype, PARTS).lanes)
+    return types.intp(like), lambda *_: cgutils.intp_t(registers(like.dtype, PARTS).lanes)
 
 
 @intrinsic
@@ -168,7 +168,7 @@ def _converted(context: Any, builder: Any, value: Any, old: Any, new: Any) -> An
 @intrinsic
 def gather(_: Any, array: Any, start: Any, step: Any, like: Any) -> Typed:
     """A strip in the precision of `like`, from every `step`-th number of a contiguous array."""
-    vector = _registers(like.dtype, PARTS)
+    vector = registers(like.dtype, PARTS)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         found = context.get_value_type(VectorType(array.dtype, vector.lanes))(ir.Undefined)
@@ -198,7 +198,7 @@ def transpose(_: Any, source: Any, start: Any, step: Any, target: Any, slot: Any
 
     Its columns go to register `slot` of `target`, and to the same part of the strips after it.
     """
-    register = _registers(target.dtype, 1)
+    register = registers(target.dtype, 1)
     width = register.lanes
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
@@ -216,7 +216,7 @@ def transpose(_: Any, source: Any, start: Any, step: Any, target: Any, slot: Any
         for span in (1 << level for level in range(width.bit_length() - 1)):
             lower = [lane - span + width if lane & span else lane for lane in range(width)]
             rows = [
-                _shuffle(
+                shuffle(
                     builder, rows[i & ~span], rows[i | span], [lane + (i & span) for lane in lower]
                 )
                 for i in range(width)
@@ -304,7 +304,7 @@ def minimum(_: Any, a: Any, b: Any) -> Typed:
 
 @intrinsic
 def sqrt(_: Any, x: Any) -> Typed:
-    return _lanewise(functools.partial(_call_llvm, "sqrt"), x)
+    return _lanewise(functools.partial(call_llvm, "sqrt"), x)
 
 
 @intrinsic
@@ -323,9 +323,9 @@ def any_lane(mask: Vector) -> bool:
     return lane_bits(mask) != 0
 
 
-def _split(builder: Any, value: Any, lanes: int) -> list[Any]:
+def split(builder: Any, value: Any, lanes: int) -> list[Any]:
     starts = range(0, value.type.count, lanes)
-    return [_shuffle(builder, value, value, range(start, start + lanes)) for start in starts]
+    return [shuffle(builder, value, value, range(start, start + lanes)) for start in starts]
 
 
 @intrinsic
@@ -340,14 +340,14 @@ def lane_bits(_: Any, mask: Any) -> Typed:
 
 def _fold(builder: Any, value: Any, instruction: Callable[..., Any], lanes: int = 1) -> Any:
     while value.type.count > lanes:
-        value = instruction(builder, *_split(builder, value, value.type.count // 2))
+        value = instruction(builder, *split(builder, value, value.type.count // 2))
     return builder.extract_element(value, cgutils.int32_t(0)) if lanes == 1 else value
 
 
 @intrinsic
 def fold(_: Any, vector: Any) -> Typed:
     """The sum of a strip's registers."""
-    register = _registers(vector.dtype, 1)
+    register = registers(vector.dtype, 1)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return _fold(builder, values[0], ir.IRBuilder.fadd, register.lanes)
@@ -391,27 +391,27 @@ def add_totals(_: Any, sums: Any, start: Any, vectors: Any) -> Typed:
     are folded in pairs, which takes a third of the work of folding each alone. `start` counts
     from the array's first element, and is a multiple of the number of registers.
     """
-    lanes = _registers(vectors.dtype.dtype, 1).lanes
+    lanes = registers(vectors.dtype.dtype, 1).lanes
     count = vectors.count * vectors.dtype.lanes // lanes
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        parts = [_split(builder, each, lanes) for each in cgutils.unpack_tuple(builder, values[2])]
-        registers = [register for group in zip(*parts, strict=True) for register in group]
+        parts = [split(builder, each, lanes) for each in cgutils.unpack_tuple(builder, values[2])]
+        folded = [register for group in zip(*parts, strict=True) for register in group]
         for _ in range(lanes.bit_length() - 1):
-            pairs = zip(registers[::2], registers[1::2] or registers, strict=True)
-            registers = [
-                builder.fadd(*(_shuffle(builder, a, b, range(i, 2 * lanes, 2)) for i in (0, 1)))
+            pairs = zip(folded[::2], folded[1::2] or folded, strict=True)
+            folded = [
+                builder.fadd(*(shuffle(builder, a, b, range(i, 2 * lanes, 2)) for i in (0, 1)))
                 for a, b in pairs
             ]
         width = min(count, lanes)
-        for index, register in enumerate(registers):
+        for index, register in enumerate(folded):
             slot = builder.add(
                 builder.udiv(values[1], values[1].type(width)), values[1].type(index)
             )
             target = _pointer(
                 context, builder, sums, VectorType(sums.dtype, width), values[0], slot
             )
-            totals = _in_float64(builder, _shuffle(builder, register, register, range(width)))
+            totals = _in_float64(builder, shuffle(builder, register, register, range(width)))
             earlier = builder.load(target, align=8, typ=totals.type)
             builder.store(builder.fadd(earlier, totals), target, align=8)
 

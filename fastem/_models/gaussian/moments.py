@@ -169,7 +169,8 @@ def _sums(block: Block, source: Responsibilities, origins: Array, kind: int) -> 
         return source.moments(block, origins, kind)
     accumulator = moment_accumulator(origins, kind)
     if isinstance(source, GaussianTables):
-        return mixture_pass(block.rows, block.weights, gaussian_scorer(source), accumulator)
+        scorer = gaussian_scorer(source)
+        return mixture_pass(block.rows, block.weights, scorer, accumulator, None, block.shortlists)
     # Nothing will be scored. A blank scorer of the fit's own form lets both share a compiled pass.
     form = TRIANGULAR if kind >= PRODUCTS else DIAGONAL
     cutoffs = np.full(len(origins), -1, block.dtype)

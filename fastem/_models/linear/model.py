@@ -7,6 +7,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.dataset import Dataset
+from fastem._data.in_memory import InMemory
 from fastem._data.statistics import ColumnStatistics
 from fastem._engine.stepwise import Stepwise, surviving_memory
 from fastem._errors import TOO_FAR
@@ -156,6 +157,13 @@ class LinearModel(Stepwise[LinearParams]):
 
     def chart(self, params: LinearParams, total_weight: float) -> LinearChart:
         return LinearChart(params, self.noise.floor, total_weight)
+
+    def count_components(self, params: LinearParams) -> int:
+        """Only subspaces are listed, and only if they have one state each."""
+        return len(params.means) if params.sources.weights.size == len(params.means) else 1
+
+    def shortlisted(self, data: InMemory, params: LinearParams) -> InMemory:
+        return data.shortlisted(params.rough_labels, params.sources.weights.ravel())
 
     def rarity(self, params: LinearParams, X: Array, dtype: DType) -> Array:
         is_mixture = params.sources.label_shape[0] == 1

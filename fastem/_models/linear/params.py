@@ -128,7 +128,7 @@ class LinearParams(Structure):
             return self._sums_by_pattern(block)
         tables = self._incomplete if block.most_missing else self._complete
         return tables.in_source_terms(
-            tables.run(block.rows, block.weights, self._outputs(0)), block
+            tables.run(block.rows, block.weights, self._outputs(0), block.shortlists), block
         )
 
     def _sums_by_pattern(self, block: PackedBlock) -> LinearSums:

@@ -14,6 +14,7 @@ from fastem._kernels.micro.mean_field import SourceMixtures
 from fastem._kernels.micro.products import in_quads
 from fastem._kernels.micro.regression import RowOutputs, Subspaces
 from fastem._kernels.micro.scores import TRIANGULAR, GaussianTables, pack_triangles
+from fastem._kernels.micro.shortlists import Shortlists
 from fastem._kernels.micro.strips import View
 from fastem._kernels.passes.affine import affine_pass
 from fastem._kernels.passes.sources import Priors, SourceSums, source_pass
@@ -144,8 +145,14 @@ class SubspaceTables:
             *_screens(Q, R[:, 0]),
         )
 
-    def run(self, strips: Array | View, weights: Array, out: RowOutputs) -> Any:
-        return subspace_pass(strips, weights, self.subspaces, self.states, out)
+    def run(
+        self,
+        strips: Array | View,
+        weights: Array,
+        out: RowOutputs,
+        shortlists: Shortlists | None = None,
+    ) -> Any:
+        return subspace_pass(strips, weights, self.subspaces, self.states, out, shortlists)
 
     def in_source_terms(self, sums: SubspaceSums, block: Block) -> LinearSums:
         (objective, counts, (first, second)), unit = sums.states, block.weight_unit
@@ -201,7 +208,14 @@ class PrecisionTables:
         precisions = np.ascontiguousarray(layout.precisions(factors)[:, rows, columns])
         self.sources = Priors(constants, means, precisions, cutoffs, _groups(sources))
 
-    def run(self, strips: Array | View, weights: Array, out: RowOutputs) -> Any:
+    def run(
+        self,
+        strips: Array | View,
+        weights: Array,
+        out: RowOutputs,
+        shortlists: Shortlists | None = None,
+    ) -> Any:
+        """This pass keeps to no lists."""
         return source_pass(
             strips, weights, self.subspaces, self.outers, self.has_missing, self.sources, out
         )

@@ -1,0 +1,190 @@
+"""Each row's nearest few centres, exactly, by measuring only those that pass a screen."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fastem._kernels.micro.ranking import rounding_slack
+from fastem._kernels.micro.rows import Rows, first_byte, padded, read_row, squared_distance
+from fastem._kernels.micro.screen import (
+    PANEL,
+    Screen,
+    bound_distances,
+    encode,
+    measure_survivors,
+    note_row,
+)
+from fastem._kernels.micro.strips import MOVE_WORK
+from fastem._kernels.runtime.codes import CENTRE_ZERO, MOST_BYTE_FEATURES, are_bytes
+from fastem._kernels.runtime.compiler import kernel, micro_kernel
+from fastem._kernels.runtime.processor import BYTE_PRODUCTS, QUAD, aligned
+from fastem._kernels.runtime.scratch import Room, part_of
+from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._typing import Array, Buffer, DType
+
+_TILE = 32  # rows that are screened together, so that a panel is read from near the core
+_PANELS = 1024 // PANEL  # and the panels, so that their bounds stay there too
+_LEAST_BYTE_FEATURES = 24
+_PROBED_ROWS = 32
+
+
+class Nearest(NamedTuple):
+    """What the pass writes."""
+
+    labels: Array  # (N, n): the nearest centres, nearest first
+    errors: Array  # (N, n): their squared distances
+    rivals: Array  # (N,), or empty: no other centre is nearer than this
+
+    @classmethod
+    def allocate(cls, n_rows: int, n: int, dtype: DType, has_rivals: bool = False) -> "Nearest":
+        labels, errors = np.empty((n_rows, n), np.int32), np.empty((n_rows, n), dtype)
+        return cls(labels, errors, np.empty(n_rows * has_rivals))
+
+
+class _Tile(NamedTuple):
+    rows: Buffer  # (rows, D), `padded`
+    codes: Buffer  # likewise
+    factors: Buffer  # (rows, 4)
+    notes: Buffer  # (rows, 2): its `square`, and the least square of a centre that was left out
+    numbers: Buffer  # (rows, 2): its own, and that of any centre that has been measured
+    bounds: Buffer  # (rows, panels, PANEL)
+    least: Buffer  # (rows, PANEL)
+
+
+@kernel
+def _encode_centres(slab: Slab, screen: Screen, scratch: Array, words: Array) -> None:
+    """`words` is the screen's, as (panels, words, PANEL, the codes in a word)."""
+    codes, n_each = scratch[slab.thread, 0], words.shape[3]
+    for k in range(slab.start * PANEL, min(slab.stop * PANEL, len(screen.centres))):
+        coding = encode(screen.centres[k], screen, CENTRE_ZERO - 1, codes)
+        panel, lane = words[k // PANEL], k % PANEL
+        for term in range(4):
+            screen.terms[k // PANEL, term, lane] = coding[term]
+        for j in range(len(panel)):
+            for i in range(4 if are_bytes(codes) else 1):
+                panel[j, lane, i] = codes[np.uintp(j * n_each + i)] + CENTRE_ZERO * are_bytes(codes)
+
+
+@micro_kernel
+def _search_tile(screen: Screen, tile: _Tile, n_rows: int, coming: Array, out: Nearest) -> int:
+    rows, codes, factors, notes, numbers, bounds, least = tile
+    n_measured, codes = 0, codes[: -(-n_rows // QUAD) * QUAD]
+    for start in range(0, len(screen.words), _PANELS):
+        words, terms = screen.words[start : start + _PANELS], screen.terms[start:]
+        bound_distances(codes, factors, words, terms, bounds, least, coming)
+        for r in range(n_rows):
+            i, known, own = numbers[r, 0], numbers[r, 1], bounds[r, : len(words)]
+            rival, count = measure_survivors(
+                rows[r],
+                notes[r, 0],
+                screen,
+                start * PANEL,
+                own,
+                least[r],
+                known,
+                out.labels[i],
+                out.errors[i],
+            )
+            notes[r, 1], n_measured = min(notes[r, 1], rival), n_measured + count
+    for r in range(n_rows if len(out.rivals) else 0):
+        square = notes[r, 1] * (1 - rounding_slack(screen.centres))
+        out.rivals[numbers[r, 0]] = math.sqrt(max(square, 0.0))
+    return n_measured
+
+
+@kernel
+def _screening_pass(
+    slab: Slab,
+    rows: Rows,
+    screen: Screen,
+    drift: float,
+    scratch: _Tile,
+    out: Nearest,
+    counts: Array,
+) -> None:
+    tile, n_waiting, n_measured = part_of(scratch, slab.thread), 0, 0
+    for i in range(slab.start, slab.stop):
+        row, known, is_settled = tile.rows[n_waiting], -1, False
+        read_row(rows, i, row)
+        if drift < math.inf:
+            known = out.labels[i, 0]
+            out.errors[i, 0] = square = squared_distance(row, screen.centres[known])
+            out.rivals[i] -= drift
+            is_settled = math.sqrt(square * (1 + rounding_slack(screen.centres))) < out.rivals[i]
+        else:
+            for place in range(out.labels.shape[1]):
+                out.labels[i, place], out.errors[i, place] = -1, math.inf
+        if not is_settled:
+            coding = encode(row, screen, 127, tile.codes[n_waiting])
+            note_row(coding, tile.factors[n_waiting])
+            tile.notes[n_waiting, 0], tile.notes[n_waiting, 1] = coding.square, math.inf
+            tile.numbers[n_waiting, 0], tile.numbers[n_waiting, 1] = i, known
+            n_waiting += 1
+        if n_waiting == _TILE or (n_waiting and i + 1 == slab.stop):
+            coming = rows.data[first_byte(rows, i + 1) :][: _TILE * rows.row_bytes]
+            n_measured += _search_tile(screen, tile, n_waiting, coming, out)
+            n_waiting = 0
+    counts[slab.number] = n_measured
+
+
+class ScreeningPass:
+    """The pass for one set of centres, (K, D), which are rounded to `dtype` as the rows are."""
+
+    def __init__(self, centres: Array, dtype: DType) -> None:
+        self._n_features, self._centres = centres.shape[1], padded(centres, dtype)
+        is_worthwhile = _LEAST_BYTE_FEATURES <= self._n_features <= MOST_BYTE_FEATURES
+        self._encode(np.int8 if BYTE_PRODUCTS and is_worthwhile else np.float32)
+
+    def __call__(self, rows: Rows, out: Nearest, drift: float = math.inf) -> None:
+        """With a `drift`, `out` has each row's one nearest from before centres moved that far.
+
+        A row whose rivals must still be further is then not screened. That is the bound of Hamerly
+        (2010), "Making k-means even faster".
+        """
+        if self._code_type == np.int8 and rows.n_rows > 16 * _PROBED_ROWS:
+            some = rows.only(np.arange(_PROBED_ROWS) * (rows.n_rows // _PROBED_ROWS))
+            n = out.labels.shape[1]
+            n_measured = self._run(some, Nearest.allocate(some.n_rows, n, out.errors.dtype))
+            # Bytes are too coarse where the centres' spread dwarfs the distances between them.
+            wasted = (n_measured / some.n_rows - n) * (3000 + 4 * self._n_features)
+            if wasted > len(self._centres) * self._n_features + 10_000:
+                self._encode(np.float32)
+        self._run(rows, out, drift)
+
+    def _encode(self, code_type: type) -> None:
+        centres, size = self._centres, np.dtype(code_type).itemsize
+        n_panels, n_words = -(-len(centres) // PANEL), -(-self._n_features * size // 4)
+        some = np.sort(centres[:: len(centres) // 64 + 1], axis=0)
+        origin = some[len(some) // 2].copy()  # a median, which no far centre moves
+        reach = float(centres.max()) - float(centres.min())
+        words = aligned((n_panels, n_words, PANEL), np.float32)
+        terms = aligned((n_panels, 4, PANEL), np.float32)
+        words[-1], terms[-1] = 0, 0
+        terms[-1, 0] = np.inf  # for the lanes that have no centre
+        scale = 1 / max(reach, math.sqrt(np.finfo(centres.dtype).tiny))
+        self._screen, self._code_type = Screen(centres, origin, scale, words, terms), code_type
+        schedule = Schedule(n_panels, centres.size * MOVE_WORK)
+        scratch = schedule.scratch(self._codes(1))
+        schedule.run(_encode_centres, self._screen, scratch, words[..., None].view(code_type))
+
+    def _codes(self, n_rows: int) -> Room:
+        return Room((n_rows, -(-self._centres.shape[1] // 4) * 4), self._code_type, is_zeroed=True)
+
+    def _run(self, rows: Rows, out: Nearest, drift: float = math.inf) -> int:
+        """Return how many distances were measured."""
+        screen, (_, width) = self._screen, self._centres.shape
+        row_work = screen.words.size + (width + 100) * MOVE_WORK * out.labels.shape[1]
+        schedule = Schedule(rows.n_rows, rows.n_rows * row_work)
+        rooms = _Tile(
+            rows=Room((_TILE, width), self._centres.dtype),
+            codes=self._codes(_TILE),
+            factors=Room((_TILE, 4), np.float32, is_zeroed=True),
+            notes=Room((_TILE, 2)),
+            numbers=Room((_TILE, 2), np.intp),
+            bounds=Room((_TILE, _PANELS + 1, PANEL), np.float32),  # one spare, to part cache sets
+            least=Room((_TILE, PANEL), np.float32),
+        )
+        counts = np.empty(schedule.n_slabs, np.intp)
+        schedule.run(_screening_pass, rows, screen, drift, schedule.scratch(rooms), out, counts)
+        return int(counts.sum())
