@@ -54,7 +54,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 
 def _rebuild(name: str, is_called: bool, *arguments: _Any) -> _Any:

@@ -113,9 +113,11 @@ class Policy:
     # Clusters are merged and split this often, and then while a split gains this many times a cost.
     usual_regroupings: int = 3
     clear_move: float = 2
-    # A reading of chunks keeps this many bytes of doubtful rows. The search makes a few.
+    # A reading of chunks keeps this many bytes of doubtful rows: all, or at most this fraction.
     frontier_bytes: int = 2**26
-    codebook_readings: int = 8
+    most_frontier: float = 0.25
+    # The search ends with the reading that changes nothing, or with this many.
+    codebook_readings: int = 30
 
     # Splitting rows among a mixture's components: scikit-learn's limits for k-means.
     split_steps: int = 300

@@ -13,11 +13,13 @@ from fastem._data.missing import missing_counts, pattern_keys
 from fastem._data.statistics import ColumnStatistics, RowTotals, add
 from fastem._data.validation import check_directions
 from fastem._data.views import (
+    exact_type,
     float_type,
     in_row_order,
     is_short,
     pieces,
     readable_type,
+    taken,
     unit_rows,
     views,
 )
@@ -136,7 +138,8 @@ class InMemory(Dataset):
         """Some rows with new weights, which stand for all: they keep the whole's statistics."""
         extras = {name: values[indices] for name, values in self.extras.items() if name != WEIGHTS}
         extras |= {} if weights is None else {WEIGHTS: weights}
-        X = unit_rows(self.X[indices], self.dtype) if self.is_unit else self.X[indices]
+        X = taken(self.X, indices)
+        X = unit_rows(X, self.dtype) if self.is_unit else X
         found = self._changed(
             X=X, extras=extras, is_merged=is_merged, is_unit=False, statistics=self.statistics
         )
@@ -283,7 +286,7 @@ class InMemory(Dataset):
         else:
             strips, weights = into.rows, into.weights
         shift, scale = self.rescaling or (np.empty(0), np.empty(0))
-        for rows, view in self.views() if self.is_unit else views(self.X, float_type(self.X)):
+        for rows, view in self.views() if self.is_unit else views(self.X, exact_type(self.X)):
             own = np.empty(0) if self.relative_weights is None else self.relative_weights[rows]
             packing.pack(view, own, places[rows], shift, scale, strips, weights)
         strips[-1, :, lanes - spare :] = strips[-1, :, :1]

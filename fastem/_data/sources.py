@@ -22,7 +22,7 @@ from fastem._kernels.runtime.threads import serial_kernels
 from fastem._typing import Array, T
 
 # The numbers in a chunk: enough that Python takes only a small part of the time.
-_SLICE_SIZE, _LEAST_SIZE = 2**22, 2**20
+_SLICE_SIZE, _LEAST_SIZE = 2**22, 2**19
 _MOST_ROWS = 2**20
 _PAGE_BYTES = 4096
 
@@ -218,6 +218,10 @@ def is_plain_pair(batch: Any) -> bool:
     return isinstance(batch, tuple) or len({getattr(part, "ndim", 0) for part in batch}) > 1
 
 
+def _copied(chunk: InMemory) -> InMemory:
+    return replace(chunk, X=chunk.X.copy("K"), extras=copy.deepcopy(chunk.extras))
+
+
 class Batches(_Local):
     """An iterable of batches, or a function that gives one. Each is rows, or is `Weighted`.
 
@@ -255,7 +259,7 @@ class Batches(_Local):
             yield arrow_batch_as_table(rows), weights
 
     def _read(self, reader: Reader) -> Generator[InMemory, None, None]:
-        """Small batches of a table are joined. All are copied: a source may reuse its buffer."""
+        """Small batches of a table are joined. A source may reuse its buffer, so they are copied."""
         start, size, waiting = 0, 0, []
         batches = self._begun.pop() if self._begun else self._batches()
         for number, (rows, weights) in enumerate(batches):
@@ -264,10 +268,10 @@ class Batches(_Local):
                 raise ValueError("The batches bring their own weights, so leave out sample_weight.")
             extras |= {} if weights is None else {WEIGHTS: weights}
             if chunk := reader(rows, extras, number, start):
-                waiting.append(
-                    replace(chunk, X=chunk.X.copy("K"), extras=copy.deepcopy(chunk.extras))
-                )
                 start, size = start + len(rows), size + chunk.X.size
+                # What is used before the next batch is asked for needs no copy.
+                is_safe = reader.is_table and size >= _LEAST_SIZE
+                waiting.append(chunk if is_safe else _copied(chunk))
             if size >= _LEAST_SIZE or (waiting and not reader.is_table):
                 yield joined(waiting)
                 size, waiting = 0, []

@@ -9,7 +9,7 @@ import numpy as np
 from fastem._data.missing import first_observed
 from fastem._data.pooling import pool_means
 from fastem._data.scale import Glimpse, Scale
-from fastem._data.views import float_type, views
+from fastem._data.views import exact_type, views
 from fastem._formulas import per_count
 from fastem._kernels.passes import inspection
 from fastem._kernels.runtime.vectors import dense
@@ -82,7 +82,7 @@ class ColumnStatistics:
         heaviest = 0 if weights is None else weights.argmax()
         origin = first_observed(X, weights) if has_missing else X[heaviest].astype(np.float64)
         linear, square, reach, counts = np.zeros((4, X.shape[1]))
-        for rows, view in views(X, float_type(X)):
+        for rows, view in views(X, exact_type(X)):
             own = np.empty(0) if weights is None else weights[rows]
             sums = inspection.summarise(view, own, origin)
             linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from fastem._data.frames import as_frame, frame_values, refuse_text_and_lists
-from fastem._data.views import float_type, views
+from fastem._data.views import exact_type, float_type, views
 from fastem._kernels.passes.inspection import FINITE, INFINITE, MISSING, worst_cell
 from fastem._typing import FLOAT32, FLOAT64, Array
 
@@ -55,7 +55,7 @@ def _worst_cell(table: Array) -> int:
     if table.dtype.kind != "f" or (is_small and np.isfinite(table).all()):
         return FINITE
     with np.errstate(over="ignore"):
-        return max(worst_cell(view) for _, view in views(table, float_type(table)))
+        return max(worst_cell(view) for _, view in views(table, exact_type(table)))
 
 
 def check_cells(table: Array, takes_missing: bool) -> bool:

@@ -19,6 +19,11 @@ def float_type(*arrays: Array) -> DType:
     return FLOAT32 if narrow else FLOAT64
 
 
+def exact_type(X: Array) -> DType:
+    """The narrower of the two precisions, if it holds X's numbers exactly."""
+    return FLOAT32 if is_short(X) else float_type(X)
+
+
 def is_short(X: Array) -> bool:
     """Whether its numbers are float16 or bytes, all of which float32 holds exactly."""
     return X.dtype.char in "ebB"
@@ -35,11 +40,16 @@ def views(
     """X in the form that kernels read: in place if possible, or else converted piece by piece."""
     n_rows, n_features = X.shape
     in_place = convert is None and X.dtype == dtype and X.flags.aligned and X.flags.forc
-    step = max(256, (_VIEW_SIZE if in_place else _COPY_SIZE) // n_features)
+    # NumPy converts on one thread, and float16 slowly.
+    is_quick = not in_place and convert is None and X.size >= _COPY_SIZE and is_short(X)
+    is_quick = is_quick and is_stored_by_row(X) and dtype in (FLOAT32, FLOAT64)
+    step = max(256, (_VIEW_SIZE if in_place else _COPY_SIZE * (1 + 3 * is_quick)) // n_features)
     for start in range(0, n_rows, step):
         rows = slice(start, min(start + step, n_rows))
         source, offset = X, start
-        if not in_place:
+        if is_quick:
+            source, offset = copy_rows(as_rows(X[rows]), dtype), 0
+        elif not in_place:
             source, offset = (convert(X[rows]) if convert else X[rows]).astype(dtype, order="K"), 0
         yield rows, as_view(source, offset, rows.stop - start)
 
@@ -66,6 +76,11 @@ def in_row_order(X: Array, dtype: DType, convert: Callable[[Array], Array] | Non
     for part in pieces(X, _COPY_SIZE // 4):  # in one piece, a transpose would miss the cache
         found[part] = convert(X[part]) if convert else X[part]
     return found
+
+
+def taken(X: Array, indices: Array) -> Array:
+    """X[indices]. For short rows in C order, `take` is several times faster."""
+    return X.take(indices, 0) if X.flags.c_contiguous and indices.dtype != bool else X[indices]
 
 
 def unit_rows(X: Array, dtype: DType) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 3
+FORMAT = 4
 
 State = dict[str, Any]
 
@@ -58,10 +58,17 @@ def _add_accelerate(state: State) -> None:
         state.setdefault("accelerate", "auto")
 
 
+def _add_metric(state: State) -> None:
+    """`KMeans` is the one class with an `algorithm`."""
+    if "algorithm" in state:
+        state.setdefault("metric", "euclidean")
+
+
 # For each format, the steps that turn its state into the next one's.
 _MIGRATIONS: dict[int, list[Callable[[State], None]]] = {
     1: [_add_fixed, _add_accelerate, _name_kmeans_statistics, _name_mixture_statistics],
     2: [],  # all that format 3 adds may be absent
+    3: [_add_metric],
 }
 
 

@@ -240,6 +240,7 @@ def fit_kmeans(
     """scikit-learn's own fit, of a copy, so that one that fails changes nothing."""
     if callback is not None:
         raise TypeError("This fit is left to scikit-learn's loop, which has no callback.")
+    _refuse(kmeans, cosine=kmeans._fits_directions() or None)
     weights = check_sample_weight(sample_weight, np.shape(X)[0])
     kmeans.__dict__ = vars(KMeans.fit(copy.copy(kmeans)._adopt({}), X, y, weights))
     return kmeans

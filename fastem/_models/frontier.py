@@ -12,12 +12,13 @@ from typing import Self
 
 import numpy as np
 
+from fastem._data.block import WEIGHTS
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.sources import joined
-from fastem._data.statistics import weighted_sum
+from fastem._data.statistics import add
 from fastem._kernels.micro.ranking import rounding_slack
-from fastem._kernels.passes.clusters import ClusterMeans
+from fastem._kernels.passes.clusters import ClusterMeans, set_doubtful_apart
 from fastem._models.lloyd import Clusters, partition_of
 from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY
@@ -28,16 +29,19 @@ from fastem._typing import Array, T
 class Frontier:
     """What one reading leaves."""
 
-    doubtful: list[InMemory]
+    doubtful: list[InMemory]  # joined into one, or none, once all the chunks have been read
     settled: Clusters  # of all the other rows
     margin: float  # each of those is at least this much nearer to its own centre than to any other
 
     @classmethod
-    def read(cls, data: Dataset, centres: Array) -> "Frontier":
-        fraction = POLICY.frontier_bytes / (data.n_weighted * data.n_features * data.dtype.itemsize)
-        found = data.reduce_chunks(functools.partial(_frontier_of_chunk, centres, fraction))
-        rows = replace(joined(found.doubtful), dtype=data.dtype)
-        return replace(found, doubtful=[rows.with_statistics(data.statistics)])
+    def read(cls, data: Dataset, centres: Array, keeps_rows: bool = True) -> "Frontier":
+        affordable = POLICY.frontier_bytes / (data.n_rows * data.n_features * data.dtype.itemsize)
+        fraction = np.inf if affordable >= 1 else min(affordable, POLICY.most_frontier)
+        found = data.reduce_chunks(
+            functools.partial(_frontier_of_chunk, centres, fraction if keeps_rows else 0)
+        )
+        rows = replace(joined(found.doubtful), dtype=data.dtype).with_statistics(data.statistics)
+        return replace(found, doubtful=[rows] if rows.n_rows else [])
 
     def __add__(self, other: Self) -> Self:
         margin = min(self.margin, other.margin)
@@ -46,17 +50,25 @@ class Frontier:
 
 def _frontier_of_chunk(centres: Array, fraction: float, chunk: InMemory) -> Frontier:
     labels, errors, runner_up, _ = neighbours(chunk, centres, "labels", "errors", "runner_up")
-    slack, weights = rounding_slack(chunk.X[:0].astype(chunk.dtype)), chunk.weights
-    margins = np.sqrt(runner_up) * (1 - slack) - np.sqrt(errors) * (1 + slack)
-    some = np.sort(margins[weights > 0][:: 1 + chunk.n_weighted // 4096])
-    margin = some[min(int(fraction * len(some)) + 1, len(some) - 1)] if fraction < 1 else np.inf
-    kept = np.flatnonzero((margins < margin) & (weights > 0))
-    kept = kept if len(kept) else weights.argmax(keepdims=True)
-    others = weights.copy()
-    others[kept] = 0
+    others, kept = chunk.weights.astype(np.float64), np.empty(chunk.n_rows, np.intp)
+    some = slice(None, None, 1 + chunk.n_rows // 2048)
+    with np.errstate(invalid="ignore"):  # a weightless row may be infinitely far from all
+        margins = np.sort(np.nan_to_num(np.sqrt(runner_up[some]) - np.sqrt(errors[some]), np.inf))
+    margin = (
+        np.inf
+        if fraction >= 1
+        else float(margins[int(fraction * len(margins))])
+        if fraction
+        else -np.inf
+    )
+    count, inertia, largest = set_doubtful_apart(errors, runner_up, margin, others, kept)
     sums = ClusterMeans(chunk.by_row(), others, labels, centres)
-    settled = Clusters(sums.counts, sums.means, -weighted_sum(errors, others))
-    return Frontier([chunk.subset(kept, weights[kept])], settled, float(margin))
+    weights = chunk.extras.get(WEIGHTS)
+    doubtful = chunk.subset(kept[:count], None if weights is None else weights[kept[:count]])
+    # The margins were rounded, by no more than this for the furthest row.
+    slack = rounding_slack(chunk.X[:0].astype(chunk.dtype))
+    sure = margin * (1 - slack) - 2 * slack * largest**0.5
+    return Frontier([doubtful], Clusters(sums.counts, sums.means, -inertia), sure)
 
 
 class FrontierPartition:
@@ -74,19 +86,24 @@ class FrontierPartition:
     def assign(self, centres: Array) -> Clusters:
         centres = centres.astype(self.data.dtype).astype(np.float64)  # as the passes round them
         last, self._last = self._last, centres
-        if self._frontier and not _closing(self._origins, centres) < self._margin:
-            self._frontier = self._partition = None
+        if self._frontier and not _closing(self._origins, centres) < self._frontier.margin:
+            self._frontier, self._partitions = None, []
         if self._frontier is None:
-            if last is not None and _closing(last, centres) > self._margin:  # it would not last
-                return self._read_all(centres)
-            self._frontier, self._origins = Frontier.read(self.data, centres), centres
-            self._partition = partition_of(self._frontier.doubtful[0], len(centres))
-            self._margin = self._frontier.margin
+            # No rows are kept if another step like the last would use up their margin.
+            is_lasting = last is None or _closing(last, centres) < self._margin
+            self._frontier, self._origins = Frontier.read(self.data, centres, is_lasting), centres
+            self._partitions = [
+                partition_of(rows, len(centres)) for rows in self._frontier.doubtful
+            ]
+            self._margin = self._frontier.margin if is_lasting else self._margin
+            n_moved = self.data.n_weighted  # for all that is known
+        else:
+            n_moved = 0
         settled = self._frontier.settled
         before, after = (((settled.means - each) ** 2).sum(1) for each in (self._origins, centres))
         objective = settled.objective - settled.counts @ (after - before)
-        assert self._partition is not None
-        found = self._partition.assign(centres) + replace(settled, objective=objective)
+        settled = replace(settled, objective=objective, n_moved=n_moved)
+        found = add(*(each.assign(centres) for each in self._partitions), settled)
         # An empty cluster takes the furthest row of all.
         return found if found.counts.all() else self._read_all(centres)
 

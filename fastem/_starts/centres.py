@@ -16,7 +16,7 @@ from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
 from fastem._kernels.micro.draws import draws_from
 from fastem._kernels.passes.transfers import N_CANDIDATES
-from fastem._models.kmeans import centres_still, directions_of
+from fastem._models.kmeans import KMeansModel, centres_still, directions_of, lloyd_loop
 from fastem._models.lloyd import is_wide
 from fastem._models.small_kmeans import is_small
 from fastem._models.soft_kmeans import SoftCentres, SoftKMeansModel
@@ -53,7 +53,7 @@ class CentreStart:
             rows = merged(rows, size)
         if not self.refine or size == 1:
             return self._fit_to_start(self._on_sample(rows, False, rng))
-        is_codebook = _is_codebook(rows, size)
+        is_codebook, drawn = _is_codebook(rows, size), rows
         # A codebook's search is quick on many rows, and a sample of them would be a copy.
         if not is_codebook or rows.n_weighted > POLICY.most_codebook_rows_each * size:
             chosen = representatives(rows, size, POLICY.sample_rows_per_cluster, rng)
@@ -68,6 +68,17 @@ class CentreStart:
         else:
             centres = self._fit_to_start(self._on_sample(rows, True, rng))
         is_dear = is_codebook or (is_wide(data, size) and size >= N_CANDIDATES)
+        if drawn.n_weighted < data.n_weighted and drawn is not rows:  # a reading is dear too
+            self.report(f"fitting {drawn.n_weighted} rows")
+            model, loop = (
+                KMeansModel(size, self.is_spherical),
+                lloyd_loop(drawn, POLICY.split_steps, self.tol),
+            )
+            centres = (
+                search(drawn, centres, rng)
+                if is_dear
+                else run(model, drawn, Initial(centres), loop).params
+            )
         if is_dear and (rows.n_weighted < data.n_weighted or not is_codebook):
             self.report(f"searching all {data.n_weighted} rows")
             return search(data, centres, rng)

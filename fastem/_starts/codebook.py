@@ -37,6 +37,8 @@ class CodebookSearch:
             return self._settle(_Clustering(data, centres, self.is_spherical), rng)
         for _ in range(POLICY.codebook_readings):
             frontier = Frontier.read(data, centres)
+            if not frontier.doubtful:
+                break
             state = _Clustering(frontier.doubtful[0], centres, self.is_spherical, frontier.settled)
             before, centres = centres, self._settle(state, None)
             if ((centres - before) ** 2).sum() <= self.least_shift:

@@ -1,6 +1,7 @@
 """The rows that a start looks at, where it need not or cannot look at all of them."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,10 +12,16 @@ from fastem._data.thinning import thinned
 from fastem._kernels.micro.draws import Draws, draws_from, uniform
 from fastem._kernels.runtime.routines import routine
 from fastem._kernels.runtime.vectors import integers
+from fastem._models.gaussian.components import GaussianParams, Gaussians
+from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.mixture import MixtureParams
 from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY, pilot_size
 from fastem._starts.seeds import draw_rows, plus_plus_centres
-from fastem._typing import Array
+from fastem._typing import Array, DType
+
+# Components this many times narrower than the rows give nearly all of a row to the nearest.
+_SHARPNESS = 100
 
 
 def starting_rows(data: Dataset, n_clusters: int, rng: np.random.RandomState) -> InMemory:
@@ -30,7 +37,12 @@ def starting_rows(data: Dataset, n_clusters: int, rng: np.random.RandomState) ->
     pilot, n_rough = _pilot(rows, n_clusters, rng)
     pilot = mean_filled(pilot)
     centres = plus_plus_centres(pilot.rescaled(units), n_rough, rng)
-    measure = functools.partial(_errors, data.statistics.scale.centre, units, centres)
+    centre = data.statistics.scale.centre
+    sharp = np.broadcast_to(_SHARPNESS / units, centres.shape)
+    rough = MixtureParams(
+        np.ones(n_rough), Gaussians(LAYOUTS["diag"], centre + centres * units, sharp)
+    )
+    measure = functools.partial(_errors, rough, centre if data.has_missing else None, data.dtype)
     usual = float(np.mean(measure(pilot.X))) + 1e-30
     rate = rows.n_rows / data.n_weighted
     return thinned(data, rows.n_rows, functools.partial(_favour, measure, usual, rate))
@@ -42,9 +54,11 @@ def _pilot(rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> tuple
     return rows.subset(draw_rows(rows, pilot_size(size), rng), None), size
 
 
-def _errors(origin: Array, units: Array, centres: Array, X: Array) -> Array:
-    scaled = np.nan_to_num((X - origin) / units, copy=False)
-    return neighbours(InMemory.of(scaled), centres, "errors").errors
+def _errors(rough: GaussianParams, filling: Array | None, dtype: DType, X: Array) -> Array:
+    """About the squared distance from the nearest mean. A scorer reads the rows where they lie."""
+    X = X if filling is None else np.where(np.isnan(X), filling, X)
+    peak = np.log(rough.components.factors[0] / math.sqrt(2 * math.pi)).sum()
+    return np.maximum(peak - rough.infer(X, "evidence", dtype), 0) * (2 / _SHARPNESS**2)
 
 
 def _favour(measure: Callable[[Array], Array], usual: float, rate: float, X: Array) -> Array:

@@ -33,6 +33,8 @@ SQUARES = 2  # each feature with itself
 PRODUCTS = 3  # every pair of features
 POOLED_PRODUCTS = 4  # the same, in one sum for all components
 
+_MOST_GROUPED = 256
+
 
 class Sums(NamedTuple):
     """Σ w r, Σ w r e and Σ w r e eᵀ for each component, where e = x − origin."""
@@ -304,18 +306,25 @@ def _add_count(active: ActiveLists, sums: Sums, k: int) -> None:
 
 # These three add what the lists hold to the sums. Their scratch is the lists, and the panels that
 # products need: (1 + quads, registers × QUAD × lanes). Without products the features are the outer
-# loop, so that a quad of them stays in the L1 cache while every component reads it.
+# loop, so that a quad of them stays in the L1 cache while every component of a group reads it.
+
+
+@inlined
+def _group_size(n_components: int) -> int:
+    """Of many, each has so few rows that its own sums and list are what should stay there."""
+    return max(1, n_components) if n_components <= _MOST_GROUPED else 1
 
 
 @micro_kernel
 def add_first_moments(strips: Array, origins: Array, scratch: Scratch, sums: Sums) -> None:
     active, (n_components, n_features) = scratch[0], origins.shape
-    for j in range(0, n_features, QUAD):
-        for k in range(n_components):
-            if active.lengths[k]:
-                _add_first(
-                    strips, _component(active, origins, sums, k), j, min(QUAD, n_features - j)
-                )
+    size = _group_size(n_components)
+    for first in range(0, n_components, size):
+        for j in range(0, n_features if size > 1 or active.lengths[first] else 0, QUAD):
+            for k in range(first, first + size):
+                if active.lengths[k]:
+                    component = _component(active, origins, sums, k)
+                    _add_first(strips, component, j, min(QUAD, n_features - j))
     for k in range(n_components):
         if active.lengths[k]:
             _add_count(active, sums, k)
@@ -324,15 +333,17 @@ def add_first_moments(strips: Array, origins: Array, scratch: Scratch, sums: Sum
 @micro_kernel
 def add_squares(strips: Array, origins: Array, scratch: Scratch, sums: Sums) -> None:
     active, (n_components, n_features) = scratch[0], origins.shape
-    for j in range(0, n_features, QUAD):
-        for k in range(n_components):
-            if active.lengths[k] == 0:
-                continue
-            component = _component(active, origins, sums, k)
-            if j + QUAD <= n_features:
-                _add_squares(strips, component, j, QUAD)
-            else:
-                _add_squares(strips, component, j, n_features & (QUAD - 1))
+    size = _group_size(n_components)
+    for first in range(0, n_components, size):
+        for j in range(0, n_features if size > 1 or active.lengths[first] else 0, QUAD):
+            for k in range(first, first + size):
+                if active.lengths[k] == 0:
+                    continue
+                component = _component(active, origins, sums, k)
+                if j + QUAD <= n_features:
+                    _add_squares(strips, component, j, QUAD)
+                else:
+                    _add_squares(strips, component, j, n_features & (QUAD - 1))
     for k in range(n_components):
         if active.lengths[k]:
             _add_count(active, sums, k)

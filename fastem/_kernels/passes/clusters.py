@@ -16,12 +16,14 @@ from fastem._kernels.micro.rows import (
 from fastem._kernels.micro.strips import MOVE_WORK
 from fastem._kernels.passes.packing import members
 from fastem._kernels.runtime.compiler import inlined, kernel
-from fastem._kernels.runtime.scratch import Room
+from fastem._kernels.runtime.processor import LINE_BYTES, aligned
+from fastem._kernels.runtime.scratch import Room, part_of
 from fastem._kernels.runtime.simd import fma, load_part, store
-from fastem._kernels.runtime.threads import Schedule, Slab
+from fastem._kernels.runtime.threads import SLAB_WORK, Schedule, Slab, usable_threads
 from fastem._typing import Array
 
 _AHEAD = 4  # rows
+_RUN = 1024  # rows
 _HALVING_STEPS = 3
 
 
@@ -47,34 +49,43 @@ def length_of(mean: Array, is_spherical: bool) -> float:
     return math.sqrt(squared_distance(mean, None)) if is_spherical else math.nan
 
 
-def _schedule(rows: Rows, n_clusters: int, n_readings: int) -> Schedule:
-    return Schedule(n_clusters, n_readings * rows.n_rows * (rows.n_features + 16) * MOVE_WORK)
-
-
 @kernel
 def _add_rows(
     slab: Slab,
     rows: Rows,
-    weights: Array,
-    starts: Array,
-    scratch: Array,
+    columns: tuple[Array, Array],
+    scratch: tuple[Array, Array],
     counts: Array,
     means: Array,
+    sums: Array,
 ) -> None:
-    row, sums = scratch[slab.thread, 0], scratch[slab.thread, 1]
-    for k in range(slab.start, slab.stop):
-        mean, count = means[k], counts[k]
-        sums.fill(0)
-        for i in range(starts[k], starts[k + 1]):
-            prefetch_row(rows, i + _AHEAD)
+    """A slab is some of the clusters. It goes through all of the labels, and takes its own rows."""
+    (labels, weights), (row, listed) = columns, part_of(scratch, slab.thread)
+    row, width = row[0], count_registers(row[0])
+    ahead = _AHEAD + 2048 // (rows.row_bytes + LINE_BYTES)
+    sums[slab.start : slab.stop].fill(0)
+    for start in range(0, len(labels), _RUN):
+        n_own = np.uintp(0)
+        for i in range(np.uintp(start), np.uintp(min(start + _RUN, len(labels)))):
+            listed[n_own] = i
+            n_own += np.uintp(
+                (labels[i] >= slab.start) & (labels[i] < slab.stop) & (weights[i] != 0)
+            )
+        for at in range(np.intp(n_own)):
+            prefetch_row(rows, listed[np.uintp(min(at + ahead, np.intp(n_own) - 1))])
+            i = listed[np.uintp(at)]
             read_row(rows, i, row)
-            count += weights[i]
-            for v in range(count_registers(row)):
-                error = load_part(row, v) - load_part(mean, v)
-                store(sums, v, fma(error, weights[i], load_part(sums, v)))
-        for v in range(count_registers(row) if count > 0 else 0):
-            store(mean, v, fma(load_part(sums, v), 1 / count, load_part(mean, v)))
-        counts[k] = count
+            k, weight = np.uintp(labels[np.uintp(i)]), weights[np.uintp(i)]
+            mean, own = means[k], sums[k]
+            own[np.uintp(len(own) - 1)] += weight
+            for v in range(width):
+                store(
+                    own, v, fma(load_part(row, v) - load_part(mean, v), weight, load_part(own, v))
+                )
+    for k in range(slab.start, slab.stop):
+        counts[k] += sums[k, -1]
+        for v in range(width if counts[k] > 0 else 0):
+            store(means[k], v, fma(load_part(sums[k], v), 1 / counts[k], load_part(means[k], v)))
 
 
 class ClusterMeans:
@@ -83,23 +94,41 @@ class ClusterMeans:
     def __init__(self, rows: Rows, weights: Array, labels: Array, origins: Array) -> None:
         self._rows, self._weights, self._means = rows, weights, padded(origins, np.float64)
         self.counts, self.means = np.zeros(len(origins)), self._means[:, : rows.n_features]
-        used = np.flatnonzero(weights)
-        self._add(used, labels[used], weights[used])
+        self._add(rows, np.ascontiguousarray(labels), weights)
 
     def move(self, indices: Array, old: Array, new: Array) -> None:
         """Take these rows from their `old` clusters to their `new` ones."""
         if len(indices):
-            weights = self._weights[indices]
-            self._add(np.r_[indices, indices], np.r_[new, old], np.r_[weights, -weights])
+            rows, weights = self._rows.only(indices.repeat(2)), self._weights[indices]
+            self._add(rows, np.c_[new, old].ravel(), np.c_[weights, -weights].ravel())
 
-    def _add(self, indices: Array, labels: Array, weights: Array) -> None:
-        if len(indices) == 0:
-            return
-        order, starts = members(labels, len(self.counts))
-        rows = self._rows.only(indices[order])
-        schedule = _schedule(rows, len(self.counts), 1)
-        scratch = schedule.scratch(Room((2, self._means.shape[1])))
-        schedule.run(_add_rows, rows, weights[order], starts, scratch, self.counts, self._means)
+    def _add(self, rows: Rows, labels: Array, weights: Array) -> None:
+        # Each cluster's rows are added in order, so here the slabs may follow the threads.
+        n_clusters, width = self._means.shape
+        work = min(rows.n_rows * (width + 16) * MOVE_WORK, usable_threads() * SLAB_WORK)
+        schedule = Schedule(n_clusters, work)
+        scratch = schedule.scratch((Room((1, width)), Room((_RUN,), np.intp)))
+        sums = aligned((n_clusters, width + LINE_BYTES // 8), np.float64)  # the last is the weight
+        schedule.run(_add_rows, rows, (labels, weights), scratch, self.counts, self._means, sums)
+
+
+@kernel
+def set_doubtful_apart(
+    errors: Array, runner_up: Array, margin: float, weights: Array, doubtful: Array
+) -> tuple[int, float, float]:
+    """List the rows whose two nearest centres differ by under `margin`, and zero their weights.
+
+    Return how many those are, and the inertia and the largest error of the others.
+    """
+    count, inertia, largest = np.uintp(0), 0.0, 0.0
+    for i in range(len(errors)):
+        is_sure = math.sqrt(runner_up[i]) - math.sqrt(errors[i]) >= margin
+        doubtful[count], weight = i, weights[i]
+        count += np.uintp((weight > 0) & (not is_sure))
+        weights[i] = weight = weight * is_sure
+        error = min(errors[i], 1e300) * (weight > 0)  # a weightless row's may be infinite
+        inertia, largest = inertia + weight * error, error if error > largest else largest
+    return np.intp(count), inertia, largest
 
 
 @inlined
@@ -166,7 +195,8 @@ def halve_clusters(
     """
     order, starts = members(labels, len(means))
     gains, (in_order, are_parted) = np.zeros(len(means)), np.zeros((2, len(labels)), bool)
-    schedule = _schedule(rows, len(means), 1 + _HALVING_STEPS)
+    work = (1 + _HALVING_STEPS) * rows.n_rows * (rows.n_features + 16) * MOVE_WORK
+    schedule = Schedule(len(means), work)
     scratch = schedule.scratch(Room((5, means.shape[1]), means.dtype, is_zeroed=True))
     inputs = rows.only(order), (weights[order], draws), starts, means, rules
     schedule.run(_halve, *inputs, scratch, (gains, in_order))

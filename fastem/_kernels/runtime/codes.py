@@ -46,11 +46,16 @@ def _start(context: Any, builder: Any, kind: Any, array: Any, first: Any, n_byte
 
 
 def _from_half(builder: Any, bits: Any) -> Any:
-    """Finite float16 as float32. Not every processor has an instruction for that."""
+    """float16 as float32. Not every processor has an instruction for that."""
     count = bits.type.count
     integers, floats = ir.VectorType(_INT, count), ir.VectorType(ir.FloatType(), count)
-    moved = builder.shl(builder.sext(bits, integers), integers([13] * count))
-    moved = builder.and_(moved, integers([0x8FFFE000] * count))
+
+    def masked(value: Any, mask: int) -> Any:
+        return builder.and_(value, integers([mask] * count))
+
+    moved = masked(builder.shl(builder.sext(bits, integers), integers([13] * count)), 0x8FFFE000)
+    is_finite = builder.icmp_signed("<", masked(moved, 0x0F800000), integers([0x0F800000] * count))
+    moved = builder.select(is_finite, moved, builder.or_(moved, integers([0x70000000] * count)))
     return builder.fmul(builder.bitcast(moved, floats), floats([2.0**112] * count))
 
 
