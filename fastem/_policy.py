@@ -72,6 +72,8 @@ class Policy:
     # A rough look at the clusters needs this many rows for each, and this many in all.
     pilot_rows_per_cluster: int = 32
     least_pilot_rows: int = 1024
+    # To show a sample which rows are remote, this many centres are enough.
+    most_pilot_clusters: int = 128
     # This many rows place a centre to a tenth of a deviation. A smaller sample would save nothing.
     sample_rows_per_cluster: int = 128
     least_sample_rows: int = 4096
@@ -97,22 +99,24 @@ class Policy:
     codebook_work: float = 5e7
     # It starts on a sample if there are more rows than this for each cluster.
     most_codebook_rows_each: int = 512
-    # A rough clustering, which shows a sample what is remote, has no more centres than this.
-    most_pilot_clusters: int = 128
     # Each round renews stale candidates, and then takes a few sweeps. Late rounds cost little.
     codebook_rounds: int = 100
     codebook_sweeps: int = 5
-    # A centre's step changes a distance by about 2 / √D of its length, but wide rows fill far
-    # fewer dimensions than they have.
+    # A centre's step is taken to change a margin by this over the root of the rows' dimension, but
+    # by no less than the next; or than the last, for all the centres that are no candidates.
+    travel_effect: float = 2
     least_travel_effect: float = 0.25
-    # Likewise for the centres that are not a row's candidates, and its own, together.
-    stranger_effect: float = 0.5
+    least_stranger_effect: float = 0.5
     # After these rounds only a part of a row's pull is allowed for, which ends a slow drift sooner.
     full_pull_rounds: int = 4
     late_pull: float = 0.5
     # Clusters are merged and split this often, and then while a split gains this many times a cost.
     usual_regroupings: int = 3
     clear_move: float = 2
+    # In under this many dimensions a merge is charged a part of its cost, which rises by steps.
+    undiscounted_dimension: float = 40
+    least_discount: float = 0.35
+    discount_step: float = 0.13
     # A reading of chunks keeps this many bytes of doubtful rows: all, or at most this fraction.
     frontier_bytes: int = 2**26
     most_frontier: float = 0.25

@@ -42,6 +42,7 @@ class InMemory(Dataset):
     extras: Mapping[str, Array]  # without `WEIGHTS`, every row has weight 1
     first_row: int = 0  # the number of X[0], if this is a chunk of more rows
     is_merged: bool = False  # whether X is known to be sorted, and to have no repeats
+    is_sample: bool = False  # whether they were drawn from more rows, and stand for those
     # If these are given, the rows stand for (X − shift) · scale.
     rescaling: tuple[Array, Array] | None = None
     is_unit: bool = False  # whether they stand for X's rows over their lengths. See `directions`.
@@ -254,23 +255,22 @@ class InMemory(Dataset):
         else:
             rows = self.packed(labels)
         thresholds = POLICY.least_listed * np.minimum(1, len(proportions) * proportions)
-        blocks = [
-            replace(block, shortlists=Shortlists.blank(block.weights, thresholds))
-            for block in rows.blocks()
-        ]
+        blocks = list(rows.blocks())
+        for number, block in enumerate(blocks):
+            if not block.most_missing:  # such rows are sorted by what they lack
+                lists = Shortlists.blank(block.weights, thresholds)
+                blocks[number] = replace(block, shortlists=lists)
         return rows._changed(packed_blocks=tuple(blocks))
 
     def unlisted(self) -> Self:
-        """Without the copy that `shortlisted` made, but with the labels by which to sort the next."""
-        listed = [block for block in self.packed_blocks or () if block.shortlists]
-        if not listed:
-            return self
-        if isinstance(first := listed[0], PackedBlock):
-            labels = first.in_given_order(first.shortlists.labels)
-        else:
-            parts = [block.shortlists.labels[block.weights > 0] for block in listed]
-            labels = np.concatenate(parts)
-        return self.with_extra(_LABELS, labels.astype(np.int32))
+        """Without the copy that `shortlisted` made, but with labels by which to sort the next."""
+        parts = []
+        for block in self.packed_blocks or ():
+            if block.shortlists and isinstance(block, PackedBlock):
+                parts.append(block.in_given_order(block.shortlists.labels))
+            elif block.shortlists:
+                parts.append(block.shortlists.labels[block.weights > 0])
+        return self.with_extra(_LABELS, np.concatenate(parts).astype(np.int32)) if parts else self
 
     def one_block(self) -> PackedBlock:
         """Complete rows as one block, which is packed now unless they already are."""

@@ -259,7 +259,7 @@ class Batches(_Local):
             yield arrow_batch_as_table(rows), weights
 
     def _read(self, reader: Reader) -> Generator[InMemory, None, None]:
-        """Small batches of a table are joined. A source may reuse its buffer, so they are copied."""
+        """Small batches of a table are joined, after a copy: a source may reuse its buffer."""
         start, size, waiting = 0, 0, []
         batches = self._begun.pop() if self._begun else self._batches()
         for number, (rows, weights) in enumerate(batches):

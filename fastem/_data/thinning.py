@@ -29,7 +29,7 @@ def thinned(data: Dataset, size: int, rarity: Rarity) -> InMemory:
     """
     rows = joined(data.reduce_chunks(functools.partial(_draw, size / data.total_weight, rarity)))
     rows = rows.with_extra(WEIGHTS, rows.weights * (data.total_weight / rows.weights.sum()))
-    rows = replace(rows, dtype=data.dtype, has_missing=data.has_missing)
+    rows = replace(rows, dtype=data.dtype, has_missing=data.has_missing, is_sample=True)
     return rows.with_statistics(data.statistics)
 
 

@@ -53,7 +53,7 @@ def _frontier_of_chunk(centres: Array, fraction: float, chunk: InMemory) -> Fron
     others, kept = chunk.weights.astype(np.float64), np.empty(chunk.n_rows, np.intp)
     some = slice(None, None, 1 + chunk.n_rows // 2048)
     with np.errstate(invalid="ignore"):  # a weightless row may be infinitely far from all
-        margins = np.sort(np.nan_to_num(np.sqrt(runner_up[some]) - np.sqrt(errors[some]), np.inf))
+        margins = np.sort(np.nan_to_num(np.sqrt(runner_up[some]) - np.sqrt(errors[some])))
     margin = (
         np.inf
         if fraction >= 1
@@ -77,6 +77,7 @@ class FrontierPartition:
     def __init__(self, data: Dataset) -> None:
         self.data, self.total_weight = data, data.total_weight
         self._frontier: Frontier | None = None
+        self._origins: Array  # the centres for which it was read
         self._last: Array | None = None  # the centres of the step before
         self._margin = np.inf  # of the last frontier
 

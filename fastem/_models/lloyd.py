@@ -139,6 +139,8 @@ class WidePartition:
         self._rows, self._weights = data.by_row(), data.weights / data.weight_unit
         self._found = Nearest.allocate(data.n_rows, 1, data.dtype, has_rivals=True)
         self._centres: Array | None = None
+        self._sums: ClusterMeans
+        self._peaks: Array  # of its counts
 
     def reduce(self, function: Callable[[Self], T]) -> T:
         return function(self)

@@ -28,8 +28,8 @@ def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
     """The fields of `Neighbours` that are `wanted`."""
     if "distances" not in wanted and is_screened(rows, len(centres)) and len(centres) > 1:
         labels, errors, _ = nearest_few(rows, centres, 1 + ("runner_up" in wanted))
-        columns = map(np.ascontiguousarray, (labels[:, 0], errors[:, 0], errors[:, -1]))
-        return Neighbours(*columns, np.empty(0))
+        runner_up = errors[:, -1].copy() if errors.shape[1] > 1 else errors[:0, 0]
+        return Neighbours(labels[:, 0].copy(), errors[:, 0].copy(), runner_up, errors[:0])
     out = Neighbours.allocate(rows.n_rows, len(centres), rows.dtype, *wanted)
     centres = centres.astype(rows.dtype, order="C", copy=False)
     for part, view in rows.views():

@@ -80,7 +80,7 @@ class Fitter:
 
     def noise(self, labels: Array, size: int) -> Array:
         """What each component could gain a row by fitting the sample's own noise, if it is one."""
-        if self.sample.n_rows >= self.rows.n_weighted:
+        if self.sample.n_rows >= self.rows.n_weighted and not self.rows.is_sample:
             return np.zeros(size)
         weights = self.sample.weights / self.sample.total_weight
         sums = (np.bincount(labels, each, size) for each in (weights**2, weights))
@@ -90,7 +90,10 @@ class Fitter:
         """Whether all the rows prefer what was found."""
         if self._checked[0] is not best:
             self._checked = best, self._on_all_rows(best, steps_left)
-        if (score := self._on_all_rows(found, steps_left)) < self._checked[1] + POLICY.trial_tol:
+        # If even those are a sample of chunks, a spare component gains by fitting their noise.
+        noise = self.builder.component_size(self.rows.n_features) / self.rows.n_rows
+        least = max(POLICY.trial_tol, POLICY.noise_margin * noise * self.rows.is_sample)
+        if (score := self._on_all_rows(found, steps_left)) < self._checked[1] + least:
             return False
         self._checked = found, score
         return True

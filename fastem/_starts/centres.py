@@ -47,48 +47,48 @@ class CentreStart:
 
     def centres(self, data: Dataset, rng: np.random.RandomState) -> Array:
         if isinstance(self.seeds, np.ndarray) and not self.refine:
-            return self._fit_to_start(_within_range(self.seeds, data))
+            return _within_range(self.seeds, data)
         size, rows = self.n_clusters, starting_rows(data, self.n_clusters, rng)
-        if self._is_seeded_here:
-            rows = merged(rows, size)
+        rows = merged(rows, size) if self._is_seeded_here else rows
         if not self.refine or size == 1:
-            return self._fit_to_start(self._on_sample(rows, False, rng))
-        is_codebook, drawn = _is_codebook(rows, size), rows
+            return self._as_centres(self._on_sample(rows, False, rng))
+        is_codebook, sample = _is_codebook(rows, size), rows
         # A codebook's search is quick on many rows, and a sample of them would be a copy.
         if not is_codebook or rows.n_weighted > POLICY.most_codebook_rows_each * size:
             chosen = representatives(rows, size, POLICY.sample_rows_per_cluster, rng)
-            rows = rows.subset(*chosen) if chosen else rows
-        self.report(f"searching {rows.n_weighted} rows")
-        search = CodebookSearch(self.is_spherical, centres_still(data, self.tol).limit, self.report)
+            sample = rows.subset(*chosen) if chosen else rows
+        self.report(f"searching {sample.n_weighted} rows")
         if is_codebook:
-            seeds = (
-                random_centres(rows, size, rng) if self._is_seeded_here else self._seeds(rows, rng)
-            )
-            centres = search(rows, self._fit_to_start(seeds), rng)
+            is_drawn = self._is_seeded_here
+            seeds = random_centres(sample, size, rng) if is_drawn else self._seeds(sample, rng)
+            centres = self._search(data)(sample, self._as_centres(seeds), rng)
         else:
-            centres = self._fit_to_start(self._on_sample(rows, True, rng))
-        is_dear = is_codebook or (is_wide(data, size) and size >= N_CANDIDATES)
-        if drawn.n_weighted < data.n_weighted and drawn is not rows:  # a reading is dear too
-            self.report(f"fitting {drawn.n_weighted} rows")
-            model, loop = (
-                KMeansModel(size, self.is_spherical),
-                lloyd_loop(drawn, POLICY.split_steps, self.tol),
-            )
-            centres = (
-                search(drawn, centres, rng)
-                if is_dear
-                else run(model, drawn, Initial(centres), loop).params
-            )
-        if is_dear and (rows.n_weighted < data.n_weighted or not is_codebook):
-            self.report(f"searching all {data.n_weighted} rows")
-            return search(data, centres, rng)
-        return centres
+            centres = self._as_centres(self._on_sample(sample, True, rng))
+        is_settled = is_codebook and sample.n_weighted == rows.n_weighted
+        if not isinstance(data, InMemory) and rows.n_weighted < data.n_weighted:
+            centres = centres if is_settled else self._settled(rows, centres, True)
+            return self._settled(data, centres, False)
+        return centres if is_settled else self._settled(rows, centres, False)
+
+    def _search(self, data: Dataset) -> CodebookSearch:
+        return CodebookSearch(self.is_spherical, centres_still(data, self.tol).limit, self.report)
+
+    def _settled(self, rows: Dataset, centres: Array, spares_readings: bool) -> Array:
+        """The centres on more rows than the search saw, where that makes the fit itself cheaper."""
+        size = self.n_clusters
+        if is_wide(rows, size) and size >= N_CANDIDATES:
+            self.report(f"settling {rows.n_weighted} rows")
+            return self._search(rows)(rows, centres, None)
+        if not spares_readings:
+            return centres
+        loop = lloyd_loop(rows, POLICY.split_steps, self.tol)
+        return run(KMeansModel(size, self.is_spherical), rows, Initial(centres), loop).params
 
     @property
     def _is_seeded_here(self) -> bool:
         return any(self.seeds is seeder for seeder in SEEDERS.values())
 
-    def _fit_to_start(self, centres: Array) -> Array:
+    def _as_centres(self, centres: Array) -> Array:
         return directions_of(centres, np.eye(1, centres.shape[1])) if self.is_spherical else centres
 
     def _on_sample(self, rows: InMemory, refine: bool, rng: np.random.RandomState) -> Array:

@@ -50,7 +50,8 @@ def _rows_each(builder: Builder, size: int, rows: InMemory) -> int:
 
 
 def takes_all_rows(builder: Builder, size: int, rows: InMemory) -> bool:
-    return sample_size(rows.n_weighted, size, _rows_each(builder, size, rows)) == rows.n_weighted
+    n_sampled = sample_size(rows.n_weighted, size, _rows_each(builder, size, rows))
+    return n_sampled == rows.n_weighted and not rows.is_sample
 
 
 def _work(builder: Builder, size: int, rows: InMemory, n_sampled: int) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastem._kernels.micro.shortlists import listed_at
 from fastem._kernels.runtime.codes import load_stored
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
 from fastem._kernels.runtime.processor import LINE_BYTES, PARTS, REGISTER_BYTES, aligned
@@ -48,7 +49,8 @@ def as_rows(X: Array, is_unit: bool = False) -> Rows:
     """For an array that `is_stored_by_row`."""
     data, kind = X.reshape(-1).view(np.uint8), STORED_TYPES.index(X.dtype)
     data.flags.writeable = False
-    return Rows(data, kind, *X.shape, X.shape[1] * X.itemsize, is_unit, np.empty(0, np.intp))
+    n_rows, width = X.shape
+    return Rows(data, kind, n_rows, width, width * X.itemsize, is_unit, np.empty(0, np.intp))
 
 
 def padded_width(n_features: int, dtype: DTypeLike) -> int:
@@ -66,7 +68,7 @@ def padded(points: Array, dtype: DTypeLike) -> Array:
 
 @inlined
 def count_registers(row: Array) -> int:
-    return np.intp(np.uintp(len(row)) // np.uintp(lanes_in(row) // PARTS))
+    return int(np.intp(np.uintp(len(row)) // np.uintp(lanes_in(row) // PARTS)))
 
 
 @inlined
@@ -115,8 +117,10 @@ def first_byte(rows: Rows, i: int) -> int:
 
 
 @inlined
-def prefetch_row(rows: Rows, i: int) -> None:
-    start = first_byte(rows, i)
+def prefetch_later(rows: Rows, listed: Array | None, at: int, stop: int) -> None:
+    """Start to fetch a row some way after the one `at` this place, in a list or among them all."""
+    later = min(at + (4 if rows.row_bytes > 4 * LINE_BYTES else 16), stop - 1)
+    start = first_byte(rows, listed_at(listed, later))
     for byte in range(0, rows.row_bytes, LINE_BYTES):
         prefetch(rows.data, start + byte)
 

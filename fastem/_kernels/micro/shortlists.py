@@ -49,7 +49,7 @@ def count_listed(listed: Array | None, n_components: int) -> int:
 def listed_at(listed: Array | None, index: int) -> int:
     if listed is None:
         return index
-    return np.intp(listed[np.uintp(index)])
+    return int(np.intp(listed[np.uintp(index)]))
 
 
 @micro_kernel

@@ -9,7 +9,7 @@ from fastem._kernels.micro.rows import (
     count_registers,
     move_towards,
     padded,
-    prefetch_row,
+    prefetch_later,
     read_row,
     squared_distance,
 )
@@ -22,7 +22,6 @@ from fastem._kernels.runtime.simd import fma, load_part, store
 from fastem._kernels.runtime.threads import SLAB_WORK, Schedule, Slab, usable_threads
 from fastem._typing import Array
 
-_AHEAD = 4  # rows
 _RUN = 1024  # rows
 _HALVING_STEPS = 3
 
@@ -62,20 +61,20 @@ def _add_rows(
     """A slab is some of the clusters. It goes through all of the labels, and takes its own rows."""
     (labels, weights), (row, listed) = columns, part_of(scratch, slab.thread)
     row, width = row[0], count_registers(row[0])
-    ahead = _AHEAD + 2048 // (rows.row_bytes + LINE_BYTES)
     sums[slab.start : slab.stop].fill(0)
     for start in range(0, len(labels), _RUN):
         n_own = np.uintp(0)
-        for i in range(np.uintp(start), np.uintp(min(start + _RUN, len(labels)))):
+        stop = min(start + _RUN, len(labels))
+        for i in range(np.uintp(start), np.uintp(stop)):
             listed[n_own] = i
             n_own += np.uintp(
                 (labels[i] >= slab.start) & (labels[i] < slab.stop) & (weights[i] != 0)
             )
         for at in range(np.intp(n_own)):
-            prefetch_row(rows, listed[np.uintp(min(at + ahead, np.intp(n_own) - 1))])
-            i = listed[np.uintp(at)]
-            read_row(rows, i, row)
-            k, weight = np.uintp(labels[np.uintp(i)]), weights[np.uintp(i)]
+            prefetch_later(rows, listed, at, np.intp(n_own))
+            number = np.uintp(listed[np.uintp(at)])
+            read_row(rows, np.intp(number), row)
+            k, weight = np.uintp(labels[number]), weights[number]
             mean, own = means[k], sums[k]
             own[np.uintp(len(own) - 1)] += weight
             for v in range(width):
@@ -128,7 +127,7 @@ def set_doubtful_apart(
         weights[i] = weight = weight * is_sure
         error = min(errors[i], 1e300) * (weight > 0)  # a weightless row's may be infinite
         inertia, largest = inertia + weight * error, error if error > largest else largest
-    return np.intp(count), inertia, largest
+    return int(np.intp(count)), inertia, largest
 
 
 @inlined
@@ -158,7 +157,7 @@ def _halve(
         strongest = count = other_count = 0.0
         _copy(means[k], halves[0])
         for i in range(starts[k], starts[k + 1]):
-            prefetch_row(rows, i + _AHEAD)
+            prefetch_later(rows, None, i, rows.n_rows)
             read_row(rows, i, row)
             pull = weights[i] * draws[i] * squared_distance(row, means[k])
             if pull > strongest:

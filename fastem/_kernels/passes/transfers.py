@@ -13,7 +13,7 @@ import numpy as np
 from fastem._kernels.micro.rows import (
     Rows,
     move_towards,
-    prefetch_row,
+    prefetch_later,
     read_row,
     squared_distance,
 )
@@ -25,7 +25,6 @@ from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array
 
 N_CANDIDATES = 4
-_AHEAD = 4  # rows
 _ROUNDING = 1e-5  # a smaller part of a row's cost is no reason to move it
 
 
@@ -39,8 +38,8 @@ class Transfers(NamedTuple):
     means: Array  # (K, D), `padded`
     lengths: Array  # (K,), as `joining_cost` takes them
     travels: Array  # (K,): how far each centre has moved, summed over the sweeps
-    effect: float  # the part of that travel by which a margin is taken to have shrunk
-    pull: Array  # one number: the part of a row's pull on a mean that is allowed for
+    effect: float  # the part of that travel by which a margin is taken to shrink
+    pull: float  # the part of a row's pull on a mean that is allowed for
 
 
 @inlined
@@ -53,7 +52,7 @@ def _judge(state: Transfers, i: int, squares: Array) -> bool:
         state.lengths,
     )
     own, best, least = np.uintp(candidates[0]), np.uintp(1), math.inf
-    pull = weight * state.pull[0]
+    pull = weight * state.pull
     for place in range(1, N_CANDIDATES):
         k = np.uintp(candidates[place])
         cost = joining_cost(counts[k], lengths[k], pull, 1.0, squares[place])
@@ -93,7 +92,7 @@ def _review(
         listed[n_due] = i
         n_due += np.uintp(travels[own] + travels[rival] > state.due[i])
     for at in range(slab.start, np.intp(n_due)):
-        prefetch_row(rows, listed[min(at + _AHEAD, np.intp(n_due) - 1)])
+        prefetch_later(rows, listed, at, np.intp(n_due))
         listed[n_kept] = i = listed[at]
         n_kept += np.uintp(_wants_to_move(rows, state, i, row, squares))
     runs[slab.number, 0], runs[slab.number, 1] = slab.start, n_kept
@@ -120,7 +119,7 @@ def _transfer(
     row, squares, shift = scratch[0][0, 0], scratch[1][0], 0.0
     for run in runs:
         for at in range(run[0], run[1]):
-            prefetch_row(rows, listed[min(at + _AHEAD, run[1] - 1)])
+            prefetch_later(rows, listed, at, run[1])
             i = listed[at]
             if _wants_to_move(rows, state, i, row, squares):
                 source, target = state.candidates[i, 0], state.candidates[i, 1]
@@ -158,22 +157,26 @@ def _take_candidates(
 
 
 class TransferPass:
-    def __init__(self, rows: Rows, state: Transfers) -> None:
-        self._rows, self._state, width = rows, state, state.means.shape[1]
+    """For these rows, and clusters that have these `padded` means now."""
+
+    def __init__(self, rows: Rows, means: Array) -> None:
+        self._rows, width = rows, means.shape[1]
         self._schedule = Schedule(rows.n_rows, rows.n_rows * (width + 100) * MOVE_WORK / 8)
-        rooms = Room((1, width), state.means.dtype), Room((N_CANDIDATES,))
+        rooms = Room((1, width), means.dtype), Room((N_CANDIDATES,))
         self._scratch = self._schedule.scratch(rooms)
         self._lists = np.empty(rows.n_rows, np.intp), np.empty((self._schedule.n_slabs, 2), np.intp)
-        self._earlier = state.means.copy(), np.zeros(len(state.means), bool)
+        self._earlier = means.copy(), np.zeros(len(means), bool)
 
-    def sweep(self) -> float:
-        """Return the centres' squared movement."""
-        arguments = self._rows, self._state, self._scratch, *self._lists
+    def sweep(self, state: Transfers) -> float:
+        """Rows are reviewed on all threads and moved on one. Return the centres' squared shift."""
+        arguments = self._rows, state, self._scratch, *self._lists
         self._schedule.run(_review, *arguments)
         return _transfer(*arguments, *self._earlier)
 
-    def take_candidates(self, indices: Array, labels: Array, errors: Array) -> None:
+    def take_candidates(
+        self, state: Transfers, indices: Array, labels: Array, errors: Array
+    ) -> None:
         """Give these rows their nearest centres as candidates. None changes cluster yet."""
         schedule = Schedule(len(indices), len(indices) * 50 * MOVE_WORK)
         scratch = schedule.scratch(Room((N_CANDIDATES,)))
-        schedule.run(_take_candidates, self._state, indices, labels, errors, scratch)
+        schedule.run(_take_candidates, state, indices, labels, errors, scratch)

@@ -1,0 +1,136 @@
+"""Rows in clusters, each with its nearest few centres as the only candidates for its next."""
+
+import math
+
+import numpy as np
+
+from fastem._data.in_memory import InMemory
+from fastem._kernels.micro.rows import as_rows, padded
+from fastem._kernels.passes.clusters import ClusterMeans, cheapest_partners, halve_clusters
+from fastem._kernels.passes.screening import Nearest, ScreeningPass
+from fastem._kernels.passes.transfers import N_CANDIDATES, TransferPass, Transfers
+from fastem._models.kmeans import directions_of
+from fastem._models.lloyd import Clusters
+from fastem._models.neighbours import neighbours
+from fastem._policy import POLICY
+from fastem._typing import Array
+
+
+class Candidates:
+    """It belongs to one search, and changes in place. Other rows may add `fixed` sums."""
+
+    def __init__(
+        self, data: InMemory, centres: Array, is_spherical: bool, fixed: Clusters | None = None
+    ) -> None:
+        data = (data.widened() if data.statistics.are_remote() else data).in_row_order()
+        self._rows, self._dtype, self._is_spherical = data.by_row(), data.dtype, is_spherical
+        self._fixed = fixed and fixed.scaled(1 / data.weight_unit)
+        weights, labels = (
+            data.weights / data.weight_unit,
+            neighbours(data, centres, "labels").labels,
+        )
+        if not weights.all():
+            used = np.flatnonzero(weights)
+            self._rows, weights, labels = self._rows.only(used), weights[used], labels[used]
+        self._state = Transfers(
+            weights,
+            candidates=np.repeat(labels[:, None], N_CANDIDATES, axis=1),
+            due=np.zeros(len(labels)),
+            counts=np.zeros(len(centres)),
+            means=padded(centres, data.dtype),
+            lengths=np.zeros(len(centres)),
+            travels=np.zeros(len(centres)),
+            pull=1.0,
+            effect=1.0,
+        )
+        self._means = self._state.means[:, : data.n_features]
+        self._take_means()
+        self.dimension = math.nan  # that the rows fill, once they have candidates
+        # A usual centre's travel, up to where they were last seen; and for each row, what that will
+        # be when a centre that is no candidate may have come near.
+        self._travel, self._seen = 0.0, self._rough_centres()
+        self._stale = np.full(len(labels), -np.inf)
+
+    def sweep(self, pull: float) -> float:
+        """As for `TransferPass`."""
+        self._state = self._state._replace(pull=pull)
+        return self._pass.sweep(self._state)
+
+    def are_any_stale(self) -> bool:
+        before, self._seen = self._seen, self._rough_centres()
+        self._travel += float(np.linalg.norm(self._seen - before)) / math.sqrt(len(before))
+        return bool(self._stale.min() < self._travel)
+
+    def renew(self) -> int:
+        """Find new candidates for the rows whose own may be stale. Return how many those are."""
+        if not self.are_any_stale():
+            return 0
+        indices = np.flatnonzero(self._stale < self._travel)
+        found = Nearest.allocate(len(indices), N_CANDIDATES, self._dtype)
+        ScreeningPass(self._seen, self._dtype)(self._rows.only(indices), found)
+        if math.isnan(self.dimension):
+            self.dimension = _dimension(found.errors)
+            effect = min(1.0, POLICY.travel_effect / math.sqrt(self.dimension))
+            self._state = self._state._replace(effect=max(effect, POLICY.least_travel_effect))
+        self._pass.take_candidates(self._state, indices, found.labels, found.errors)
+        margins = np.maximum(np.sqrt(found.errors[:, -1]) - np.sqrt(found.errors[:, 0]), 0)
+        effect = max(self._state.effect, POLICY.least_stranger_effect)
+        self._stale[indices] = self._travel + margins / effect
+        return len(indices)
+
+    def splits(self, rng: np.random.RandomState) -> tuple[Array, Array]:
+        """As `halve_clusters`."""
+        state, draws = self._state, rng.random_sample(self._rows.n_rows)
+        clusters = state.weights, state.candidates[:, 0], state.means
+        rules = POLICY.search_split_step, self._is_spherical
+        return halve_clusters(self._rows, *clusters, draws, *rules)
+
+    def merges(self) -> tuple[Array, Array]:
+        """What each cluster's cheapest merge would cost, and with which other that is."""
+        state, size = self._state, len(self._means)
+        found = Nearest.allocate(size, N_CANDIDATES, self._dtype)
+        ScreeningPass(self._means, self._dtype)(as_rows(self._means.copy()), found)
+        costs, partners = np.empty(size), np.empty(size, np.intp)
+        cheapest_partners(state.counts, state.lengths, found.labels, found.errors, costs, partners)
+        return costs, partners
+
+    def regroup(self, freed: Array, partners: Array, split: Array, are_parted: Array) -> None:
+        """The `freed` clusters join their partners, and take the parted rows of those `split`."""
+        candidates, size = self._state.candidates, len(self._means)
+        is_changed, renamed, halves = np.zeros(size, bool), np.arange(size), np.arange(size)
+        is_changed[np.r_[freed, partners, split]] = True
+        self._stale[is_changed[candidates].any(axis=1)] = -np.inf
+        renamed[freed], halves[split] = partners, freed
+        labels = renamed[candidates[:, 0]]
+        candidates[:, 0] = np.where(are_parted, halves[labels], labels)
+        self._take_means()
+        self._seen[freed] = self._rough_centres()[freed]  # a leap is no part of their travel
+
+    def centres(self) -> Array:
+        means = self._take_means()
+        return directions_of(means, self._seen) if self._is_spherical else means.copy()
+
+    def _rough_centres(self) -> Array:
+        lengths = self._state.lengths[:, None]
+        return self._means / np.where(lengths > 1e-30, lengths, 1).astype(self._dtype)
+
+    def _take_means(self) -> Array:
+        """Afresh, and in float64."""
+        state = self._state
+        sums = ClusterMeans(self._rows, state.weights, state.candidates[:, 0], self._means)
+        found = Clusters(sums.counts, sums.means)
+        found = found + self._fixed if self._fixed else found
+        state.counts[:], self._means[:] = found.counts, found.means
+        state.lengths[:] = np.linalg.norm(found.means, axis=1) if self._is_spherical else np.nan
+        self._pass = TransferPass(self._rows, state.means)
+        return found.means
+
+
+def _dimension(errors: Array) -> float:
+    """From the ratio of each row's two least errors.
+
+    Facco et al. (2017), "Estimating the intrinsic dimension of datasets by a minimal neighborhood
+    information".
+    """
+    logs = np.log(errors[:: 1 + len(errors) // 1024].astype(np.float64) + 1e-300)
+    return 2 * math.log(2) / max(float(np.median(logs[:, 1] - logs[:, 0])), 1e-6)
