@@ -311,8 +311,10 @@ class Policy:
     # Their steps keep at most this much of the last one, and add this much to EM's own.
     most_momentum: float = 0.95
     overshoot: float = 0.3
-    # What remains is taken to be the gain of this many. Each goes as far as tens of plain steps.
-    momentum_window: int = 6
+    # What remains is taken to be the gain of this many, each of which is worth tens of plain ones.
+    # Few components may all be on a plateau at once, so they get the next over their number.
+    least_window: int = 8
+    window_components: int = 4096
 
     # Stepwise EM
 

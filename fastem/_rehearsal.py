@@ -1,7 +1,7 @@
 """Calls that between them reach all the compiled code that users' calls can.
 
-Code is compiled for each precision, and apart for small problems, for large ones, and for missing
-values. It does not otherwise depend on any size.
+Code is compiled for each precision, and apart for small problems, for large ones, for many
+components, and for missing values. It does not otherwise depend on any size.
 """
 
 import functools
@@ -24,9 +24,11 @@ from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._kernels.runtime.threads import always_pooled
 from fastem._models.gaussian.layout import LAYOUTS
+from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 _FEW_ROWS, _MANY_ROWS, _MANY_FEATURES = 200, 120_000, 120
+_LISTED_ROWS = 16_384  # enough for shortlists
 _PRECISIONS = FLOAT64, FLOAT32
 _ROW_METHODS = "predict", "predict_proba", "score_samples", "transform", "score", "icl", "impute"
 # Each leads a fit another way, in the estimators that have all of its arguments.
@@ -35,6 +37,7 @@ _OPTIONS: list[dict[str, Any]] = [
     {"refine": False},
     {"init_params": "k-means++"},
     {"init": "random", "n_init": 1},
+    {"metric": "cosine"},
     {"prior": "auto"},
     {"weight_concentration_prior_type": "dirichlet_distribution"},
 ]
@@ -79,6 +82,8 @@ def _estimator(template: Any, dtype: DType) -> None:
         for distance in (0.5, 1, 2):  # a search takes other turns where clusters overlap
             new().fit(np.array_split(form(_rows(_FEW_ROWS, dtype, distance)), 2))
     new(max_iter=8).fit(many)
+    new(max_iter=2).fit([many, many[:_LISTED_ROWS]])  # which are more than a start looks at
+    _use(model, many.astype(np.float16))
     _use(new(max_iter=8).fit(wide := _rows(8000, dtype, 1, _MANY_FEATURES)), wide[:1])
 
 
@@ -103,6 +108,23 @@ def _many_centres(kind: Any) -> None:
         _use(kind(len(X) - 1, init=X[1:]).fit(X), X[:1])
 
 
+def _codebooks() -> None:
+    """Every mixture's start may be one. The screen takes bytes only for the wider rows."""
+    for dtype, n_features in itertools.product(_PRECISIONS, (20, 128)):
+        X = _rows(_LISTED_ROWS, dtype, 1, n_features)
+        model = KMeans(200, tol=1, random_state=0, metric="cosine").fit(X)
+        model.nearest(X, 2)
+        model.fit(np.array_split(X, 2))
+        model.set_params(metric="euclidean", tol=0, max_iter=3, init=X[:200]).fit(X)
+
+
+def _many_components(template: Any, dtype: DType) -> None:
+    size = "n_clusters" if hasattr(template, "n_clusters") else "n_components"
+    arguments = {size: POLICY.least_shortlisted_components, "refine": False, "max_iter": 3}
+    X = _rows(_LISTED_ROWS, dtype) + 1e6 * (dtype == FLOAT64)  # so that it is not narrowed
+    clone(template).set_params(random_state=0, **arguments).fit(X)
+
+
 def _functions() -> None:
     for dtype in _PRECISIONS:
         X = _rows(_FEW_ROWS, dtype)
@@ -118,20 +140,26 @@ def _parts(*templates: Any) -> list[Callable[[], None]]:
     ]
 
 
+def _mixture_parts(*templates: Any) -> list[Callable[[], None]]:
+    pairs = itertools.product(templates, _PRECISIONS)
+    many = [functools.partial(_many_components, *pair) for pair in pairs]
+    return [*_parts(*templates), *many, _codebooks]
+
+
 def _in_each_layout(kind: Any) -> list[Any]:
     return [kind(n_components=3, covariance_type=name) for name in LAYOUTS]
 
 
 _NOISES = "isotropic", "diagonal"
 REHEARSALS: dict[str, list[Callable[[], None]]] = {
-    "GaussianMixture": _parts(*_in_each_layout(GaussianMixture)),
-    "BayesianGaussianMixture": _parts(*_in_each_layout(BayesianGaussianMixture)),
+    "GaussianMixture": _mixture_parts(*_in_each_layout(GaussianMixture)),
+    "BayesianGaussianMixture": _mixture_parts(*_in_each_layout(BayesianGaussianMixture)),
     "MixtureSelector": _parts(*(MixtureSelector((2, 3), name, verbose=False) for name in LAYOUTS)),
-    "KMeans": [*_parts(KMeans(3)), functools.partial(_many_centres, KMeans)],
-    "SoftKMeans": [*_parts(SoftKMeans(3)), functools.partial(_many_centres, SoftKMeans)],
+    "KMeans": [*_parts(KMeans(3)), functools.partial(_many_centres, KMeans), _codebooks],
+    "SoftKMeans": [*_mixture_parts(SoftKMeans(3)), functools.partial(_many_centres, SoftKMeans)],
     "PPCA": _parts(*(PPCA(2, noise) for noise in _NOISES)),
-    "MixtureOfPPCA": _parts(MixtureOfPPCA(3, 2)),
-    "MixtureSourcePPCA": _parts(MixtureSourcePPCA(2, 3)),
+    "MixtureOfPPCA": _mixture_parts(MixtureOfPPCA(3, 2)),
+    "MixtureSourcePPCA": [*_parts(MixtureSourcePPCA(2, 3)), _codebooks],
     "IndependentFactorAnalysis": _parts(
         *(IndependentFactorAnalysis(2, 2, inference=each) for each in ("exact", "mean_field"))
     ),

@@ -58,6 +58,7 @@ def test_rehearsals_reach_all_that_other_calls_do(run_python):
     import sys, warnings
     import numpy as np
     sys.path.insert(0, {os.path.dirname(os.path.dirname(__file__))!r})
+    from fastem import GaussianMixture, KMeans
     from fastem._kernels.runtime.cache import Cache
     from fastem._rehearsal import REHEARSALS, always_pooled, rehearse
     from tests.estimators import TABLE, having, make, outputs
@@ -75,6 +76,12 @@ def test_rehearsals_reach_all_that_other_calls_do(run_python):
             outputs(model, X)
             if name in having("NaN"):
                 outputs(model, [[np.nan, *X[0, 1:]]])
+    wide = np.round(9 * blobs(20_000, 140, 4)[0])
+    for X in wide.astype("i1"), np.asfortranarray(wide, "f4"), wide[:, :7], np.split(wide, 4):
+        for metric in "euclidean", "cosine":
+            KMeans(300, metric=metric).fit(X).nearest(X, 3)
+    for name in "diag", "tied":
+        GaussianMixture(500, covariance_type=name).fit(wide[:, :9])
     print("complete")
     """
     assert run_python(code) == "complete\n"

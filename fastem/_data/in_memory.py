@@ -10,7 +10,7 @@ import numpy as np
 from fastem._data.block import WEIGHTS, Block, PackedBlock, lay_out
 from fastem._data.dataset import Dataset, Labeller
 from fastem._data.missing import missing_counts, pattern_keys
-from fastem._data.statistics import ColumnStatistics, RowTotals, add
+from fastem._data.statistics import ColumnStatistics, RowTotals
 from fastem._data.validation import check_directions
 from fastem._data.views import (
     exact_type,
@@ -70,11 +70,8 @@ class InMemory(Dataset):
 
     @functools.cached_property
     def statistics(self) -> ColumnStatistics:
-        if not self.is_unit:
-            weights = self.relative_weights
-            return ColumnStatistics.of(self.X, weights, self.weight_unit, self.has_missing)
-        parts = (self._directions_at(part) for part in pieces(self.X))
-        return add(*(part.statistics for part in parts if part.n_weighted))
+        weights, convert = self.relative_weights, self._converter
+        return ColumnStatistics.of(self.X, weights, self.weight_unit, self.has_missing, convert)
 
     @property
     def is_short(self) -> bool:
@@ -124,11 +121,11 @@ class InMemory(Dataset):
     def directions(self, may_copy: bool = True) -> Self:
         """The rows over their lengths. Without a copy, only k-means can read them."""
         check_directions(self.X, self.first_row)
-        return self._directions_at(slice(None)) if may_copy else replace(self, is_unit=True)
-
-    def _directions_at(self, part: slice) -> Self:
-        extras = {name: values[part] for name, values in self.extras.items()}
-        return replace(self, X=unit_rows(self.X[part], self.dtype), extras=extras, is_unit=False)
+        return (
+            replace(self, X=unit_rows(self.X, self.dtype))
+            if may_copy
+            else replace(self, is_unit=True)
+        )
 
     def in_row_order(self) -> Self:
         """The same rows, copied if that is what it takes for `by_row` to read them in place."""

@@ -1,6 +1,7 @@
 """What is known of the rows as a whole. It adds over chunks and batches."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -77,12 +78,22 @@ class ColumnStatistics:
             )
 
     @classmethod
-    def of(cls, X: Array, weights: Array | None, unit: float, has_missing: bool) -> Self:
+    def of(
+        cls,
+        X: Array,
+        weights: Array | None,
+        unit: float,
+        has_missing: bool,
+        convert: Callable[[Array], Array] | None = None,
+    ) -> Self:
         """For rows whose weights are `weights * unit`. Sums are taken about one of the rows."""
-        heaviest = 0 if weights is None else weights.argmax()
+        heaviest, glimpse = 0 if weights is None else weights.argmax(), Glimpse.of(X, weights)
         origin = first_observed(X, weights) if has_missing else X[heaviest].astype(np.float64)
+        if convert:
+            origin = convert(X[[heaviest]])[0].astype(exact_type(X)).astype(np.float64)
+            glimpse = replace(glimpse, X=convert(glimpse.X))
         linear, square, reach, counts = np.zeros((4, X.shape[1]))
-        for rows, view in views(X, exact_type(X)):
+        for rows, view in views(X, exact_type(X), convert):
             own = np.empty(0) if weights is None else weights[rows]
             sums = inspection.summarise(view, own, origin)
             linear, square, counts = linear + sums[0], square + sums[1], counts + sums[3]
@@ -91,7 +102,7 @@ class ColumnStatistics:
             offset = per_count(linear, counts)
             variance = np.maximum(per_count(square, counts) - offset**2, 0)
         mean = np.where(counts > 0, origin + offset, 0)
-        return cls(counts * unit, mean, variance, reach, len(X), Glimpse.of(X, weights))
+        return cls(counts * unit, mean, variance, reach, len(X), glimpse)
 
     @classmethod
     def from_moments(

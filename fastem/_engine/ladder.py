@@ -159,7 +159,9 @@ class _Rung:
         model, params = self.whole.evaluate.model, here.point.after
         self.rows = _narrowed(model, self.rows, params)
         if _takes_shortlists(model, self.rows, params):
-            climb = functools.partial(self._listed_climb, Momentum())
+            climb = functools.partial(
+                self._listed_climb, Momentum.for_size(model.count_components(params))
+            )
             yield from _renewed_ends(climb, here, lambda end: end.point.remaining < self.tol)
             return
         steps = _climb(

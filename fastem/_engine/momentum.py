@@ -9,7 +9,7 @@ and Candès (2015), "Adaptive restart for accelerated gradient schemes".
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastem._engine.evaluation import Point
 from fastem._engine.quasi_newton import Located, Surface, within_reach
@@ -21,9 +21,14 @@ from fastem._typing import Array
 class Momentum:
     """What lasts from one surface to the next."""
 
+    bounds: deque[float]  # the latest
     earlier: Array | None = None  # the target of the step before
     n_steps: int = 0  # since the last restart
-    bounds: deque[float] = field(default_factory=lambda: deque(maxlen=POLICY.momentum_window + 1))
+
+    @classmethod
+    def for_size(cls, n_components: int) -> "Momentum":
+        window = max(POLICY.least_window, POLICY.window_components // n_components)
+        return cls(deque(maxlen=window + 1))
 
     def recent_gain(self) -> float:
         is_full = len(self.bounds) == self.bounds.maxlen
@@ -49,7 +54,7 @@ def momentum_steps(
             remaining = max(momentum.recent_gain(), POLICY.plain_horizon * abs(here.em_gain()))
         yield here._replace(point=here.point._replace(remaining=remaining))
         earlier, momentum.earlier, has_risen = momentum.earlier, here.target, False
-        is_slow = momentum.recent_gain() < tol and n_plain < POLICY.momentum_window
+        is_slow = momentum.recent_gain() < tol and n_plain < POLICY.least_window
         n_plain, momentum.n_steps = n_plain + 1 if is_slow else 0, momentum.n_steps + 1
         if earlier is not None and not is_slow:
             kept = min(POLICY.most_momentum, momentum.n_steps / (momentum.n_steps + 3))

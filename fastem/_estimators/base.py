@@ -33,7 +33,7 @@ from fastem._estimators.migrations import FORMAT, migrated
 from fastem._estimators.randomness import seeded
 from fastem._estimators.sklearn_private import check_arguments
 from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
-from fastem._models.lloyd import is_wide
+from fastem._models.lloyd import is_fitted_in_place
 from fastem._starts.opening import Opening
 from fastem._typing import FLOAT64, Array, DType, Seed
 
@@ -244,7 +244,7 @@ class Estimator(BaseEstimator):
             data, head = inputs.rows_to_fit(X, sample_weight, type(self).__name__, *limits)
             if self._fits_directions():
                 data = data.directions(
-                    may_copy=not is_wide(data, self._start_size(data.n_features))
+                    may_copy=not is_fitted_in_place(data, self._start_size(data.n_features))
                 )
         else:
             data, head = inputs.chunks_to_fit(source, *limits, self._fits_directions())

@@ -42,7 +42,7 @@ from fastem._estimators.sklearn_private import (
     with_kmeans_steps,
 )
 from fastem._models.kmeans import Clustering, KMeansModel, lloyd_loop
-from fastem._models.lloyd import is_wide
+from fastem._models.lloyd import is_fitted_in_place
 from fastem._models.neighbours import measure_nearest
 from fastem._typing import FLOAT32, Array, DType, Seed
 
@@ -243,7 +243,7 @@ class KMeans(CentreEstimator, Parent):
         self, plan: Plan[Array], data: Dataset, rng: np.random.RandomState
     ) -> Fit[Array]:
         rows = data.narrowed() if is_short_and_large(data) else data
-        if isinstance(rows, InMemory) and is_wide(rows, int(self.n_clusters)):
+        if isinstance(rows, InMemory) and is_fitted_in_place(rows, int(self.n_clusters)):
             rows = rows.in_row_order()  # once, for the start and for the fit
         fit = super()._carry_out(plan, rows, rng)
         if fit.dtype == data.dtype or data.dtype == FLOAT32:

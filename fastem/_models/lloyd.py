@@ -18,12 +18,15 @@ from fastem._kernels.passes.clusters import ClusterMeans
 from fastem._kernels.passes.lloyd import DEPLETED, LloydPass
 from fastem._kernels.passes.screening import Nearest, ScreeningPass
 from fastem._kernels.runtime.vectors import dense
+from fastem._models.neighbours import measure_all
 from fastem._typing import Array, T
 
 _LEAST_STRIPS_TO_SORT = 64
-# Rows of this many features are fitted where they lie. So are those of fewer, for many centres.
-_WIDE, _LEAST_WIDE, _MANY_NUMBERS = 128, 32, 2**15
+# Rows of this many features are wide. So are those of the next, if the centres have many numbers.
+_WIDE, _LEAST_WIDE, _MANY_NUMBERS = 128, 32, 2**18
 _LEAST_WIDE_CELLS = 2**18
+# With fewer centres than this, a packed copy is faster, and is made unless it would be this large.
+_FEW_CENTRES, _LARGE_COPY_BYTES = 32, 2**28
 
 
 class Outlier(NamedTuple):
@@ -135,6 +138,7 @@ class WidePartition:
     """The same for wide rows, which are read where they lie, and screened in few bits."""
 
     def __init__(self, data: InMemory) -> None:
+        data = data.in_row_order()
         self.data, self.total_weight = data, data.total_weight
         self._rows, self._weights = data.by_row(), data.weights / data.weight_unit
         self._found = Nearest.allocate(data.n_rows, 1, data.dtype, has_rivals=True)
@@ -152,8 +156,13 @@ class WidePartition:
         data, earlier, old = self.data, self._centres, self.labels()
         self._centres = centres.astype(data.dtype)
         drift = math.inf if earlier is None else _largest_drift(earlier, self._centres)
-        ScreeningPass(self._centres, data.dtype)(self._rows, self._found, drift)
         labels, errors = self._found.labels[:, 0], self._found.errors[:, 0]
+        screen = ScreeningPass(self._centres, data.dtype, self._rows, 1)
+        if not screen.is_blunt:
+            screen(self._rows, self._found, drift)
+        else:
+            labels[:], errors[:], *_ = measure_all(data, self._centres, "labels", "errors")
+            self._found.rivals.fill(0)
         moved = np.flatnonzero(((labels != old) | (earlier is None)) & (self._weights > 0))
         is_afresh = 2 * len(moved) > data.n_weighted
         if not is_afresh:
@@ -175,13 +184,15 @@ def is_wide(data: Dataset, n_clusters: int) -> bool:
     return is_enough and data.n_rows * width >= _LEAST_WIDE_CELLS
 
 
+def is_fitted_in_place(data: InMemory, n_clusters: int) -> bool:
+    is_large = data.X.size * data.dtype.itemsize >= _LARGE_COPY_BYTES
+    is_worthwhile = is_wide(data, n_clusters) and (n_clusters >= _FEW_CENTRES or is_large)
+    return is_worthwhile and data.packed_blocks is None
+
+
 def partition_of(data: InMemory, n_clusters: int) -> Partition | WidePartition:
-    is_packed = data.packed_blocks is not None
-    return (
-        WidePartition(data)
-        if is_wide(data, n_clusters) and not is_packed
-        else Partition(data, n_clusters)
-    )
+    is_in_place = is_fitted_in_place(data, n_clusters)
+    return WidePartition(data) if is_in_place else Partition(data, n_clusters)
 
 
 def _largest_drift(before: Array, after: Array) -> float:

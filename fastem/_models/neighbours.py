@@ -1,35 +1,51 @@
 """The centres that are nearest to each row, found by whichever pass suits the sizes."""
 
+import operator
+
 import numpy as np
 
 from fastem._data.in_memory import InMemory
+from fastem._kernels.micro.rows import is_stored_by_row
 from fastem._kernels.passes.nearest import Neighbours, lone_distances, nearest_pass
 from fastem._kernels.passes.screening import Nearest, ScreeningPass
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 # So few rows leave most of a strip empty, which matters if the centres have this many numbers.
 _MOST_LONE_ROWS, _LEAST_LONE_WORK = 6, 2**14
-# A screen costs each row as much as measuring it against centres that take this many bytes.
-_LEAST_SCREENED_BYTES = 2**16
+# A screen pays only for so many rows and features, and for centres that take so many bytes.
+# Rows that must first be copied need four times as many.
+_LEAST_SCREENED = 256, 32, 2**16
 
 
-def is_screened(rows: InMemory, n_centres: int) -> bool:
-    return n_centres * rows.n_features * rows.dtype.itemsize >= _LEAST_SCREENED_BYTES
+def _screen_for(rows: InMemory, centres: Array, n: int) -> ScreeningPass | None:
+    """None if measuring every centre would be quicker."""
+    n_bytes = centres.size * rows.dtype.itemsize // (1 if is_stored_by_row(rows.X) else 4)
+    sizes = rows.n_rows, rows.n_features, n_bytes
+    if len(centres) < 2 or any(map(operator.lt, sizes, _LEAST_SCREENED)):
+        return None
+    screen = ScreeningPass(centres, rows.dtype, next(rows.parts_by_row())[1], n)
+    return None if screen.is_blunt else screen
 
 
-def nearest_few(rows: InMemory, centres: Array, n: int) -> Nearest:
-    out, search = Nearest.allocate(rows.n_rows, n, rows.dtype), ScreeningPass(centres, rows.dtype)
+def _screened(rows: InMemory, screen: ScreeningPass, n: int) -> Nearest:
+    out = Nearest.allocate(rows.n_rows, n, rows.dtype)
     for part, own in rows.parts_by_row():
-        search(own, Nearest(*(array[part] for array in out)))
+        screen(own, Nearest(*(array[part] for array in out)))
     return out
 
 
 def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
     """The fields of `Neighbours` that are `wanted`."""
-    if "distances" not in wanted and is_screened(rows, len(centres)) and len(centres) > 1:
-        labels, errors, _ = nearest_few(rows, centres, 1 + ("runner_up" in wanted))
-        runner_up = errors[:, -1].copy() if errors.shape[1] > 1 else errors[:0, 0]
-        return Neighbours(labels[:, 0].copy(), errors[:, 0].copy(), runner_up, errors[:0])
+    n = 1 + ("runner_up" in wanted)
+    if "distances" in wanted or not (screen := _screen_for(rows, centres, n)):
+        return measure_all(rows, centres, *wanted)
+    labels, errors, _ = _screened(rows, screen, n)
+    runner_up = errors[:, -1].copy() if n > 1 else errors[:0, 0]
+    return Neighbours(labels[:, 0].copy(), errors[:, 0].copy(), runner_up, errors[:0])
+
+
+def measure_all(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
+    """The same, with no screen."""
     out = Neighbours.allocate(rows.n_rows, len(centres), rows.dtype, *wanted)
     centres = centres.astype(rows.dtype, order="C", copy=False)
     for part, view in rows.views():
@@ -66,7 +82,8 @@ def measure_nearest(rows: InMemory, centres: Array, n: int) -> tuple[Array, Arra
     if (squares := _lone_squares(rows, centres)) is not None:
         order = squares.argsort(axis=1, kind="stable")[:, :n]
         return order.astype(np.int32), _narrowed(np.take_along_axis(squares, order, 1), rows.dtype)
-    labels, errors, _ = nearest_few(rows, centres, n)
+    screen = ScreeningPass(centres, rows.dtype, next(rows.parts_by_row())[1], n)
+    labels, errors, _ = _screened(rows, screen, n)
     if rows.dtype != FLOAT64 and errors.max() == np.inf:
         return measure_nearest(rows.widened(), centres, n)
     # Near ties are ordered in float64, which their rounded squares must not contradict.

@@ -7,7 +7,7 @@ import numpy as np
 from fastem._data.in_memory import InMemory
 from fastem._kernels.micro.rows import as_rows, padded
 from fastem._kernels.passes.clusters import ClusterMeans, cheapest_partners, halve_clusters
-from fastem._kernels.passes.screening import Nearest, ScreeningPass
+from fastem._kernels.passes.screening import nearest_few
 from fastem._kernels.passes.transfers import N_CANDIDATES, TransferPass, Transfers
 from fastem._models.kmeans import directions_of
 from fastem._models.lloyd import Clusters
@@ -66,8 +66,7 @@ class Candidates:
         if not self.are_any_stale():
             return 0
         indices = np.flatnonzero(self._stale < self._travel)
-        found = Nearest.allocate(len(indices), N_CANDIDATES, self._dtype)
-        ScreeningPass(self._seen, self._dtype)(self._rows.only(indices), found)
+        found = nearest_few(self._rows.only(indices), self._seen, N_CANDIDATES, self._dtype)
         if math.isnan(self.dimension):
             self.dimension = _dimension(found.errors)
             effect = min(1.0, POLICY.travel_effect / math.sqrt(self.dimension))
@@ -88,8 +87,7 @@ class Candidates:
     def merges(self) -> tuple[Array, Array]:
         """What each cluster's cheapest merge would cost, and with which other that is."""
         state, size = self._state, len(self._means)
-        found = Nearest.allocate(size, N_CANDIDATES, self._dtype)
-        ScreeningPass(self._means, self._dtype)(as_rows(self._means.copy()), found)
+        found = nearest_few(as_rows(self._means.copy()), self._means, N_CANDIDATES, self._dtype)
         costs, partners = np.empty(size), np.empty(size, np.intp)
         cheapest_partners(state.counts, state.lengths, found.labels, found.errors, costs, partners)
         return costs, partners

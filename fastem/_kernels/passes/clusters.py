@@ -74,8 +74,8 @@ def _add_rows(
             prefetch_later(rows, listed, at, np.intp(n_own))
             number = np.uintp(listed[np.uintp(at)])
             read_row(rows, np.intp(number), row)
-            k, weight = np.uintp(labels[number]), weights[number]
-            mean, own = means[k], sums[k]
+            label, weight = np.uintp(labels[number]), weights[number]
+            mean, own = means[label], sums[label]
             own[np.uintp(len(own) - 1)] += weight
             for v in range(width):
                 store(

@@ -27,6 +27,7 @@ _TILE = 32  # rows that are screened together, so that a panel is read from near
 _PANELS = 1024 // PANEL  # and the panels, so that their bounds stay there too
 _LEAST_BYTE_FEATURES = 24
 _PROBED_ROWS = 32
+_PROBED = np.random.default_rng(0).random(_PROBED_ROWS)  # where they are, as fractions of all
 
 
 class Nearest(NamedTuple):
@@ -129,28 +130,26 @@ def _screening_pass(
 
 
 class ScreeningPass:
-    """The pass for one set of centres, (K, D), which are rounded to `dtype` as the rows are."""
+    """The pass for these rows' n nearest of some centres, (K, D), in the precision `dtype`.
 
-    def __init__(self, centres: Array, dtype: DType) -> None:
+    Codes are too coarse where the centres' spread dwarfs the distances between them. A few rows
+    show whether bytes are, and if even float32 is, the pass `is_blunt`: right, but slow.
+    """
+
+    def __init__(self, centres: Array, dtype: DType, rows: Rows, n: int) -> None:
         self._n_features, self._centres = centres.shape[1], padded(centres, dtype)
-        is_worthwhile = _LEAST_BYTE_FEATURES <= self._n_features <= MOST_BYTE_FEATURES
-        self._encode(np.int8 if BYTE_PRODUCTS and is_worthwhile else np.float32)
-
-    def __call__(self, rows: Rows, out: Nearest, drift: float = math.inf) -> None:
-        """With a `drift`, `out` has each row's one nearest from before centres moved that far.
-
-        A row whose rivals must still be further is then not screened. That is the bound of Hamerly
-        (2010), "Making k-means even faster".
-        """
-        if self._code_type == np.int8 and rows.n_rows > 16 * _PROBED_ROWS:
-            some = rows.only(np.arange(_PROBED_ROWS) * (rows.n_rows // _PROBED_ROWS))
-            n = out.labels.shape[1]
-            n_measured = self._run(some, Nearest.allocate(some.n_rows, n, out.errors.dtype))
-            # Bytes are too coarse where the centres' spread dwarfs the distances between them.
-            wasted = (n_measured / some.n_rows - n) * (3000 + 4 * self._n_features)
-            if wasted > len(self._centres) * self._n_features + 10_000:
-                self._encode(np.float32)
-        self._run(rows, out, drift)
+        has_bytes = BYTE_PRODUCTS and _LEAST_BYTE_FEATURES <= self._n_features <= MOST_BYTE_FEATURES
+        some = rows.only((_PROBED * rows.n_rows).astype(np.intp))
+        for code_type in (np.int8, np.float32) if has_bytes else (np.float32,):
+            self._encode(code_type)
+            self.is_blunt = False
+            if rows.n_rows >= 16 * _PROBED_ROWS:
+                n_extra = (
+                    self(some, Nearest.allocate(_PROBED_ROWS, n, dtype)) / _PROBED_ROWS - 2 * n
+                )
+                self.is_blunt = n_extra * (3000 + 4 * self._n_features) > centres.size + 10_000
+            if not self.is_blunt:
+                break
 
     def _encode(self, code_type: type) -> None:
         centres, size = self._centres, np.dtype(code_type).itemsize
@@ -171,8 +170,13 @@ class ScreeningPass:
     def _codes(self, n_rows: int) -> Room:
         return Room((n_rows, -(-self._centres.shape[1] // 4) * 4), self._code_type, is_zeroed=True)
 
-    def _run(self, rows: Rows, out: Nearest, drift: float = math.inf) -> int:
-        """Return how many distances were measured."""
+    def __call__(self, rows: Rows, out: Nearest, drift: float = math.inf) -> int:
+        """Return how many distances were measured.
+
+        With a `drift`, `out` has each row's one nearest from before the centres moved that far. A
+        row whose rivals must still be further is then not screened. That is the bound of Hamerly
+        (2010), "Making k-means even faster".
+        """
         screen, (_, width) = self._screen, self._centres.shape
         row_work = screen.words.size + (width + 100) * MOVE_WORK * out.labels.shape[1]
         schedule = Schedule(rows.n_rows, rows.n_rows * row_work)
@@ -188,3 +192,9 @@ class ScreeningPass:
         counts = np.empty(schedule.n_slabs, np.intp)
         schedule.run(_screening_pass, rows, screen, drift, schedule.scratch(rooms), out, counts)
         return int(counts.sum())
+
+
+def nearest_few(rows: Rows, centres: Array, n: int, dtype: DType) -> Nearest:
+    out = Nearest.allocate(rows.n_rows, n, dtype)
+    ScreeningPass(centres, dtype, rows, n)(rows, out)
+    return out

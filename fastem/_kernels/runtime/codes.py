@@ -26,8 +26,9 @@ from fastem._kernels.runtime.simd import (
 _BYTE, _SHORT, _INT = (ir.IntType(bits) for bits in (8, 16, 32))
 
 # A centre's bytes are unsigned: this is added to codes that lie between it and its negative.
-# Without VNNI, two products are summed in 16 bits, which leaves a centre seven.
-CENTRE_ZERO = 128 if BYTE_PRODUCTS == "vnni" else 64
+# Without VNNI, two products are summed in 16 bits, which leaves a centre seven. With it they are
+# the same, so that code from `precompile` can work beside a processor's own.
+CENTRE_ZERO = 64
 MOST_BYTE_FEATURES = 2**16  # more products than this could overflow their 32-bit sum
 
 
