@@ -18,6 +18,19 @@ def clusters(n_rows, n_features, n_components, dtype="float64", separation=3):
     return X
 
 
+def embeddings(n_rows, n_features, dtype="float32"):
+    """Rows of length 1, around many faint topics in a few dozen fields. Built in place too."""
+    rng, X = np.random.default_rng(0), np.empty((n_rows, n_features), dtype)
+    fields = rng.normal(0, 0.5, (40, n_features))
+    topics = fields[rng.integers(40, size=3000)] + rng.normal(0, 0.6, (3000, n_features))
+    axes = np.linalg.qr(rng.normal(size=(n_features, n_features)))[0]
+    axes /= np.arange(1, n_features + 1)[:, None] ** (1 / 3)
+    for rows in np.array_split(X, 1 + n_rows // 2000):
+        found = rng.normal(topics[rng.integers(3000, size=len(rows))]) @ axes
+        rows[:] = found / np.linalg.norm(found, axis=1, keepdims=True)
+    return X
+
+
 class _Fit:
     """Subclasses give `prepare`, which returns an estimator and its data."""
 

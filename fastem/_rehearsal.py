@@ -110,8 +110,7 @@ def _many_centres(kind: Any) -> None:
 
 def _codebooks() -> None:
     """Every mixture's start may be one. The screen takes bytes only for the wider rows."""
-    for dtype, n_features in itertools.product(_PRECISIONS, (20, 128)):
-        X = _rows(_LISTED_ROWS, dtype, 1, n_features)
+    for X in (_rows(_LISTED_ROWS, each, 1, width) for each in _PRECISIONS for width in (20, 128)):
         model = KMeans(200, tol=1, random_state=0, metric="cosine").fit(X)
         model.nearest(X, 2)
         model.fit(np.array_split(X, 2))

@@ -15,7 +15,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from asv_benchmarks.common import clusters
-from peer_benchmarks import best_time
+from peer_benchmarks import best_time, import_faiss
 
 N_STEPS = 20
 CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
@@ -96,7 +96,7 @@ def in_faiss(job, X, means):
     if (job.model, job.dtype) != ("k-means", "float32"):
         return None
     options = {"niter": N_STEPS, "max_points_per_centroid": len(X)}
-    model = import_module("faiss").Kmeans(job.n_features, job.n_components, **options)
+    model = import_faiss().Kmeans(job.n_features, job.n_components, **options)
     return lambda: model.train(X, init_centroids=means)
 
 

@@ -90,7 +90,7 @@ class ColumnStatistics:
         heaviest, glimpse = 0 if weights is None else weights.argmax(), Glimpse.of(X, weights)
         origin = first_observed(X, weights) if has_missing else X[heaviest].astype(np.float64)
         if convert:
-            origin = convert(X[[heaviest]])[0].astype(exact_type(X)).astype(np.float64)
+            origin = convert(X[heaviest][None])[0].astype(exact_type(X)).astype(np.float64)
             glimpse = replace(glimpse, X=convert(glimpse.X))
         linear, square, reach, counts = np.zeros((4, X.shape[1]))
         for rows, view in views(X, exact_type(X), convert):
