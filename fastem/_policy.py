@@ -114,9 +114,9 @@ class Policy:
     usual_regroupings: int = 3
     clear_move: float = 2
     # In under this many dimensions a merge is charged a part of its cost, which rises by steps.
-    undiscounted_dimension: float = 40
-    least_discount: float = 0.35
-    discount_step: float = 0.13
+    undiscounted_dimension: float = 30
+    least_discount: float = 0.2
+    discount_growth: float = 1.1
     # A reading of chunks keeps this many bytes of doubtful rows: all, or at most this fraction.
     frontier_bytes: int = 2**26
     most_frontier: float = 0.25

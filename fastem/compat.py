@@ -64,6 +64,8 @@ def to_sklearn(model: Any) -> Any:
         has_mixture = isinstance(model, LinearEstimator)
         hint = " Its to_mixture() has the same density." if has_mixture else ""
         raise TypeError(f"scikit-learn has no counterpart of {type(model).__name__}.{hint}")
+    if getattr(model, "metric", None) == "cosine":
+        raise TypeError('scikit-learn has no counterpart of KMeans(metric="cosine").')
     found, state = _COUNTERPARTS[type(model)](), copy.deepcopy(vars(model))
     for name in model.get_params(deep=False):
         value = state.pop(name, None)

@@ -198,11 +198,27 @@ def test_zeros_have_no_direction():
             call(X)
     with pytest.raises(ValueError, match="Row 3000 of X is all zeros"):
         model.fit(Counted(X))
-    with pytest.raises(ValueError, match="Row 1 of init is all zeros"):
-        KMeans(2, metric="cosine", init=X[2999:3001]).fit(WIDE)
-    with pytest.raises(TypeError, match="needs dense rows"):
-        model.fit(sparse.eye(99, format="csr"))
+    for init in X[2999:3001], lambda *_, random_state: X[2999:3001]:
+        with pytest.raises(ValueError, match="Row 1 of init is all zeros"):
+            KMeans(2, metric="cosine", init=init).fit(WIDE)
+    with pytest.raises(ValueError, match="Row 3000 of X is all zeros"):
+        model.predict(Counted(X))
     np.testing.assert_array_equal(model.cluster_centers_, before.cluster_centers_)
+
+
+def test_the_cosine_takes_sparse_rows_except_to_fit():
+    X = np.where(WIDE > 1, WIDE, 0)[:500]
+    model, dense = (KMeans(5, metric="cosine", random_state=0) for _ in range(2))
+    with pytest.raises(TypeError, match="needs dense rows"):
+        model.fit(sparse.csr_array(X))
+    model.partial_fit(sparse.csr_array(X))
+    assert model.inertia_ == pytest.approx(dense.partial_fit(X).inertia_)
+    assert_close(model.transform(sparse.csr_array(X)), dense.transform(X), 1e-12)
+
+
+def test_the_cosine_has_no_twin_in_scikit_learn():
+    with pytest.raises(TypeError, match="cosine"):
+        fastem.to_sklearn(KMeans(3, metric="cosine").fit(WIDE[:9]))
 
 
 # nearest
@@ -297,6 +313,42 @@ def test_a_default_fit_of_chunks_is_as_good_in_few_readings(size, metric):
     source, model = Counted(X), KMeans(size[2], metric=metric, random_state=0)
     assert copy.copy(model).fit(source).inertia_ < 1.002 * model.fit(X).inertia_
     assert source.n_readings <= 12
+
+
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_inertia_of_chunks_is_exact_after_a_far_start(dtype):
+    X = (np.random.default_rng(0).normal(size=(300_000, 2)) + 1e4).astype(dtype)
+    model = KMeans(1, init=np.zeros((1, 2))).fit(Counted(X))
+    expected = cdist(X, model.cluster_centers_, "sqeuclidean").sum()
+    assert model.inertia_ == pytest.approx(expected, rel=1e3 * float(np.finfo(dtype).eps))
+
+
+def test_large_batches_may_reuse_their_buffers():
+    X, weights = clusters(20_000, 64, 8, 4)[0], np.arange(20_000) // 5001 * 1.0
+
+    def batches():
+        buffer = fastem.Weighted(np.empty((10_000, 64)), np.empty(10_000))
+        for part in slice(10_000), slice(10_000, None):
+            buffer.rows[:], buffer.weights[:] = X[part], weights[part]
+            yield buffer
+
+    found = KMeans(9, random_state=0).fit(batches)
+    expected = KMeans(9, random_state=0).fit(np.split(X, 2), sample_weight=weights)
+    np.testing.assert_array_equal(found.cluster_centers_, expected.cluster_centers_)
+
+
+@pytest.mark.parametrize("light", [1e-320, 1e-200])
+@pytest.mark.parametrize("refine", [False, True])
+@pytest.mark.parametrize("form", [np.asarray, Counted])
+def test_wide_rows_take_weights_of_any_range(light, refine, form):
+    X = clusters(6000, 130, 80, 1)[0]
+    weights = np.where(X[:, 0] > 0, 1e30, light)
+    model = KMeans(80, init=X[:80], refine=refine, random_state=0).fit(form(X), None, weights)
+    squares = cdist(X, model.cluster_centers_, "sqeuclidean")
+    np.testing.assert_array_equal(model.labels_, squares.argmin(axis=1))
+    assert model.inertia_ == pytest.approx(weights @ squares.min(axis=1))
+    assert model.n_iter_ < 50
 
 
 def test_the_metric_is_saved(tmp_path):

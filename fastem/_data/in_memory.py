@@ -90,6 +90,11 @@ class InMemory(Dataset):
         # A positive weight must not underflow to zero.
         return np.maximum(weights / self.weight_unit, 1e-290 * (weights > 0))
 
+    @property
+    def weights_in_units(self) -> Array:
+        """The same, with ones in place of None."""
+        return np.ones(len(self.X)) if self.relative_weights is None else self.relative_weights
+
     @functools.cached_property
     def derived(self) -> dict[str, Self]:
         """A place to keep other datasets that were made from this one."""

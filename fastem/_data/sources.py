@@ -218,10 +218,6 @@ def is_plain_pair(batch: Any) -> bool:
     return isinstance(batch, tuple) or len({getattr(part, "ndim", 0) for part in batch}) > 1
 
 
-def _copied(chunk: InMemory) -> InMemory:
-    return replace(chunk, X=chunk.X.copy("K"), extras=copy.deepcopy(chunk.extras))
-
-
 class Batches(_Local):
     """An iterable of batches, or a function that gives one. Each is rows, or is `Weighted`.
 
@@ -269,9 +265,9 @@ class Batches(_Local):
             extras |= {} if weights is None else {WEIGHTS: weights}
             if chunk := reader(rows, extras, number, start):
                 start, size = start + len(rows), size + chunk.X.size
-                # What is used before the next batch is asked for needs no copy.
-                is_safe = reader.is_table and size >= _LEAST_SIZE
-                waiting.append(chunk if is_safe else _copied(chunk))
+                # Rows that are used before the next batch is asked for need no copy.
+                X = chunk.X if reader.is_table and size >= _LEAST_SIZE else chunk.X.copy("K")
+                waiting.append(replace(chunk, X=X, extras=copy.deepcopy(chunk.extras)))
             if size >= _LEAST_SIZE or (waiting and not reader.is_table):
                 yield joined(waiting)
                 size, waiting = 0, []

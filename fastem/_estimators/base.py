@@ -340,7 +340,9 @@ class Estimator(BaseEstimator):
         self._check_is_fitted()
         inputs.check_names(self, source.head)
         twin = without(self, "feature_names_in_", "labels_", "init_params", "running_statistics_")
-        return copy.deepcopy(twin), source.reader(takes_missing=self._takes_missing)
+        return copy.deepcopy(twin), source.reader(
+            takes_missing=self._takes_missing, gives_directions=self._fits_directions()
+        )
 
     # Attributes out
 

@@ -72,7 +72,7 @@ class CentreEstimator(
         if isinstance(init, str):
             seeds = SEEDERS[init]
         elif callable(init):
-            seeds = functools.partial(_call_init, init)
+            seeds = functools.partial(_call_init, init, self._fits_directions())
         else:
             seeds = _check_centres(init, n_clusters, data.n_features)
             seeds = unit_centres(seeds, "init") if self._fits_directions() else seeds
@@ -177,10 +177,13 @@ def _print_start(text: str) -> None:
     print(f"Start: {text}.", flush=True)
 
 
-def _call_init(init: Any, rows: InMemory, n_clusters: int, rng: np.random.RandomState) -> Array:
+def _call_init(
+    init: Any, is_spherical: bool, rows: InMemory, n_clusters: int, rng: np.random.RandomState
+) -> Array:
     # The function gets a copy, which it may change, without the rows that must have no say.
     X = rows.subset(rows.weights > 0, None).X.astype(rows.dtype, copy=False)
-    return _check_centres(init(X, n_clusters, random_state=rng), n_clusters, rows.n_features)
+    centres = _check_centres(init(X, n_clusters, random_state=rng), n_clusters, rows.n_features)
+    return unit_centres(centres, "init") if is_spherical else centres
 
 
 def _check_centres(centres: ArrayLike, n_clusters: int, n_features: int) -> Array:

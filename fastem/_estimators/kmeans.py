@@ -83,8 +83,8 @@ class KMeans(CentreEstimator, Parent):
         "auto" does so unless `init` is an array or a callable.
     metric : {"euclidean", "cosine"}, default="euclidean"
         "cosine" is spherical k-means: rows count by their directions alone, and the centres have
-        length 1. `transform` and `nearest` then give 1 − cos. X must be dense, and have no row of
-        zeros.
+        length 1. `transform` and `nearest` then give 1 − cos. No row may be all zeros, and `fit`
+        needs dense ones.
 
     Attributes
     ----------
@@ -140,7 +140,11 @@ class KMeans(CentreEstimator, Parent):
         callback: Callback = None,
     ) -> Self:
         """Cluster the rows. The arguments are as for `GaussianMixture.fit`."""
-        X = self._dense_or_left_to_parent(X)
+        X = _dense_if_cheap(X)
+        if issparse(X) and self._fits_directions():
+            raise TypeError(
+                'To fit, metric="cosine" needs dense rows. Pass X.toarray(), or use partial_fit.'
+            )
         if issparse(X):
             return fit_kmeans(self, X, y, sample_weight, callback=callback)
         return super().fit(X, y, sample_weight, callback=callback)
@@ -178,12 +182,7 @@ class KMeans(CentreEstimator, Parent):
         """
         self._check_is_fitted()
         check_scalar(n, "n", Integral, min_val=1, max_val=len(self.cluster_centers_))
-        search = functools.partial(_nearest_rows, n=int(n))
-        if issparse(X):
-            X = X.tocsr()
-            found = np.concatenate([search(self, X[part].toarray()) for part in pieces(X)])
-        else:
-            found = self._by_chunk(search, X)
+        found = self._by_chunk(functools.partial(_nearest_rows, n=int(n)), _in_dense_batches(X))
         return found["index"].copy(), found["distance"].copy()
 
     def _fits_directions(self) -> bool:
@@ -191,11 +190,12 @@ class KMeans(CentreEstimator, Parent):
 
     def _dense_or_left_to_parent(self, X: Any) -> Any:
         X = _dense_if_cheap(X)
-        if issparse(X) and self._fits_directions():
-            raise TypeError(
-                'metric="cosine" needs dense rows. Pass X.toarray(), or give partial_fit batches.'
-            )
-        return X
+        return _in_dense_batches(X) if self._fits_directions() else X
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = not self._fits_directions()
+        return tags
 
     def _like_centres(self, X: Any) -> Any:
         self._check_is_fitted()
@@ -291,6 +291,13 @@ def _nearest_rows(estimator: KMeans, X: Any, n: int) -> Array:
     found["index"] = indices
     found["distance"] = squares / 2 if estimator._fits_directions() else np.sqrt(squares)
     return found
+
+
+def _in_dense_batches(X: Any) -> Any:
+    if not issparse(X):
+        return X
+    X = X.tocsr()
+    return lambda: (X[part].toarray() for part in pieces(X))
 
 
 def _dense_if_cheap(X: Any) -> Any:

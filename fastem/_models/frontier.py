@@ -19,7 +19,7 @@ from fastem._data.sources import joined
 from fastem._data.statistics import add
 from fastem._kernels.micro.ranking import rounding_slack
 from fastem._kernels.passes.clusters import ClusterMeans, set_doubtful_apart
-from fastem._models.lloyd import Clusters, partition_of
+from fastem._models.lloyd import Clusters, Partition, WidePartition, partition_of
 from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY
 from fastem._typing import Array, T
@@ -29,6 +29,7 @@ from fastem._typing import Array, T
 class Frontier:
     """What one reading leaves."""
 
+    centres: Array
     doubtful: list[InMemory]  # joined into one, or none, once all the chunks have been read
     settled: Clusters  # of all the other rows
     margin: float  # each of those is at least this much nearer to its own centre than to any other
@@ -45,12 +46,23 @@ class Frontier:
 
     def __add__(self, other: Self) -> Self:
         margin = min(self.margin, other.margin)
-        return type(self)(self.doubtful + other.doubtful, self.settled + other.settled, margin)
+        return type(self)(
+            self.centres, self.doubtful + other.doubtful, self.settled + other.settled, margin
+        )
+
+    def settled_at(self, centres: Array) -> Clusters | None:
+        """None if other centres could take a settled row, or the inertia would lose its digits."""
+        if not _closing(self.centres, centres) < self.margin:
+            return None
+        settled = self.settled
+        before, after = (((settled.means - each) ** 2).sum(1) for each in (self.centres, centres))
+        objective = settled.objective - settled.counts @ (after - before)
+        return replace(settled, objective=objective) if 2 * objective <= settled.objective else None
 
 
 def _frontier_of_chunk(centres: Array, fraction: float, chunk: InMemory) -> Frontier:
     labels, errors, runner_up, _ = neighbours(chunk, centres, "labels", "errors", "runner_up")
-    others, kept = chunk.weights.astype(np.float64), np.empty(chunk.n_rows, np.intp)
+    others, kept = chunk.weights_in_units.copy(), np.empty(chunk.n_rows, np.intp)
     some = slice(None, None, 1 + chunk.n_rows // 2048)
     with np.errstate(invalid="ignore"):  # a weightless row may be infinitely far from all
         margins = np.sort(np.nan_to_num(np.sqrt(runner_up[some]) - np.sqrt(errors[some])))
@@ -68,48 +80,46 @@ def _frontier_of_chunk(centres: Array, fraction: float, chunk: InMemory) -> Fron
     # The margins were rounded, by no more than this for the furthest row.
     slack = rounding_slack(chunk.X[:0].astype(chunk.dtype))
     sure = margin * (1 - slack) - 2 * slack * largest**0.5
-    return Frontier([doubtful], Clusters(sums.counts, sums.means, -inertia), sure)
+    return Frontier(
+        centres,
+        [doubtful],
+        Clusters(sums.counts, sums.means, -inertia).scaled(chunk.weight_unit),
+        sure,
+    )
 
 
 class FrontierPartition:
-    """The block of k-means for chunks. It reads them again only when a margin is used up."""
+    """The block of k-means for chunks. It reads them again only when a frontier no longer holds."""
 
     def __init__(self, data: Dataset) -> None:
         self.data, self.total_weight = data, data.total_weight
         self._frontier: Frontier | None = None
-        self._origins: Array  # the centres for which it was read
+        self._partitions: list[Partition | WidePartition] = []  # of its doubtful rows
         self._last: Array | None = None  # the centres of the step before
-        self._margin = np.inf  # of the last frontier
+        self._margin = np.inf  # of the last frontier that kept rows
 
     def reduce(self, function: Callable[[Self], T]) -> T:
         return function(self)
 
     def assign(self, centres: Array) -> Clusters:
         centres = centres.astype(self.data.dtype).astype(np.float64)  # as the passes round them
-        last, self._last = self._last, centres
-        if self._frontier and not _closing(self._origins, centres) < self._frontier.margin:
-            self._frontier, self._partitions = None, []
-        if self._frontier is None:
-            # No rows are kept if another step like the last would use up their margin.
-            is_lasting = last is None or _closing(last, centres) < self._margin
-            self._frontier, self._origins = Frontier.read(self.data, centres, is_lasting), centres
-            self._partitions = [
-                partition_of(rows, len(centres)) for rows in self._frontier.doubtful
-            ]
-            self._margin = self._frontier.margin if is_lasting else self._margin
-            n_moved = self.data.n_weighted  # for all that is known
-        else:
-            n_moved = 0
-        settled = self._frontier.settled
-        before, after = (((settled.means - each) ** 2).sum(1) for each in (self._origins, centres))
-        objective = settled.objective - settled.counts @ (after - before)
-        settled = replace(settled, objective=objective, n_moved=n_moved)
-        found = add(*(each.assign(centres) for each in self._partitions), settled)
-        # An empty cluster takes the furthest row of all.
-        return found if found.counts.all() else self._read_all(centres)
+        settled = (self._frontier and self._frontier.settled_at(centres)) or self._read(centres)
+        found, self._last = (
+            add(*(each.assign(centres) for each in self._partitions), settled),
+            centres,
+        )
+        if found.counts.all():
+            return found
+        return self.data.reduce_chunks(functools.partial(_assign_chunk, centres))  # for the refills
 
-    def _read_all(self, centres: Array) -> Clusters:
-        return self.data.reduce_chunks(functools.partial(_assign_chunk, centres))
+    def _read(self, centres: Array) -> Clusters:
+        """No rows are kept if another step like the last would use up their margin."""
+        is_lasting = self._last is None or _closing(self._last, centres) < self._margin
+        self._frontier, self._partitions = None, []  # so that only one is held at a time
+        self._frontier = frontier = Frontier.read(self.data, centres, is_lasting)
+        self._partitions = [partition_of(rows, len(centres)) for rows in frontier.doubtful]
+        self._margin = frontier.margin if is_lasting else self._margin
+        return replace(frontier.settled, n_moved=self.data.n_weighted)  # for all that is known
 
 
 def _closing(before: Array, after: Array) -> float:

@@ -140,7 +140,7 @@ class WidePartition:
     def __init__(self, data: InMemory) -> None:
         data = data.in_row_order()
         self.data, self.total_weight = data, data.total_weight
-        self._rows, self._weights = data.by_row(), data.weights / data.weight_unit
+        self._rows, self._weights = data.by_row(), data.weights_in_units
         self._found = Nearest.allocate(data.n_rows, 1, data.dtype, has_rivals=True)
         self._centres: Array | None = None
         self._sums: ClusterMeans
@@ -164,7 +164,7 @@ class WidePartition:
             labels[:], errors[:], *_ = measure_all(data, self._centres, "labels", "errors")
             self._found.rivals.fill(0)
         moved = np.flatnonzero(((labels != old) | (earlier is None)) & (self._weights > 0))
-        is_afresh = 2 * len(moved) > data.n_weighted
+        is_afresh = earlier is None or 2 * len(moved) > data.n_weighted
         if not is_afresh:
             self._sums.move(moved, old[moved], labels[moved])
             self._peaks = np.maximum(self._peaks, self._sums.counts)

@@ -26,7 +26,7 @@ class Candidates:
         self._rows, self._dtype, self._is_spherical = data.by_row(), data.dtype, is_spherical
         self._fixed = fixed and fixed.scaled(1 / data.weight_unit)
         weights, labels = (
-            data.weights / data.weight_unit,
+            data.weights_in_units,
             neighbours(data, centres, "labels").labels,
         )
         if not weights.all():

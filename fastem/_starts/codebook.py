@@ -60,7 +60,7 @@ def _regroup(rows: Candidates, number: int, rng: np.random.RandomState) -> tuple
     costs, partners = rows.merges()
     # Neighbours will close up around a merge, and the fewer the dimensions the more that saves.
     discount = max(POLICY.least_discount, rows.dimension / POLICY.undiscounted_dimension)
-    discount = min(1, discount + POLICY.discount_step * (number - 1))
+    discount = min(1, discount * POLICY.discount_growth ** (number - 1))
     freed, split = _moves(discount * costs, partners, gains)
     if not freed:
         return 0, False

@@ -36,7 +36,7 @@ def joining_cost(
     For spherical k-means, give the means' lengths; and otherwise NaN.
     """
     if length != length:
-        return count * other_count / (count + other_count) * square if count else 0.0
+        return count / (count + other_count) * other_count * square if count else 0.0
     lost = count * other_count * (square - (length - other_length) ** 2)
     both = count * length + other_count * other_length
     return 2 * lost / (both + math.sqrt(max(both * both - lost, 0.0))) if lost else 0.0

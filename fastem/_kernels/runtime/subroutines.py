@@ -47,7 +47,11 @@ class _Unfinished(UnoptimisedFunctions):
         found = [self]
         for each in dict.fromkeys(self._linking_libraries):
             found += getattr(each, "with_callees", [each])
-        return list(dict.fromkeys(found[::-1]))[::-1]
+        return _last_of_each(found)
+
+
+def _last_of_each(libraries: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(libraries[::-1]))[::-1]
 
 
 def define(name: Compiled, source: Compiled, *attributes: str, **options: Any) -> None:
@@ -76,6 +80,9 @@ def define(name: Compiled, source: Compiled, *attributes: str, **options: Any) -
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         found = translate(tuple(signature.args))
         context.add_linking_libs(found.library.with_callees)
+        # An earlier call may be optimised away, so what the two share must come after this one.
+        linked = context.active_code_library._linking_libraries
+        linked[:] = _last_of_each(linked)
         return context.call_internal(builder, found.fndesc, signature, values)
 
     templates.infer_global(name, types.Function(Template))
