@@ -78,11 +78,13 @@ def test_the_fit_converges_and_reports_exact_figures(shape, form, made):
     rows = X.astype("f4") if form == "f4" else X.copy()
     rows[::9, 0] = np.nan if form == "gaps" else rows[::9, 0]
     weights = np.arange(len(X)) % 7 if form == "weights" else None
-    seen, start = [], reference.explicit_start(X, SIZE, shape)
-    model = GaussianMixture(**start, reg_covar=1e-6).fit(rows, None, weights, callback=seen.append)
+    model = GaussianMixture(
+        SIZE, covariance_type=shape, reg_covar=1e-6, refine=False, random_state=0
+    )
+    model.fit(rows, None, weights)
     assert model.converged_
     assert made
-    assert (np.diff(model.lower_bounds_) >= -1e-5).all()  # a fixed floor lets it fall a little
+    assert np.diff(model.lower_bounds_).min() > -1e-6
     score, rows = model.score(rows.astype(float), None, weights), rows.astype(float)
     n_copies = len(X) if weights is None else weights.sum()
     margin = model._n_parameters() / 100 / n_copies

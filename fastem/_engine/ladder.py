@@ -12,8 +12,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,20 +20,27 @@ from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.thinning import thinned
 from fastem._engine.charts import StatisticsChart
-from fastem._engine.evaluation import INVALID, Evaluator, Finished, Point
-from fastem._engine.momentum import Momentum, momentum_steps
+from fastem._engine.evaluation import INVALID, Evaluator, Point
 from fastem._engine.plain import squarem_steps
-from fastem._engine.protocol import Blocks, Fittable
+from fastem._engine.protocol import Fittable
 from fastem._engine.quasi_newton import (
     Curvature,
     Located,
     Surface,
     leap,
-    quasi_newton_steps,
     within_reach,
 )
+from fastem._engine.rungs import (
+    Rung,
+    checked_steps,
+    is_large,
+    narrowed_for,
+    quasi_newton_to,
+    renewed_ends,
+    takes_shortlists,
+)
 from fastem._policy import POLICY
-from fastem._typing import Array, T
+from fastem._typing import Array
 
 
 @dataclass(frozen=True)
@@ -57,16 +63,16 @@ class Ladder:
         size = min(size, max(size // 2, enough))
         if not isinstance(data, InMemory):  # a reading is so dear that any correction pays
             size, enough = min(size, POLICY.chunked_sample_cells // data.n_features), least
-        if not (_is_large(data) and model.takes_samples):
+        if not (is_large(data) and model.takes_samples):
             return None
-        is_shortlisted = _takes_shortlists(model, data, params)
+        is_shortlisted = takes_shortlists(model, data, params)
         if (chart := model.chart(params, data.total_weight)) is None:
             return cls(data, [], n_parameters, False, False, True) if is_shortlisted else None
         is_corrected, sizes = size >= enough and isinstance(chart, StatisticsChart), []
         while size >= least:
             sizes.append(size)
             size //= POLICY.ladder_ratio
-        is_narrowed = isinstance(data, InMemory) and _narrowed(model, data, params) is not data
+        is_narrowed = isinstance(data, InMemory) and narrowed_for(model, data, params) is not data
         return cls(data, sizes, n_parameters, is_corrected, is_narrowed, is_shortlisted)
 
     @property
@@ -81,12 +87,12 @@ class Ladder:
         """Yield the points after `first` while the rungs help, and return the next one."""
         model, proposal, largest = whole.evaluate.model, first, None
         if self.is_shortlisted and not self.sizes:
-            return (yield from _checked_steps(whole, self.data, first, curvature, tol))
+            return (yield from checked_steps(whole, self.data, first, curvature, tol))
         nats = self.n_parameters * model.nat(first.point.after)
         with contextlib.suppress(*INVALID):  # a sample may be singular where the whole is not
             for sample in self._samples(model, first.point.after):
                 noise = POLICY.sample_tol * nats / sample.n_rows
-                rung = _Rung(sample, whole, curvature, max(tol, noise))
+                rung = Rung(sample, whole, curvature, max(tol, noise))
                 proposal = next(rung.ends(proposal, POLICY.sample_steps), proposal)
                 largest = rung.surface
         has_risen = False
@@ -100,7 +106,7 @@ class Ladder:
         has_rung = self.is_narrowed or self.is_shortlisted
         if has_rung and POLICY.plain_horizon * here.em_gain() > tol:
             yield here
-            here = yield from _checked_steps(whole, self.data, here, curvature, tol)
+            here = yield from checked_steps(whole, self.data, here, curvature, tol)
         return here
 
     def chartless_steps(
@@ -114,7 +120,7 @@ class Ladder:
             return squarem_steps(evaluate, evaluate(last.after), tol)
 
         with contextlib.suppress(*INVALID):
-            for end in _renewed_ends(climb, point, lambda each: each.remaining < tol):
+            for end in renewed_ends(climb, point, lambda each: each.remaining < tol):
                 found = whole.attempt(lambda: end.after, point.bound + tol)  # noqa: B023
                 if found is None:
                     break
@@ -125,105 +131,11 @@ class Ladder:
 
     def _samples(self, model: Fittable[Any], params: Any) -> list[InMemory]:
         """The smallest comes first. Each is drawn from the next, so the source is read once."""
-        dtype, found = _narrowed(model, self.data, params).dtype, list[InMemory]()
+        dtype, found = narrowed_for(model, self.data, params).dtype, list[InMemory]()
         rarity = functools.partial(model.rarity, params, dtype=dtype)
         for size in self.sizes:
             found.append(thinned(found[-1] if found else self.data, size, rarity))
         return found[::-1]
-
-
-def _narrowed(model: Fittable[Any], data: Dataset, params: Any) -> Dataset:
-    return data.narrowed() if model.suits_float32(params) else data
-
-
-def _is_large(data: Dataset) -> bool:
-    return data.n_weighted >= POLICY.ladder_ratio * POLICY.least_sample_rows
-
-
-def _takes_shortlists(model: Fittable[Any], data: Dataset, params: Any) -> bool:
-    """They need rows that can be sorted."""
-    is_many = model.count_components(params) >= POLICY.least_shortlisted_components
-    return is_many and isinstance(data, InMemory) and _is_large(data)
-
-
-@dataclass
-class _Rung:
-    rows: Dataset
-    whole: Surface
-    curvature: Curvature
-    tol: float
-    surface: Surface | None = None  # that of the rows, as they were last arranged
-
-    def ends(self, here: Located, n_steps: int) -> Iterator[Located]:
-        """Climb from the point that follows `here`, and yield one after about every `n_steps`."""
-        model, params = self.whole.evaluate.model, here.point.after
-        self.rows = _narrowed(model, self.rows, params)
-        if _takes_shortlists(model, self.rows, params):
-            climb = functools.partial(
-                self._listed_climb, Momentum.for_size(model.count_components(params))
-            )
-            yield from _renewed_ends(climb, here, lambda end: end.point.remaining < self.tol)
-            return
-        steps = _climb(
-            *self._onto(model.arrange(self.rows, params), here), self.curvature, self.tol
-        )
-        while last := deque(itertools.islice(steps, n_steps), maxlen=1):
-            yield last.pop()
-
-    def _listed_climb(self, momentum: Momentum, here: Located) -> Iterator[Located]:
-        assert isinstance(self.rows, InMemory)
-        self.rows, self.surface = self.rows.unlisted(), None  # one packed copy at a time
-        self.rows = self.whole.evaluate.model.shortlisted(self.rows, here.point.after)
-        return momentum_steps(*self._onto(self.rows, here), momentum, self.tol)
-
-    def _onto(self, blocks: Blocks, here: Located) -> tuple[Surface, Located]:
-        evaluate = Evaluator(self.whole.evaluate.model, blocks)
-        self.surface = Surface(evaluate, self.whole.chart)
-        return self.surface, self.surface.locate(evaluate(here.point.after), here.target)
-
-
-def _renewed_ends(
-    climb: Callable[[T], Iterator[T]], end: T, has_converged: Callable[[T], bool]
-) -> Iterator[T]:
-    """Each `climb` makes new shortlists. Yield the ends of those that converge, or are longest."""
-    n_steps = POLICY.first_listed_steps
-    while True:
-        steps = climb(end)
-        for _ in range(n_steps):
-            if has_converged(end := next(steps)):
-                break
-        del steps  # with the rows that it holds
-        if has_converged(end) or n_steps == POLICY.most_listed_steps:
-            yield end
-        n_steps = min(2 * n_steps, POLICY.most_listed_steps)
-
-
-def _checked_steps(
-    whole: Surface, rows: Dataset, here: Located, curvature: Curvature, tol: float
-) -> Generator[Located, None, Located]:
-    """The last rung. Yield the points after `here` that all the rows accept; return the next."""
-    with contextlib.suppress(*INVALID):
-        for end in _Rung(rows, whole, curvature, tol).ends(here, POLICY.float32_steps):
-            before, (here, has_risen) = here, whole.attempt(end.target, here)
-            if not has_risen:
-                break
-            remaining = max(end.point.remaining, POLICY.plain_horizon * abs(here.em_gain()))
-            yield here._replace(point=here.point._replace(remaining=remaining))
-            model, gain = whole.evaluate.model, here.point.bound - before.point.bound
-            if _takes_shortlists(model, rows, here.point.after):
-                if gain <= tol:
-                    break
-            elif not model.suits_float32(here.point.after):
-                break
-    return whole.em_step(here, tol)
-
-
-def _climb(surface: Surface, here: Located, curvature: Curvature, tol: float) -> Iterator[Located]:
-    with contextlib.suppress(Finished):
-        for each in quasi_newton_steps(surface, here, curvature, tol):
-            yield each
-            if each.point.remaining < tol:
-                return
 
 
 @dataclass
@@ -276,7 +188,9 @@ def _propose(
     assert isinstance(chart, StatisticsChart)
     surface = _Corrected(sample.evaluate, chart, here.target - chart.flatten(own.statistics))
     start = surface.locate(own, here.position)
-    for end in itertools.islice(_climb(surface, start, curvature, tol), POLICY.corrected_steps):
+    for end in itertools.islice(
+        quasi_newton_to(surface, start, curvature, tol), POLICY.corrected_steps
+    ):
         hoped = end.point.bound - start.point.bound
         is_near_enough = hoped > tol and end.point.remaining < hoped
         if is_near_enough or hoped > POLICY.corrected_reach * here.em_gain():

@@ -83,7 +83,6 @@ class CentreEstimator(
                     RuntimeWarning,
                 )
         start = CentreStart(n_clusters, seeds, self._refines(), self._fits_directions())
-        start = replace(start, report=_print_start) if self.verbose else start
         # One search finds more than ten plain starts would.
         is_one = self.n_init == "auto" and start.refine and isinstance(init, str)
         return [start] * (1 if is_one else self._count_starts())
@@ -171,10 +170,6 @@ def measure_rows(estimator: CentreEstimator, X: Any, wanted: str) -> Array:
     if wanted == "distances" and estimator._fits_directions():
         return np.multiply(np.square(found, out=found), 0.5, out=found)  # which is 1 − cos
     return found
-
-
-def _print_start(text: str) -> None:
-    print(f"Start: {text}.", flush=True)
 
 
 def _call_init(

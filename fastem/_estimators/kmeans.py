@@ -237,7 +237,8 @@ class KMeans(CentreEstimator, Parent):
         return KMeansModel(int(self.n_clusters), self._fits_directions())
 
     def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
-        return [replace(start, tol=float(self.tol)) for start in self._centre_starts(data)]
+        starts = [replace(start, tol=float(self.tol)) for start in self._centre_starts(data)]
+        return [replace(start, report=_print_start) for start in starts] if self.verbose else starts
 
     def _carry_out(
         self, plan: Plan[Array], data: Dataset, rng: np.random.RandomState
@@ -282,6 +283,10 @@ class KMeans(CentreEstimator, Parent):
                 f"than n_clusters ({self.n_clusters}). Possibly due to duplicate points in X.",
                 ConvergenceWarning,
             )
+
+
+def _print_start(text: str) -> None:
+    print(f"Start: {text}.", flush=True)
 
 
 def _nearest_rows(estimator: KMeans, X: Any, n: int) -> Array:

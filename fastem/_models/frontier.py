@@ -37,7 +37,7 @@ class Frontier:
     @classmethod
     def read(cls, data: Dataset, centres: Array, keeps_rows: bool = True) -> "Frontier":
         affordable = POLICY.frontier_bytes / (data.n_rows * data.n_features * data.dtype.itemsize)
-        fraction = np.inf if affordable >= 1 else min(affordable, POLICY.most_frontier)
+        fraction = 1 if affordable >= 1 else min(affordable, POLICY.most_frontier)
         found = data.reduce_chunks(
             functools.partial(_frontier_of_chunk, centres, fraction if keeps_rows else 0)
         )
@@ -63,16 +63,7 @@ class Frontier:
 def _frontier_of_chunk(centres: Array, fraction: float, chunk: InMemory) -> Frontier:
     labels, errors, runner_up, _ = neighbours(chunk, centres, "labels", "errors", "runner_up")
     others, kept = chunk.weights_in_units.copy(), np.empty(chunk.n_rows, np.intp)
-    some = slice(None, None, 1 + chunk.n_rows // 2048)
-    with np.errstate(invalid="ignore"):  # a weightless row may be infinitely far from all
-        margins = np.sort(np.nan_to_num(np.sqrt(runner_up[some]) - np.sqrt(errors[some])))
-    margin = (
-        np.inf
-        if fraction >= 1
-        else float(margins[int(fraction * len(margins))])
-        if fraction
-        else -np.inf
-    )
+    margin = _quantile_of_margins(errors, runner_up, fraction)
     count, inertia, largest = set_doubtful_apart(errors, runner_up, margin, others, kept)
     sums = ClusterMeans(chunk.by_row(), others, labels, centres)
     weights = chunk.extras.get(WEIGHTS)
@@ -86,6 +77,16 @@ def _frontier_of_chunk(centres: Array, fraction: float, chunk: InMemory) -> Fron
         Clusters(sums.counts, sums.means, -inertia).scaled(chunk.weight_unit),
         sure,
     )
+
+
+def _quantile_of_margins(errors: Array, runner_up: Array, fraction: float) -> float:
+    """Under which about this fraction of the rows lie."""
+    if not 0 < fraction < 1:
+        return np.inf if fraction else -np.inf
+    some = slice(None, None, 1 + len(errors) // 2048)
+    with np.errstate(invalid="ignore"):  # a weightless row may be infinitely far from all
+        margins = np.sort(np.nan_to_num(np.sqrt(runner_up[some]) - np.sqrt(errors[some])))
+    return float(margins[int(fraction * len(margins))])
 
 
 class FrontierPartition:
