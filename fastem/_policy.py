@@ -111,7 +111,9 @@ class Policy:
     full_pull_rounds: int = 4
     late_pull: float = 0.5
     # Clusters are merged and split this often, and then while a split gains this many times a cost.
+    # Without such a gain, it is not worth repeating a round that moved under `few_moves` of them.
     usual_regroupings: int = 3
+    few_moves: float = 0.01
     clear_move: float = 2
     # In under this many dimensions a merge is charged a part of its cost, which rises by steps.
     undiscounted_dimension: float = 30

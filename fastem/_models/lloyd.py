@@ -1,6 +1,5 @@
 """The E-step of k-means, which remembers its labels from one call to the next."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -13,7 +12,6 @@ from fastem._data.in_memory import InMemory
 from fastem._data.pooling import pool_means
 from fastem._data.statistics import weighted_sum
 from fastem._engine.stepwise import Arrays
-from fastem._kernels.micro.ranking import rounding_slack
 from fastem._kernels.passes.clusters import ClusterMeans
 from fastem._kernels.passes.lloyd import DEPLETED, LloydPass
 from fastem._kernels.passes.screening import Nearest, ScreeningPass
@@ -155,11 +153,10 @@ class WidePartition:
     def assign(self, centres: Array) -> Clusters:
         data, earlier, old = self.data, self._centres, self.labels()
         self._centres = centres.astype(data.dtype)
-        drift = math.inf if earlier is None else _largest_drift(earlier, self._centres)
         labels, errors = self._found.labels[:, 0], self._found.errors[:, 0]
         screen = ScreeningPass(self._centres, data.dtype, self._rows, 1)
         if not screen.is_blunt:
-            screen(self._rows, self._found, drift)
+            screen(self._rows, self._found, earlier)
         else:
             labels[:], errors[:], *_ = measure_all(data, self._centres, "labels", "errors")
             self._found.rivals.fill(0)
@@ -193,11 +190,6 @@ def is_fitted_in_place(data: InMemory, n_clusters: int) -> bool:
 def partition_of(data: InMemory, n_clusters: int) -> Partition | WidePartition:
     is_in_place = is_fitted_in_place(data, n_clusters)
     return WidePartition(data) if is_in_place else Partition(data, n_clusters)
-
-
-def _largest_drift(before: Array, after: Array) -> float:
-    steps = after - before
-    return math.sqrt(np.vecdot(steps, steps).max() * (1 + rounding_slack(steps)) + 1e-35)
 
 
 def _furthest(data: InMemory, labels: Array, errors: Array, n_empty: int) -> tuple[Outlier, ...]:

@@ -101,7 +101,7 @@ class Candidates:
         renamed[freed], halves[split] = partners, freed
         labels = renamed[candidates[:, 0]]
         candidates[:, 0] = np.where(are_parted, halves[labels], labels)
-        self._take_means()
+        self._take_means(is_changed)
         self._seen[freed] = self._rough_centres()[freed]  # a leap is no part of their travel
 
     def centres(self) -> Array:
@@ -112,13 +112,15 @@ class Candidates:
         lengths = self._state.lengths[:, None]
         return self._means / np.where(lengths > 1e-30, lengths, 1).astype(self._dtype)
 
-    def _take_means(self) -> Array:
-        """Afresh, and in float64."""
-        state = self._state
-        sums = ClusterMeans(self._rows, state.weights, state.candidates[:, 0], self._means)
+    def _take_means(self, is_taken: Array | None = None) -> Array:
+        """Afresh, and in float64: for all clusters, or for some."""
+        state, labels = self._state, self._state.candidates[:, 0]
+        weights = state.weights if is_taken is None else state.weights * is_taken[labels]
+        sums = ClusterMeans(self._rows, weights, labels, self._means)
         found = Clusters(sums.counts, sums.means)
         found = found + self._fixed if self._fixed else found
-        state.counts[:], self._means[:] = found.counts, found.means
+        np.copyto(state.counts, found.counts, where=True if is_taken is None else is_taken)
+        self._means[:] = found.means
         state.lengths[:] = np.linalg.norm(found.means, axis=1) if self._is_spherical else np.nan
         self._pass = TransferPass(self._rows, state.means)
         return found.means

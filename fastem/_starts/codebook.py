@@ -66,7 +66,8 @@ def _regroup(rows: Candidates, number: int, rng: np.random.RandomState) -> tuple
         return 0, False
     rows.regroup(np.array(freed), partners[freed], np.array(split), are_parted)
     is_clear = (gains[split] > POLICY.clear_move * costs[freed]).any()
-    return len(freed), bool(is_clear) or discount < 1 or number < POLICY.usual_regroupings
+    is_early = discount < 1 or number < POLICY.usual_regroupings
+    return len(freed), bool(is_clear) or (is_early and len(freed) > POLICY.few_moves * len(costs))
 
 
 def _moves(costs: Array, partners: Array, gains: Array) -> tuple[list[int], list[int]]:

@@ -72,15 +72,16 @@ def test_few_centres_are_measured_unless_the_screen_says_that_it_is_blunt(dtype)
 def test_rivals_are_never_overstated_as_centres_drift(n_centres, dtype):
     rng = np.random.default_rng(4)
     X, centres = (rng.normal(size=(size, 30)).astype(dtype) for size in (200, n_centres))
-    found, drift = Nearest.allocate(len(X), 1, dtype, has_rivals=True), np.inf
+    found, before = Nearest.allocate(len(X), 1, dtype, has_rivals=True), None
     for step in 0.3, 0.01, 0, 0.001, 0.1:
-        ScreeningPass(centres, dtype, as_rows(X), 1)(as_rows(X), found, drift)
+        ScreeningPass(centres, dtype, as_rows(X), 1)(as_rows(X), found, before)
         squares = squared_distances(X, centres)
         np.testing.assert_array_equal(found.labels[:, 0], squares.argmin(axis=1))
         assert (found.rivals**2 <= np.sort(squares)[:, 1]).all()
         assert np.median(found.rivals**2 / np.sort(squares)[:, 1]) > 0.9
-        before, centres = centres, centres + (step * rng.normal(size=centres.shape)).astype(dtype)
-        drift = 1.001 * float(np.linalg.norm(centres - before, axis=1).max())
+        assert_close(found.errors[:, 0], squares.min(axis=1), 1e-6)
+        steps = step * rng.normal(size=centres.shape) * rng.integers(2, size=(n_centres, 1))
+        before, centres = centres, centres + steps.astype(dtype)
 
 
 @pytest.mark.parametrize("stored", STORED_TYPES, ids=str)

@@ -99,24 +99,33 @@ def _screening_pass(
     slab: Slab,
     rows: Rows,
     screen: Screen,
-    drift: float,
+    drifts: Array,
     scratch: _Tile,
     out: Nearest,
     counts: Array,
 ) -> None:
     tile, n_waiting, n_measured = part_of(scratch, slab.thread), 0, 0
+    slack, drift = 1 + rounding_slack(screen.centres), drifts[-1] if len(drifts) else 0.0
     for i in range(slab.start, slab.stop):
-        row, known, is_settled = tile.rows[n_waiting], -1, False
-        read_row(rows, i, row)
-        if drift < math.inf:
-            known = out.labels[i, 0]
-            out.errors[i, 0] = square = squared_distance(row, screen.centres[known])
-            out.rivals[i] -= drift
-            is_settled = math.sqrt(square * (1 + rounding_slack(screen.centres))) < out.rivals[i]
-        else:
+        row, known, is_settled = (
+            tile.rows[n_waiting],
+            out.labels[i, 0] if len(drifts) else -1,
+            False,
+        )
+        is_read = known < 0 or drifts[known] > 0
+        if is_read:
+            read_row(rows, i, row)
+        if known < 0:
             for place in range(out.labels.shape[1]):
                 out.labels[i, place], out.errors[i, place] = -1, math.inf
+        else:
+            if is_read:
+                out.errors[i, 0] = squared_distance(row, screen.centres[known])
+            out.rivals[i] -= drift
+            is_settled = math.sqrt(out.errors[i, 0] * slack) < out.rivals[i]
         if not is_settled:
+            if not is_read:
+                read_row(rows, i, row)
             coding = encode(row, screen, 127, tile.codes[n_waiting])
             note_row(coding, tile.factors[n_waiting])
             tile.notes[n_waiting, 0], tile.notes[n_waiting, 1] = coding.square, math.inf
@@ -151,6 +160,15 @@ class ScreeningPass:
             if not self.is_blunt:
                 break
 
+    def _drifts(self, earlier: Array) -> Array:
+        """How far each centre has moved at most, and last the largest of those."""
+        steps = self._centres[:, : self._n_features] - earlier.astype(
+            self._centres.dtype, copy=False
+        )
+        squares = np.vecdot(steps, steps).astype(np.float64)
+        found = np.sqrt(squares * (1 + rounding_slack(steps)) + 1e-35 * steps.any(axis=1))
+        return np.append(found, found.max())
+
     def _encode(self, code_type: type) -> None:
         centres, size = self._centres, np.dtype(code_type).itemsize
         n_panels, n_words = -(-len(centres) // PANEL), -(-self._n_features * size // 4)
@@ -170,13 +188,14 @@ class ScreeningPass:
     def _codes(self, n_rows: int) -> Room:
         return Room((n_rows, -(-self._centres.shape[1] // 4) * 4), self._code_type, is_zeroed=True)
 
-    def __call__(self, rows: Rows, out: Nearest, drift: float = math.inf) -> int:
+    def __call__(self, rows: Rows, out: Nearest, earlier: Array | None = None) -> int:
         """Return how many distances were measured.
 
-        With a `drift`, `out` has each row's one nearest from before the centres moved that far. A
-        row whose rivals must still be further is then not screened. That is the bound of Hamerly
-        (2010), "Making k-means even faster".
+        `out` may have each row's one nearest of some `earlier` centres. A row whose rivals must
+        still be further is then not screened, nor even read if its own centre has not moved. That
+        is the bound of Hamerly (2010), "Making k-means even faster".
         """
+        drifts = np.empty(0) if earlier is None else self._drifts(earlier)
         screen, (_, width) = self._screen, self._centres.shape
         row_work = screen.words.size + (width + 100) * MOVE_WORK * out.labels.shape[1]
         schedule = Schedule(rows.n_rows, rows.n_rows * row_work)
@@ -190,7 +209,7 @@ class ScreeningPass:
             least=Room((_TILE, PANEL), np.float32),
         )
         counts = np.empty(schedule.n_slabs, np.intp)
-        schedule.run(_screening_pass, rows, screen, drift, schedule.scratch(rooms), out, counts)
+        schedule.run(_screening_pass, rows, screen, drifts, schedule.scratch(rooms), out, counts)
         return int(counts.sum())
 
 
