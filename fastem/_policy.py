@@ -110,9 +110,10 @@ class Policy:
     # After these rounds only a part of a row's pull is allowed for, which ends a slow drift sooner.
     full_pull_rounds: int = 4
     late_pull: float = 0.5
-    # Clusters are merged and split this often, and then while a split gains this many times a cost.
-    # Without such a gain, it is not worth repeating a round that moved under `few_moves` of them.
+    # Clusters are merged and split this often if over `few_moves` of them move; and then, up to a
+    # most, while some split gains `clear_move` times what its merge costs.
     usual_regroupings: int = 3
+    most_regroupings: int = 25
     few_moves: float = 0.01
     clear_move: float = 2
     # In under this many dimensions a merge is charged a part of its cost, which rises by steps.

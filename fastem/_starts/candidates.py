@@ -127,10 +127,9 @@ class Candidates:
 
 
 def _dimension(errors: Array) -> float:
-    """From the ratio of each row's two least errors.
+    """From the ratio of each row's second and third errors. Its own centre leans towards it.
 
-    Facco et al. (2017), "Estimating the intrinsic dimension of datasets by a minimal neighborhood
-    information".
+    Levina and Bickel (2004), "Maximum likelihood estimation of intrinsic dimension".
     """
     logs = np.log(errors[:: 1 + len(errors) // 1024].astype(np.float64) + 1e-300)
-    return 2 * math.log(2) / max(float(np.median(logs[:, 1] - logs[:, 0])), 1e-6)
+    return math.log(2) / max(float(np.median(logs[:, 2] - logs[:, 1])), 1e-6)

@@ -39,35 +39,53 @@ class CodebookSearch:
         return centres
 
     def _settle(self, rows: Candidates, rng: np.random.RandomState | None) -> Array:
+        regroup = rng and _Regrouping(rows, rng)
         for number in range(1, POLICY.codebook_rounds + 1):
-            n_renewed, shift, n_moved = rows.renew(), 0.0, 0
+            n_renewed, shift = rows.renew(), 0.0
             for _ in range(POLICY.codebook_sweeps):
                 shift = rows.sweep(1.0 if number <= POLICY.full_pull_rounds else POLICY.late_pull)
                 if shift <= self.least_shift:
                     break
-            if rng and number <= POLICY.search_rounds:
-                n_moved, is_worth_repeating = _regroup(rows, number, rng)
-                rng = rng if is_worth_repeating else None
+            n_moved = regroup(number) if regroup and not regroup.is_over else 0
             self.report(f"round {number}, {n_renewed} rows renewed, {n_moved} centres moved")
             if shift <= self.least_shift and not n_moved and not rows.are_any_stale():
                 break
         return rows.centres()
 
 
-def _regroup(rows: Candidates, number: int, rng: np.random.RandomState) -> tuple[int, bool]:
-    """Merge clusters to free centres for splitting others. Say how many, and whether to go on."""
-    gains, are_parted = rows.splits(rng)
-    costs, partners = rows.merges()
-    # Neighbours will close up around a merge, and the fewer the dimensions the more that saves.
-    discount = max(POLICY.least_discount, rows.dimension / POLICY.undiscounted_dimension)
-    discount = min(1, discount * POLICY.discount_growth ** (number - 1))
-    freed, split = _moves(discount * costs, partners, gains)
-    if not freed:
-        return 0, False
-    rows.regroup(np.array(freed), partners[freed], np.array(split), are_parted)
-    is_clear = (gains[split] > POLICY.clear_move * costs[freed]).any()
-    is_early = discount < 1 or number < POLICY.usual_regroupings
-    return len(freed), bool(is_clear) or (is_early and len(freed) > POLICY.few_moves * len(costs))
+@dataclass
+class _Regrouping:
+    """Merges clusters, to free centres for splitting others.
+
+    Neighbours close up around a merge, and the fewer the dimensions the more that saves. So merges
+    are at first charged a part of their cost. Rounds at the whole cost undo any that were wrong.
+    """
+
+    rows: Candidates
+    rng: np.random.RandomState
+    discount: float = 1.0
+    has_gambled: bool = False
+    is_over: bool = False
+
+    def __call__(self, number: int) -> int:
+        """One round. Return how many centres it moved."""
+        rows = self.rows
+        if number == 1:
+            wanted = rows.dimension / POLICY.undiscounted_dimension
+            self.discount = float(np.clip(wanted, POLICY.least_discount, 1))
+        (gains, are_parted), (costs, partners) = rows.splits(self.rng), rows.merges()
+        freed, split = _moves(self.discount * costs, partners, gains)
+        if freed:
+            rows.regroup(np.array(freed), partners[freed], np.array(split), are_parted)
+        are_many = len(freed) > POLICY.few_moves * len(costs)
+        self.has_gambled |= self.discount < 1
+        self.discount = min(1, self.discount * POLICY.discount_growth) if are_many else 1
+        is_clear = (gains[split] > POLICY.clear_move * costs[freed]).any()
+        is_promising = (
+            is_clear or self.has_gambled or (are_many and number < POLICY.usual_regroupings)
+        )
+        self.is_over = not (freed and is_promising) or number == POLICY.most_regroupings
+        return len(freed)
 
 
 def _moves(costs: Array, partners: Array, gains: Array) -> tuple[list[int], list[int]]:
