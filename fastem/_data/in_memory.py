@@ -126,11 +126,9 @@ class InMemory(Dataset):
     def directions(self, may_copy: bool = True) -> Self:
         """The rows over their lengths. Without a copy, only k-means can read them."""
         check_directions(self.X, self.first_row)
-        return (
-            replace(self, X=unit_rows(self.X, self.dtype))
-            if may_copy
-            else replace(self, is_unit=True)
-        )
+        if may_copy:
+            return replace(self, X=unit_rows(self.X, self.dtype))
+        return replace(self, is_unit=True)
 
     def in_row_order(self) -> Self:
         """The same rows, copied if that is what it takes for `by_row` to read them in place."""

@@ -50,12 +50,8 @@ def views(
         if is_quick:
             source, offset = copy_rows(as_rows(X[rows]), dtype), 0
         elif not in_place:
-            source, offset = (
-                (convert(X[rows]) if convert else X[rows]).astype(
-                    dtype, order="K", copy=convert is None
-                ),
-                0,
-            )
+            part = convert(X[rows]) if convert else X[rows]
+            source, offset = part.astype(dtype, order="K", copy=convert is None), 0
         yield rows, as_view(source, offset, rows.stop - start)
 
 

@@ -243,9 +243,8 @@ class Estimator(BaseEstimator):
         if (source := open_source(X, sample_weight)) is None:
             data, head = inputs.rows_to_fit(X, sample_weight, type(self).__name__, *limits)
             if self._fits_directions():
-                data = data.directions(
-                    may_copy=not is_fitted_in_place(data, self._start_size(data.n_features))
-                )
+                is_in_place = is_fitted_in_place(data, self._start_size(data.n_features))
+                data = data.directions(may_copy=not is_in_place)
         else:
             data, head = inputs.chunks_to_fit(source, *limits, self._fits_directions())
         columns = inputs.column_attributes(head)

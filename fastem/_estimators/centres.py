@@ -82,13 +82,11 @@ class CentreEstimator(
                     f"{type(self).__name__} instead of n_init={self.n_init}.",
                     RuntimeWarning,
                 )
-        start = CentreStart(n_clusters, seeds, self._refines(), self._fits_directions())
+        refine = isinstance(init, str) if self.refine == "auto" else bool(self.refine)
+        start = CentreStart(n_clusters, seeds, refine, self._fits_directions())
         # One search finds more than ten plain starts would.
-        is_one = self.n_init == "auto" and start.refine and isinstance(init, str)
+        is_one = self.n_init == "auto" and refine and isinstance(init, str)
         return [start] * (1 if is_one else self._count_starts())
-
-    def _refines(self) -> bool:
-        return isinstance(self.init, str) if self.refine == "auto" else bool(self.refine)
 
     def _is_start_automatic(self) -> bool:
         return isinstance(self.init, str)
