@@ -134,10 +134,10 @@ def seconds(library, job):
     return first if is_hopeless else min(first, best_time(fit, 1.0))
 
 
-def alone(library, job):
+def alone(function, *arguments):
     """In a process of its own, so that no library's threads are in another's way."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(seconds, library, job).result()
+        return pool.submit(function, *arguments).result()
 
 
 def draw(leads, rivals):
@@ -158,8 +158,8 @@ def main():
     print("| Workload | Seconds | Lead | Over | Lead over scikit-learn |\n|---|---|---|---|---|")
     leads, rivals = [], []
     for job in WORKLOADS:
-        own = alone(in_fastem, job)
-        ratios = {name: alone(library, job) / own for name, library in PEERS.items()}
+        own = alone(seconds, in_fastem, job)
+        ratios = {name: alone(seconds, library, job) / own for name, library in PEERS.items()}
         rivals.append(min(ratios, key=ratios.get))
         leads.append(ratios[rivals[-1]])
         lead, usual = f"{leads[-1]:.1f}x", f"{ratios['scikit-learn']:.1f}x"

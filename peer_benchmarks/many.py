@@ -4,9 +4,7 @@ The rows are made up, unless a .npy file of real ones is given.
 """
 
 import argparse
-import multiprocessing
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 
 import numpy as np
@@ -15,7 +13,7 @@ from sklearn.metrics import pairwise_distances_argmin_min
 import fastem
 from asv_benchmarks.common import embeddings
 from peer_benchmarks import best_time, import_faiss
-from peer_benchmarks.fits import PEERS, Workload, in_fastem
+from peer_benchmarks.fits import PEERS, Workload, alone, in_fastem
 
 
 def faiss_default(X, size):
@@ -62,11 +60,6 @@ def quietly(function, *arguments):
         return (np.nan, np.nan) if function is default_fit else np.nan
 
 
-def alone(*call):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(quietly, *call).result()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="?", help="a .npy file of embeddings")
@@ -74,12 +67,14 @@ def main():
     X = np.load(path).astype(np.float32) if path else embeddings(100_000, 384)
     print(f"{X.shape[0]:,} x {X.shape[1]}\n\n| Call | Seconds | Lead | Over |\n|---|---|---|---|")
     peers = {name: PEERS[name] for name in ("scikit-learn", "FAISS", "SuperKMeans")}
-    own = alone(same_steps, in_fastem, X, 1024)
-    leads = {name: alone(same_steps, peer, X, 1024) / own for name, peer in peers.items()}
+    own = alone(quietly, same_steps, in_fastem, X, 1024)
+    leads = {name: alone(quietly, same_steps, peer, X, 1024) / own for name, peer in peers.items()}
     rival = min(leads, key=lambda name: np.nan_to_num(leads[name], nan=np.inf))
     print(f"| 20 iterations, K=1024 | {own:.2f} | {leads[rival]:.1f}x | {rival} |", flush=True)
     for call, n in ("`predict`", 1), ("`nearest(X, 10)`", 10):
-        own, other = (alone(search, library, X, 1024, n) for library in ("fastem", "faiss"))
+        own, other = (
+            alone(quietly, search, library, X, 1024, n) for library in ("fastem", "faiss")
+        )
         print(f"| {call}, K=1024 | {own:.3f} | {other / own:.1f}x | FAISS's exact search |")
     for size, name, peer in [
         (256, "FAISS's default", faiss_default),
@@ -87,7 +82,7 @@ def main():
         (8192, "SuperKMeans' hierarchical mode", superkmeans_hierarchical),
     ]:
         (own, inertia), (other, theirs) = (
-            alone(default_fit, fit, X, size) for fit in (fastem_default, peer)
+            alone(quietly, default_fit, fit, X, size) for fit in (fastem_default, peer)
         )
         more = f"{name}, with {theirs / inertia - 1:.1%} more inertia"
         print(f"| a default fit, K={size} | {own:.2f} | {other / own:.2g}x | {more} |", flush=True)

@@ -17,13 +17,18 @@ _MOST_LONE_ROWS, _LEAST_LONE_WORK = 6, 2**14
 _LEAST_SCREENED = 256, 32, 2**16
 
 
-def _screen_for(rows: InMemory, centres: Array, n: int) -> ScreeningPass | None:
+def _screen(rows: InMemory, centres: Array, n: int) -> ScreeningPass:
+    _, first_piece = next(rows.parts_by_row())
+    return ScreeningPass(centres, rows.dtype, first_piece, n)
+
+
+def _screen_if_quicker(rows: InMemory, centres: Array, n: int) -> ScreeningPass | None:
     """None if measuring every centre would be quicker."""
     n_bytes = centres.size * rows.dtype.itemsize // (1 if is_stored_by_row(rows.X) else 4)
     sizes = rows.n_rows, rows.n_features, n_bytes
     if len(centres) < 2 or any(map(operator.lt, sizes, _LEAST_SCREENED)):
         return None
-    screen = ScreeningPass(centres, rows.dtype, next(rows.parts_by_row())[1], n)
+    screen = _screen(rows, centres, n)
     return None if screen.is_blunt else screen
 
 
@@ -37,7 +42,7 @@ def _screened(rows: InMemory, screen: ScreeningPass, n: int) -> Nearest:
 def neighbours(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
     """The fields of `Neighbours` that are `wanted`."""
     n = 1 + ("runner_up" in wanted)
-    if "distances" in wanted or not (screen := _screen_for(rows, centres, n)):
+    if "distances" in wanted or not (screen := _screen_if_quicker(rows, centres, n)):
         return measure_all(rows, centres, *wanted)
     labels, errors, _ = _screened(rows, screen, n)
     runner_up = errors[:, -1].copy() if n > 1 else errors[:0, 0]
@@ -82,7 +87,7 @@ def measure_nearest(rows: InMemory, centres: Array, n: int) -> tuple[Array, Arra
     if (squares := _lone_squares(rows, centres)) is not None:
         order = squares.argsort(axis=1, kind="stable")[:, :n]
         return order.astype(np.int32), _narrowed(np.take_along_axis(squares, order, 1), rows.dtype)
-    screen = ScreeningPass(centres, rows.dtype, next(rows.parts_by_row())[1], n)
+    screen = _screen(rows, centres, n)
     labels, errors, _ = _screened(rows, screen, n)
     if rows.dtype != FLOAT64 and errors.max() == np.inf:
         return measure_nearest(rows.widened(), centres, n)

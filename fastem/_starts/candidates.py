@@ -25,10 +25,8 @@ class Candidates:
         data = (data.widened() if data.statistics.are_remote() else data).in_row_order()
         self._rows, self._dtype, self._is_spherical = data.by_row(), data.dtype, is_spherical
         self._fixed = fixed and fixed.scaled(1 / data.weight_unit)
-        weights, labels = (
-            data.weights_in_units,
-            neighbours(data, centres, "labels").labels,
-        )
+        weights = data.weights_in_units
+        labels = neighbours(data, centres, "labels").labels
         if not weights.all():
             used = np.flatnonzero(weights)
             self._rows, weights, labels = self._rows.only(used), weights[used], labels[used]

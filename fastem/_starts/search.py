@@ -49,9 +49,12 @@ def _rows_each(builder: Builder, size: int, rows: InMemory) -> int:
     return max(wanted, POLICY.search_rows_per_component, 2 * component_size)
 
 
+def _n_sampled(builder: Builder, size: int, rows: InMemory) -> int:
+    return sample_size(rows.n_weighted, size, _rows_each(builder, size, rows))
+
+
 def takes_all_rows(builder: Builder, size: int, rows: InMemory) -> bool:
-    n_sampled = sample_size(rows.n_weighted, size, _rows_each(builder, size, rows))
-    return n_sampled == rows.n_weighted and not rows.is_sample
+    return _n_sampled(builder, size, rows) == rows.n_weighted and not rows.is_sample
 
 
 def _work(builder: Builder, size: int, rows: InMemory, n_sampled: int) -> tuple[float, float]:
@@ -65,8 +68,7 @@ def _work(builder: Builder, size: int, rows: InMemory, n_sampled: int) -> tuple[
 def is_searched(builder: Builder, split: Split, rows: InMemory) -> bool:
     """Whether a search is asked for, and its budget would pay for two trials worth the name."""
     size = split.n_components
-    n_sampled = sample_size(rows.n_weighted, size, _rows_each(builder, size, rows))
-    budget, step_work = _work(builder, size, rows, n_sampled)
+    budget, step_work = _work(builder, size, rows, _n_sampled(builder, size, rows))
     return split.is_searched and budget >= 2 * POLICY.least_trial_steps * step_work
 
 
