@@ -61,6 +61,16 @@ class Policy:
     # A cell needs this many rows more than the dimensions that it must span.
     spare_rows: float = 0.5
 
+    # Covariances that share a shape or an orientation
+
+    # Their M-steps iterate until the axes gain under this many nats a row, or no volume changes by
+    # this fraction; but at most this often, since the next M-step goes on from the same axes.
+    axes_tol: float = 1e-9
+    volume_tol: float = 1e-7
+    most_sharing_steps: int = 100
+    # Where they are as narrow as their rounding, the M-step is taken this many more times.
+    widening_steps: int = 2
+
     # The rows that a start sees
 
     # Up to this many rows are sorted and merged, so that weights and copies give the same start.
@@ -169,6 +179,21 @@ class Policy:
     outlying_splits: float = 0.5
     outlying_cut: float = 0.4
 
+    # If some rows' labels are known, starts are compared on this many rows for each component.
+    known_rows_per_component: int = 2048
+
+    # A start beside a background
+
+    # A row's crowding is told by this many times D + 1 neighbours, up to a most.
+    neighbours_per_dimension: int = 2
+    most_neighbours: int = 20
+    # A row is a stray if its neighbours are this many times further from it than theirs are.
+    stray_ratio: float = 3
+    # The start is tried without the strays, and without each of these fractions of loneliest rows.
+    trimmed_fractions: tuple[float, ...] = (0, 0.15, 0.4, 0.7)
+    # The background starts with at least this weight. From next to none it would grow slowly.
+    least_background: float = 0.05
+
     # Switching off variational components
 
     # It ends once this many of the least needed have been tried in vain.
@@ -228,6 +253,12 @@ class Policy:
     ranking_tol: float = 1e-4
     # A size is also started from the one before, with halves this many deviations either way.
     growing_step: float = 0.5
+    # At each size the best family gets a search. So do others, up to a most, if a gain of this many
+    # nats a row would make them the best model so far.
+    most_searched_families: int = 4
+    search_reach: float = 0.1
+    # Every family also starts from the best one's clusters, and those from this many families'.
+    most_giving_families: int = 6
 
     # Convergence, for `tol="auto"`
 

@@ -52,7 +52,8 @@ def to_sklearn(model: Any) -> Any:
     """A copy of the model, or of a pipeline with it as a step, in scikit-learn's own classes.
 
     `SoftKMeans` gives a `KMeans`, `PPCA` a `FactorAnalysis`, and `MixtureSelector` its best
-    mixture. Arguments that scikit-learn lacks are dropped, or get its defaults.
+    mixture. Arguments that scikit-learn lacks are dropped, or get its defaults. A covariance
+    family becomes the type that holds it, so the copy's `bic` counts more parameters.
     """
     if isinstance(model, Pipeline):
         pipeline = copy.copy(model)
@@ -66,6 +67,8 @@ def to_sklearn(model: Any) -> Any:
         raise TypeError(f"scikit-learn has no counterpart of {type(model).__name__}.{hint}")
     if getattr(model, "metric", None) == "cosine":
         raise TypeError('scikit-learn has no counterpart of KMeans(metric="cosine").')
+    if getattr(model, "background", False):
+        raise TypeError("scikit-learn has no counterpart of a mixture with a background.")
     found, state = _COUNTERPARTS[type(model)](), copy.deepcopy(vars(model))
     for name in model.get_params(deep=False):
         value = state.pop(name, None)
@@ -77,7 +80,7 @@ def to_sklearn(model: Any) -> Any:
         state[SETTINGS["requests"]] = requests_from_data(requests_as_data(requests))
     vars(found).update(state)
     if isinstance(model, GaussianMixture | BayesianGaussianMixture):
-        found.tol = numeric_tol(model)
+        found.tol, found.covariance_type = numeric_tol(model), model._layout.name
     if "cluster_centers_" in state:
         vars(found).update(kmeans_scratch(len(found.cluster_centers_)) | state)
     if "mixing_" in state:

@@ -17,7 +17,7 @@ from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.inputs import table_to_score
 from fastem._estimators.linear import LinearEstimator
 from fastem._estimators.sklearn_private import take_rows
-from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.gaussian.layout import COVARIANCE_TYPES
 from fastem._models.linear.sources import IndependentSources
 from fastem._typing import Array
 
@@ -237,7 +237,7 @@ def _marginal(model: Any, columns: Array) -> GaussianMixture | None:
     if hasattr(model, "covariances_"):
         weights = model.weights_
         means = np.asarray(model.means_)
-        layout = LAYOUTS[model.covariance_type]
+        layout = COVARIANCE_TYPES[model.covariance_type]
         covariances = layout.matrices(np.asarray(model.covariances_), len(means), columns)
     elif hasattr(model, "cluster_centers_"):  # k-means is a mixture of equal, round components
         means = model.cluster_centers_

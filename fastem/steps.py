@@ -14,7 +14,7 @@ from fastem._data.validation import check_sample_weight, check_table
 from fastem._data.views import float_type, views
 from fastem._formulas import per_count
 from fastem._kernels.passes.tempered import tempered_pass
-from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.gaussian.layout import unconstrained
 from fastem._models.gaussian.moments import take_moments
 from fastem._typing import FLOAT64, Array
 
@@ -80,13 +80,9 @@ def weighted_moments(
         Shaped as in `GaussianMixture`, divided by the counts, with nothing added. A component
         with no weight gets a zero covariance, and a mean in the midst of the data.
     """
-    if covariance_type not in LAYOUTS:
-        raise ValueError(
-            f"covariance_type must be one of {list(LAYOUTS)}, not {covariance_type!r}."
-        )
+    layout = unconstrained(covariance_type, "weighted_moments")
     table = check_table(X)
     given = _check_responsibilities(resp, "resp")
-    layout = LAYOUTS[covariance_type]
     if len(given) != len(table):
         raise ValueError(f"resp has {len(given)} rows, but X has {len(table)}.")
     layout.check_size(given.shape[1], table.shape[1])

@@ -13,6 +13,7 @@ from fastem._typing import Array, DType
 
 # The name of the first of the extras, which are the named columns that go with the rows.
 WEIGHTS = "sample_weight"
+KNOWN = "labels"  # the extra that holds each row's component, or −1 where that is unknown
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Block:
     _: KW_ONLY
     most_missing: int = 0  # in any one row
     holds_most: bool = False  # whether most of the data's weight is in this block
+    label: int = -1  # the component that all these rows are known to belong to, if any
     shortlists: Shortlists | None = None  # to which an E-step may keep, for a lower bound
     # An E-step may keep here what it derives from the rows alone, for the next pass over them.
     cache: dict[str, Any] = field(default_factory=dict)
@@ -42,6 +44,10 @@ class Block:
     @property
     def dtype(self) -> DType:
         return self.weights.dtype
+
+    def allows(self, n_components: int) -> Array:
+        """Whether each component may take these rows. An E-step gives the others no weight."""
+        return (np.arange(n_components) == self.label) | (self.label < 0)
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,13 @@ class Chunked(Dataset):
     def is_short(self) -> bool:
         return self.first_scan.is_short
 
+    @property
+    def has_known_labels(self) -> bool:
+        return self.reader.n_labels > 0
+
+    def unlabelled(self) -> Self:
+        return self._changed(reader=replace(self.reader, n_labels=0))
+
     def reduce_chunks(self, function: Callable[[InMemory], T]) -> T:
         # This function may be sent to other processes, so it must not refer to `self`.
         on_part = functools.partial(

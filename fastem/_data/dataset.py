@@ -44,6 +44,15 @@ class Dataset(ABC):
     def is_short(self) -> bool:
         """Whether the rows are stored as float16 or bytes."""
 
+    @property
+    @abstractmethod
+    def has_known_labels(self) -> bool:
+        """Whether the rows have the extra `KNOWN`, by which they are parted into blocks."""
+
+    @abstractmethod
+    def unlabelled(self) -> Self:
+        """The same rows without that."""
+
     @abstractmethod
     def reduce_chunks(self, function: Callable[[Any], T]) -> T:
         """The sum of `function` over the chunks that have any weight, in a fixed order."""

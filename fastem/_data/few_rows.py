@@ -25,7 +25,8 @@ def are_few(data: Dataset, row_work: float, n_passes: float = 1) -> bool:
     work = max(data.n_weighted, LANES) * row_work
     run_work = (work + _STEP_WORK) * n_passes
     is_short = work <= POLICY.small_pass_work and run_work <= POLICY.small_run_work
-    return is_short and isinstance(data, InMemory) and not data.has_missing
+    is_one_block = isinstance(data, InMemory) and not (data.has_missing or data.has_known_labels)
+    return is_short and is_one_block
 
 
 def as_arrays(rows: Dataset) -> tuple[Array, Array]:

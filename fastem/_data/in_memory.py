@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fastem._data.block import WEIGHTS, Block, PackedBlock, lay_out
+from fastem._data.block import KNOWN, WEIGHTS, Block, PackedBlock, lay_out
 from fastem._data.dataset import Dataset, Labeller
 from fastem._data.missing import missing_counts, pattern_keys
 from fastem._data.statistics import ColumnStatistics, RowTotals
@@ -35,6 +35,8 @@ from fastem._typing import FLOAT64, Array, DType, T
 _LEAST_ROWS_TO_SORT = 4096
 _LABELS = "latest labels"  # an extra
 
+B = TypeVar("B", bound=Block)
+
 
 @dataclass(frozen=True, eq=False)
 class InMemory(Dataset):
@@ -46,6 +48,7 @@ class InMemory(Dataset):
     # If these are given, the rows stand for (X − shift) · scale.
     rescaling: tuple[Array, Array] | None = None
     is_unit: bool = False  # whether they stand for X's rows over their lengths. See `directions`.
+    known_label: int = -1  # as `Block.label`
     packed_blocks: tuple[PackedBlock, ...] | None = None
 
     @classmethod
@@ -76,6 +79,10 @@ class InMemory(Dataset):
     @property
     def is_short(self) -> bool:
         return is_short(self.X)
+
+    @property
+    def has_known_labels(self) -> bool:
+        return KNOWN in self.extras
 
     @property
     def weights(self) -> Array:
@@ -116,6 +123,27 @@ class InMemory(Dataset):
 
     def with_extra(self, name: str, values: Array) -> Self:
         return self._changed(extras={**self.extras, name: values})
+
+    def unlabelled(self) -> Self:
+        if not self.has_known_labels:
+            return self
+        return self._changed(extras={k: each for k, each in self.extras.items() if k != KNOWN})
+
+    def _by_label(self) -> Iterator[tuple[Array, Self]]:
+        """For each known label, and for none: the indices of its rows, and a copy of those."""
+        known, bare, used = self.extras[KNOWN], self.unlabelled(), np.flatnonzero(self.weights)
+        order, weights = used[known[used].argsort(kind="stable")], self.extras.get(WEIGHTS)
+        for indices in np.split(order, np.flatnonzero(np.diff(known[order])) + 1):
+            part = bare.subset(indices, None if weights is None else weights[indices])
+            yield indices, part._changed(known_label=int(known[indices[0]]))
+
+    @functools.cached_property
+    def _labelled_blocks(self) -> list[Block]:
+        return [part._as_part(each) for _, part in self._by_label() for each in part.blocks()]
+
+    def _as_part(self, block: B) -> B:
+        """One of its own blocks, as one of those of all the labels."""
+        return replace(block, label=self.known_label, holds_most=False)
 
     def rescaled(self, units: Array) -> Self:
         """The rows centred, with each feature measured in its entry of `units`."""
@@ -160,7 +188,7 @@ class InMemory(Dataset):
 
     def _changed(self, **values: Any) -> Self:
         other = super()._changed(**{"packed_blocks": None} | values)
-        for name in ("_incomplete_block", "derived"):
+        for name in ("_incomplete_block", "_labelled_blocks", "derived"):
             vars(other).pop(name, None)
         return other
 
@@ -194,6 +222,8 @@ class InMemory(Dataset):
         """The packed blocks, if there are any. One pass would not repay packing."""
         if self.packed_blocks is not None:
             return self.packed_blocks
+        if self.has_known_labels:
+            return self._labelled_blocks
         if self.has_missing:
             return [replace(block, holds_most=False) for block in self.packed().packed_blocks or ()]
         return self.blocks_in_place(self.statistics.mean)
@@ -230,8 +260,16 @@ class InMemory(Dataset):
         """With a copy of the rows in strips, sorted by `labels` if there are any.
 
         Incomplete rows make a second block, in float64, and are sorted by what they lack. Rows
-        with no values at all are in neither block, since they say nothing of the parameters.
+        with no values at all are in neither block, since they say nothing of the parameters unless
+        their label is known. Each known label has blocks of its own.
         """
+        if self.has_known_labels:
+            found = [
+                part._as_part(block)
+                for indices, part in self._by_label()
+                for block in part.packed(None if labels is None else labels[indices]).blocks()
+            ]
+            return self._changed(packed_blocks=tuple(found))
         if not self.has_missing:
             return self._changed(packed_blocks=(self.pack(labels),))
         complete = self._only(self._pattern_keys == 0)
@@ -316,7 +354,7 @@ class InMemory(Dataset):
     @functools.cached_property
     def _incomplete_block(self) -> PackedBlock | None:
         counts = missing_counts(self._pattern_keys)
-        is_used = (counts > 0) & (counts < self.n_features)
+        is_used = (counts > 0) & ((counts < self.n_features) | (self.known_label >= 0))
         if (rows := self._only(is_used)) is None:
             return None
         patterns = np.zeros(len(counts), np.int32)

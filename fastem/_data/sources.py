@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastem._data.block import WEIGHTS
+from fastem._data.block import KNOWN, WEIGHTS
 from fastem._data.frames import arrow_batch_as_table, column_names
 from fastem._data.in_memory import InMemory
 from fastem._data.statistics import add
-from fastem._data.validation import as_table, check_cells, check_sample_weight
+from fastem._data.validation import as_table, check_cells, check_known_labels, check_sample_weight
 from fastem._data.views import float_type
 from fastem._kernels.runtime.threads import serial_kernels
 from fastem._typing import Array, T
@@ -44,6 +44,7 @@ class Reader:
     checks_cells: bool = True
     takes_missing: bool = False
     gives_directions: bool = False  # in place of the rows
+    n_labels: int = 0  # the components that known labels may name. With none, those are dropped.
 
     def __call__(
         self, X: Any, extras: Mapping[str, Any], number: int, first_row: int
@@ -67,6 +68,8 @@ class Reader:
         columns: dict[str, Any] = dict(extras)
         if WEIGHTS in columns:
             columns[WEIGHTS] = check_sample_weight(columns[WEIGHTS], len(rows), is_part=True)
+        if (known := columns.pop(KNOWN, None)) is not None and self.n_labels:
+            columns[KNOWN] = check_known_labels(known, self.n_labels, len(rows))
         found = InMemory(rows, columns, first_row, dtype=float_type(rows), has_missing=has_missing)
         return found.directions() if self.gives_directions else found
 
@@ -108,7 +111,7 @@ class Source(ABC):
         """What `map` gave, in a form that an estimator can keep."""
         return labels
 
-    def reader(self, **options: bool) -> Reader:
+    def reader(self, **options: Any) -> Reader:
         return Reader(np.shape(self.head)[1:], column_names(self.head), **options)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastem._data.block import WEIGHTS
+from fastem._data.block import KNOWN, WEIGHTS
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.sources import joined
@@ -37,10 +37,15 @@ def _draw(rate: float, rarity: Rarity, chunk: InMemory) -> list[InMemory]:
     weights = chunk.extras.get(WEIGHTS)
     chances = rarity(chunk.X)
     chances *= rate if weights is None else rate * weights
+    known = chunk.extras.get(KNOWN)
+    if known is not None:  # no label may be lost, however few rows have it
+        least = POLICY.pilot_rows_per_cluster / np.bincount(known + 1)[known + 1]
+        chances = np.where(chunk.weights > 0, np.maximum(chances, least), 0)
     rng = np.random.default_rng([chunk.n_rows, max(0, chunk.first_row)])
     kept = np.flatnonzero(rng.random(chunk.n_rows, np.float32) < chances)
     own = 1 if weights is None else weights[kept]
-    return [InMemory.of(chunk.X.take(kept, 0), own / np.minimum(chances[kept], 1), chunk.dtype)]
+    found = InMemory.of(chunk.X.take(kept, 0), own / np.minimum(chances[kept], 1), chunk.dtype)
+    return [found if known is None else found.with_extra(KNOWN, known[kept])]
 
 
 def merged(rows: InMemory, least: int) -> InMemory:

@@ -3,6 +3,7 @@
 from numbers import Integral
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
@@ -182,3 +183,30 @@ def check_labels(value: ArrayLike, n_components: int, n_rows: int, weights: Arra
     if not counts.all():
         raise ValueError(f"init_params gives component {counts.argmin()} no rows to start from.")
     return labels
+
+
+def check_known_labels(value: ArrayLike, n_components: int, n_rows: int) -> Array:
+    """Each row's component; or −1 where that is unknown, as it is for a null."""
+    if np.shape(value) != (n_rows,):
+        raise ValueError(f"labels must have the shape {(n_rows,)}, not {np.shape(value)}.")
+    try:
+        labels = as_table(_as_column(value))[:, 0]
+    except ValueError as error:
+        raise ValueError(
+            "labels must be the components' numbers. pandas.factorize gives such numbers for "
+            "text, and MixtureClassifier takes text as it is."
+        ) from error
+    labels = np.where(np.isnan(labels), -1, labels.astype(np.float64))
+    if (is_bad := (labels < -1) | (labels >= n_components) | (labels != labels.round())).any():
+        raise ValueError(
+            f"labels must be integers from 0 to {n_components - 1}, or -1 where unknown, but one "
+            f"is {labels[is_bad][0]:g}."
+        )
+    return labels.astype(np.int32)
+
+
+def _as_column(values: Any) -> Any:
+    """A series stays in a frame, which knows its nulls."""
+    if nw.dependencies.is_into_series(values):
+        return nw.from_native(values, series_only=True).alias("values").to_frame().to_native()
+    return np.asanyarray(values)[:, None]

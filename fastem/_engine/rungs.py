@@ -32,9 +32,9 @@ def is_large(data: Dataset) -> bool:
 
 
 def takes_shortlists(model: Fittable[Any], data: Dataset, params: Any) -> bool:
-    """They need rows that can be sorted."""
+    """They need rows that can be sorted, all as one."""
     is_many = model.count_components(params) >= POLICY.least_shortlisted_components
-    return is_many and isinstance(data, InMemory) and is_large(data)
+    return is_many and isinstance(data, InMemory) and is_large(data) and not data.has_known_labels
 
 
 @dataclass

@@ -15,6 +15,7 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from fastem._data.block import KNOWN
 from fastem._data.chunked import scan
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
@@ -33,7 +34,9 @@ from fastem._estimators.migrations import FORMAT, migrated
 from fastem._estimators.randomness import seeded
 from fastem._estimators.sklearn_private import check_arguments
 from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
+from fastem._estimators.summary import Summary, summarise
 from fastem._models.lloyd import is_fitted_in_place
+from fastem._starts.known import holding_labels
 from fastem._starts.opening import Opening
 from fastem._typing import FLOAT64, Array, DType, Seed
 
@@ -49,7 +52,10 @@ class Estimator(BaseEstimator):
     # The attributes that `_params` reads. The first is the one that shows that a model is fitted.
     _parameter_attributes: ClassVar[tuple[str, ...]]
     _other_attributes: ClassVar[tuple[str, ...]]  # that `_export` and `_record` give
-    _takes_missing: ClassVar[bool] = False
+
+    @property
+    def _takes_missing(self) -> bool:
+        return False
 
     def fit(
         self,
@@ -65,16 +71,12 @@ class Estimator(BaseEstimator):
         stop. Ctrl-C leaves the estimator as it was, and raises `fastem.em.Interrupted`, whose
         `estimator` is such a copy.
         """
-        data, columns = self._training_data(X, sample_weight, callback)
+        return self._fit_to(*self._training_data(X, sample_weight, callback), callback)
+
+    def _fit_to(self, data: Dataset, columns: Attributes, callback: Callback = None) -> Self:
+        """`data` has passed `_check`."""
         with seeded(self.random_state) as rng:
-            plan = Plan(
-                self._model,
-                [given(self._resume(data))] if self._is_warm() else self._starts(data, rng),
-                self._loop(data),
-                self._bound_so_far(data),
-                lambda fit: copy.copy(self)._adopt(columns | self._describe(fit)),
-                callback,
-            )
+            plan = self._plan(data, columns, callback, rng)
             fit = self._carry_out(plan, data, rng)
         try:
             self._adopt(columns | self._describe(fit))
@@ -84,6 +86,29 @@ class Estimator(BaseEstimator):
         self._warn_of_params(fit.result.params)
         self._warn_of_fit(fit)
         return self
+
+    def _plan(
+        self, data: Dataset, columns: Attributes, callback: Callback, rng: np.random.RandomState
+    ) -> Plan[Any]:
+        if self._is_warm():
+            starts = [given(self._resume(data))]
+        else:
+            starts = [holding_labels(start, data) for start in self._starts(data, rng)]
+
+        def present(fit: Fit[Any]) -> "Estimator":
+            return copy.copy(self)._adopt(columns | self._describe(fit))
+
+        bound = self._bound_so_far(data)
+        return Plan(self._model, starts, self._loop(data), bound, present, callback)
+
+    def summary(self, X: Any = None, sample_weight: ArrayLike | None = None) -> Summary:
+        """What a paper would report, as a table to print or to show in a notebook.
+
+        The likelihood and criteria are those of a converged fit's last iteration; or, if X is
+        given, those of its rows.
+        """
+        self._check_is_fitted()
+        return summarise(self, self._facts(X, sample_weight), self._profile())
 
     @available_if(lambda self: self._has_partial_fit())
     def partial_fit(
@@ -107,9 +132,20 @@ class Estimator(BaseEstimator):
             The weight of the whole data, against which a prior is weighed. By default that of
             all rows so far, which is too much if rows come more than once.
         """
+        return self._step(X, sample_weight, None, step_size, total_weight)
+
+    def _step(
+        self,
+        X: Any,
+        sample_weight: ArrayLike | None,
+        labels: Any,
+        step_size: float | None,
+        total_weight: float | None,
+    ) -> Self:
         _check_step(step_size, total_weight)
         is_first = not hasattr(self, self._parameter_attributes[0])
         batch, columns, before = self._next_batch(X, sample_weight, is_first)
+        batch = inputs.with_labels(batch, labels, self._count_labels(labels))
         own = batch.statistics if self._keeps_scale else replace(batch.statistics, estimate=None)
         state, starting = self._open(before, batch, is_first, step_size is None)
         state = state.including(batch, own)
@@ -123,7 +159,8 @@ class Estimator(BaseEstimator):
                 params = self._resume(rows)
             else:
                 first = starting.widened() if rows.dtype == FLOAT64 else starting
-                params = self._first_batch_start(first, rng)(self._model(first), first, rng).params
+                start = holding_labels(self._first_batch_start(first, rng), first)
+                params = start(self._model(first), first, rng).params
             model = self._stepwise_model(rows, None if is_first else params, state, total)
             size = step_size and float(step_size)
             return model, take_step(model, params, state, rows, total, size, bool(starting)), batch
@@ -174,6 +211,14 @@ class Estimator(BaseEstimator):
         """The same for `partial_fit`. It is called last, when nothing can fail any more."""
         raise NotImplementedError
 
+    def _facts(self, X: Any, sample_weight: ArrayLike | None) -> Attributes:
+        """The head of `summary`: numbers and text under their titles."""
+        raise NotImplementedError
+
+    def _profile(self) -> dict[str, Array]:
+        """Its table: arrays of shape (K,) or (K, D), such as "weights" and "means"."""
+        raise NotImplementedError
+
     # For the few subclasses that differ
 
     _always_float64: ClassVar[bool] = False
@@ -187,6 +232,10 @@ class Estimator(BaseEstimator):
     def _fits_directions(self) -> bool:
         """Whether each row stands for itself over its length."""
         return False
+
+    def _n_labels(self) -> int:
+        """How many components known labels may name."""
+        return 0
 
     def _is_warm(self) -> bool:
         return False
@@ -232,26 +281,37 @@ class Estimator(BaseEstimator):
     # Rows in
 
     def _training_data(
-        self, X: Any, sample_weight: ArrayLike | None, callback: Callback
+        self, X: Any, sample_weight: ArrayLike | None, callback: Callback, labels: Any = None
     ) -> tuple[Dataset, Attributes]:
         """Check the arguments and the data, and change nothing: the fit may yet fail."""
         check_arguments(self)
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one fitted model, not {callback!r}.")
         data: Dataset
-        limits = self._takes_missing, self._min_rows()
+        limits, n_labels = (self._takes_missing, self._min_rows()), self._count_labels(labels)
         if (source := open_source(X, sample_weight)) is None:
             data, head = inputs.rows_to_fit(X, sample_weight, type(self).__name__, *limits)
+            data = inputs.with_labels(data, labels, n_labels)
             if self._fits_directions():
                 is_in_place = is_fitted_in_place(data, self._start_size(data.n_features))
                 data = data.directions(may_copy=not is_in_place)
         else:
-            data, head = inputs.chunks_to_fit(source, *limits, self._fits_directions())
+            source = source.with_extra(KNOWN, labels)
+            data, head = inputs.chunks_to_fit(source, *limits, self._fits_directions(), n_labels)
         columns = inputs.column_attributes(head)
         if self._is_warm() and columns.keys() & vars(self).keys() - {"n_features_in_"}:
             inputs.check_names(self, head)
         self._check(data)
         return data.widened() if self._always_float64 else data, columns
+
+    def _count_labels(self, labels: Any) -> int:
+        if labels is None:
+            return 0
+        if not self._n_labels():
+            raise ValueError(f"{type(self).__name__} has no one component for a label to name.")
+        if not hasattr(labels, "shape") and np.ndim(labels) == 0:
+            raise ValueError(f"labels must have an entry for each row, and not be {labels!r}.")
+        return self._n_labels()
 
     def _next_batch(
         self, X: Any, sample_weight: ArrayLike | None, is_first: bool
@@ -284,12 +344,14 @@ class Estimator(BaseEstimator):
         self, state: State, batch: InMemory, is_first: bool, may_restart: bool
     ) -> tuple[State, InMemory | None]:
         """The state with the stream's `Opening`, and any rows from which to start now."""
-        if is_first and not self._is_start_automatic():
+        if is_first and (batch.has_known_labels or not self._is_start_automatic()):
             return state, batch
         if is_first:
             opening = Opening.of(batch, self._start_size(batch.n_features))
             return state.with_running(opening=opening), batch
-        if not (may_restart and state.columns and "opening" in state.running):
+        if batch.has_known_labels or not (
+            may_restart and state.columns and "opening" in state.running
+        ):
             return state.with_running(opening=None), None
         opening = Opening.restore(state.running["opening"], batch.n_features)
         opening, rows = opening.including(batch, self._start_size(batch.n_features), state.columns)

@@ -13,6 +13,7 @@ from fastem._data.validation import check_parameter
 from fastem._engine.driver import Fit, Plan
 from fastem._engine.protocol import Start
 from fastem._estimators.base import Attributes
+from fastem._estimators.conditionals import cdf, ppf
 from fastem._estimators.density import RECORD_ATTRIBUTES
 from fastem._estimators.gaussian import GaussianEstimator
 from fastem._estimators.gaussian_mixture import conditional, marginal
@@ -25,6 +26,7 @@ from fastem._estimators.sklearn_private import (
 )
 from fastem._models.gaussian.bayesian import Posterior, variational_bayes
 from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.layout import unconstrained
 from fastem._models.gaussian.predictive import predictive_mixture
 from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_prior
 from fastem._models.mixture import Mixture, MixtureParams
@@ -46,7 +48,7 @@ _PRIOR_NAMES = (
 @with_mixture_steps
 @constrained(
     **constraints_of(mixture.BayesianGaussianMixture)
-    | as_for_mixtures("reg_covar", "init_params", "refine", "tol", "accelerate")
+    | as_for_mixtures("reg_covar", "init_params", "refine", "tol", "accelerate", "covariance_type")
 )
 class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture):
     """A mixture of Gaussians, fitted by variational Bayes. Surplus components switch off.
@@ -155,14 +157,14 @@ covariance_prior_
         """
         return self._by_chunk(_predictive, X) if predictive else super().score_samples(X)
 
-    marginal = marginal
-    conditional = conditional
+    marginal, conditional, cdf, ppf = marginal, conditional, cdf, ppf
 
     @property
     def _is_process(self) -> bool:
         return self.weight_concentration_prior_type == "dirichlet_process"
 
     def _check(self, data: Dataset) -> None:
+        unconstrained(self.covariance_type, "Variational Bayes")
         super()._check(data)
         self._prior(data)
 
@@ -174,7 +176,9 @@ covariance_prior_
         return self._restarts(GaussianStart(split), split)
 
     def _carry_out(self, plan: Plan[Any], data: Dataset, rng: np.random.RandomState) -> Fit[Any]:
-        is_pruned = self.refine and plan.loop.is_auto and not self._is_warm()
+        # Pruning reorders the components, which known labels have named.
+        is_free = not (self._is_warm() or data.has_known_labels)
+        is_pruned = self.refine and plan.loop.is_auto and is_free
         return super()._carry_out(replace(plan, revise=pruned if is_pruned else None), data, rng)
 
     def _bound_unit(self, total_weight: float) -> float:
@@ -196,7 +200,7 @@ covariance_prior_
         return prior.breaking_sticks() if self._is_process else prior
 
     def _export(self, model: Any, params: Any, dtype: DType) -> Attributes:
-        found, is_tied = super()._export(model, params, dtype), self.covariance_type == "tied"
+        found, is_tied = super()._export(model, params, dtype), self._layout.name == "tied"
         posterior, prior = params.components.distribution, model.family.prior
         concentration, dtype = params.proportions.concentration, found["means_"].dtype
         if self._is_process:

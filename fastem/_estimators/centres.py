@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +22,7 @@ from fastem._errors import warn
 from fastem._estimators.base import Attributes, Estimator
 from fastem._estimators.inputs import check_same_size
 from fastem._estimators.sklearn_private import kmeans_scratch
+from fastem._estimators.summary import size_facts
 from fastem._models.kmeans import Clustering
 from fastem._models.neighbours import measure
 from fastem._policy import POLICY
@@ -61,6 +62,19 @@ class CentreEstimator(
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _facts(self, X: Any, sample_weight: ArrayLike | None) -> Attributes:
+        facts = {"clusters": len(self.cluster_centers_)} | size_facts(self)
+        if X is not None:
+            return facts | {"score": cast(Any, self).score(X, sample_weight=sample_weight)}
+        return facts | ({"inertia": self.inertia_} if hasattr(self, "inertia_") else {})
+
+    def _profile(self) -> dict[str, Array]:
+        """The labels of a Dask array are not read."""
+        centres, labels = np.asarray(self.cluster_centers_), getattr(self, "labels_", None)
+        if not isinstance(labels, np.ndarray):
+            return {"means": centres}
+        return {"rows": np.bincount(labels, minlength=len(centres)), "means": centres}
 
     def _centre_starts(self, data: Dataset) -> list[CentreStart]:
         n_clusters, init = int(self.n_clusters), self.init

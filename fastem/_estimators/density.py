@@ -3,31 +3,34 @@
 import functools
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from fastem._data.dataset import Dataset
 from fastem._data.frames import as_frame, with_values
 from fastem._data.in_memory import InMemory
-from fastem._data.validation import check_labels
+from fastem._data.validation import check_known_labels, check_labels
 from fastem._data.views import float_type
 from fastem._engine.driver import Fit
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Start
 from fastem._engine.stepwise import Update
 from fastem._errors import warn
-from fastem._estimators.base import Attributes, Estimator
+from fastem._estimators.base import Attributes, Callback, Estimator
 from fastem._estimators.inputs import check_same_size
+from fastem._estimators.randomness import generator
+from fastem._estimators.summary import size_facts
 from fastem._formulas import aic, bic
 from fastem._starts.split import Split
 from fastem._typing import FLOAT64, Array, DType, Seed
 
-RECORD_ATTRIBUTES = "converged_", "n_iter_", "lower_bound_", "lower_bounds_"
+_PROGRESS = "converged_", "n_iter_", "lower_bound_", "lower_bounds_"
+# The last is the log-likelihood behind a converged fit's bound, which `summary` shows.
+RECORD_ATTRIBUTES = *_PROGRESS, "_last_likelihood"
 
 _if_labelled = available_if(lambda self: self._has_components)
 _if_likelihood = available_if(lambda self: self._has_criteria)
@@ -47,9 +50,57 @@ class DensityEstimator(Estimator):
     n_init: int
     refine: str | bool
 
+    lower_bound_: float
+    weight_seen_: float
+
     _other_attributes: ClassVar[tuple[str, ...]] = RECORD_ATTRIBUTES
     _has_components: ClassVar[bool] = True
     _has_criteria: ClassVar[bool] = True
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        labels: Any = None,
+        callback: Callback = None,
+    ) -> Self:
+        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored.
+
+        In a mixture, `labels` has each row's component, or −1 where that is unknown. Known labels
+        are held, and the likelihood is that of the rows and those labels together.
+
+        After each iteration, `callback` gets a fitted copy of the estimator, and may return True to
+        stop. Ctrl-C leaves the estimator as it was, and raises `fastem.em.Interrupted`, whose
+        `estimator` is such a copy.
+        """
+        return self._fit_to(*self._training_data(X, sample_weight, callback, labels), callback)
+
+    @available_if(lambda self: self._has_partial_fit())
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        labels: Any = None,
+        step_size: float | None = None,
+        total_weight: float | None = None,
+    ) -> Self:
+        """One step of stepwise EM on a batch of rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight, labels
+            As for `fit`. The first batch gives the start, so it must be like the whole.
+        step_size : float, optional
+            The batch's weight in the running statistics. By default it shrinks as rows are seen.
+        total_weight : float, optional
+            The weight of the whole data, against which a prior is weighed. By default that of
+            all rows so far, which is too much if rows come more than once.
+        """
+        return self._step(X, sample_weight, labels, step_size, total_weight)
 
     def score_samples(self, X: Any) -> Array:
         """The log density of each row."""
@@ -71,9 +122,11 @@ class DensityEstimator(Estimator):
         return self._infer(X, "responsibilities")
 
     @_if_labelled
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
-        """`fit`, then `predict` on the same rows."""
-        return self.fit(X, y, sample_weight).predict(X)
+    def fit_predict(
+        self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None, *, labels: Any = None
+    ) -> Array:
+        """`fit`, then `predict` on the same rows. Those with known `labels` keep them."""
+        return fit_predict(self, X, sample_weight, labels)
 
     def sample(self, n_samples: int = 1, random_state: Seed = None) -> Any:
         """Rows in random order, and their components. The seed defaults to the estimator's."""
@@ -157,10 +210,46 @@ class DensityEstimator(Estimator):
                 f"Invalid value for 'n_samples': {n_samples}. "
                 "The sampling requires at least one sample, counted by an integer."
             )
-        seed = check_random_state(self.random_state if random_state is None else random_state)
-        return np.random.default_rng(seed.randint(2**32, size=4, dtype=np.uint32))
+        return generator(self.random_state if random_state is None else random_state)
+
+    # Reporting
+
+    def _facts(self, X: Any, sample_weight: ArrayLike | None) -> Attributes:
+        facts = self._kind() | size_facts(self)
+        if not self._has_criteria:
+            return facts | ({"lower bound": self.lower_bound_} if "converged" in facts else {})
+        facts["parameters"] = n_parameters = self._n_parameters()
+        if X is not None:
+            log_likelihood, weight = self._log_likelihood(X, sample_weight)
+        elif hasattr(self, "_last_likelihood"):
+            log_likelihood, weight = self._last_likelihood, self.weight_seen_
+        else:
+            return facts | {"log-likelihood": "pass X to summary for it"}
+        facts["log-likelihood"] = log_likelihood
+        facts["BIC"] = bic(log_likelihood, n_parameters, weight)
+        facts["AIC"] = aic(log_likelihood, n_parameters)
+        has_icl = X is not None and hasattr(self, "icl")
+        return facts | ({"ICL": cast(Any, self).icl(X, sample_weight)} if has_icl else {})
+
+    def _kind(self) -> Attributes:
+        """The facts that say which model this is."""
+        return {"components": len(self._profile()["weights"])}
+
+    def _profile(self) -> dict[str, Array]:
+        return {"weights": self._params().weights}
+
+    def _estimates(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """What `bootstrap` reports: arrays with an entry for each component, and the others."""
+        return self._profile(), {}
 
     # Fitting
+
+    def _n_labels(self) -> int:
+        return int(self.n_components) if self._has_components else 0
+
+    def _covariance_types(self) -> Sequence[str]:
+        """Those among which `MixtureSelector` chooses by default."""
+        return ()
 
     def _is_warm(self) -> bool:
         return self.warm_start and all(hasattr(self, name) for name in self._parameter_attributes)
@@ -213,14 +302,20 @@ class DensityEstimator(Estimator):
         result, unit = fit.result, self._bound_unit(fit.data.total_weight)
         bounds = [bound * unit for bound in result.bounds]
         values = result.converged, len(bounds), result.bound * unit, bounds
-        return dict(zip(RECORD_ATTRIBUTES, values, strict=True))
+        found: Attributes = dict(zip(_PROGRESS, values, strict=True))
+        if result.converged and self._has_criteria:
+            found["_last_likelihood"] = self._likelihood_behind(fit)
+        return found
+
+    def _likelihood_behind(self, fit: Fit[Any]) -> float:
+        return float(fit.result.bound * fit.data.total_weight)
 
     def _record_step(
         self, update: Update, batch: Dataset, total: float, is_first: bool
     ) -> Attributes:
         bounds = [] if is_first else getattr(self, "lower_bounds_", [])
         bounds.append(update.bound * self._bound_unit(total))
-        return dict(zip(RECORD_ATTRIBUTES, (False, len(bounds), bounds[-1], bounds), strict=True))
+        return dict(zip(_PROGRESS, (False, len(bounds), bounds[-1], bounds), strict=True))
 
     def _warn_of_fit(self, fit: Fit[Any]) -> None:
         if fit.result.stop_reason == "max_iter" and self.max_iter > 0:
@@ -239,3 +334,12 @@ class DensityEstimator(Estimator):
 
 def _infer_rows(estimator: DensityEstimator, X: Any, wanted: str) -> Array:
     return estimator._infer_table(estimator._checked_table(X)[0], wanted)
+
+
+def fit_predict(estimator: Estimator, X: Any, sample_weight: ArrayLike | None, labels: Any) -> Any:
+    model: Any = estimator
+    if labels is None:  # a user's subclass may have a `fit` that takes none
+        return model.fit(X, None, sample_weight).predict(X)
+    found = np.asarray(model.fit(X, None, sample_weight, labels=labels).predict(X))
+    known = check_known_labels(labels, estimator._n_labels(), len(found))
+    return np.where(known < 0, found, known)

@@ -117,3 +117,17 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
 
     def _infer_table(self, table: Array, wanted: str) -> Array:
         return self._params(table.shape[1]).infer(table, wanted, FLOAT64)
+
+    def _profile(self) -> dict[str, Array]:
+        """With each part of `params_` that has an entry for each component."""
+        found, params = {"weights": np.asarray(self.weights_)}, self.params_
+        if hasattr(params, "_asdict"):
+            parts = params._asdict()
+        elif isinstance(params, tuple):
+            parts = {f"params[{place}]": each for place, each in enumerate(params)}
+        else:
+            parts = {"params": params}
+        for name, part in parts.items():
+            if isinstance(part, np.ndarray) and part.shape[:1] == found["weights"].shape:
+                found[f"params.{name}" if name in found else name] = part
+        return found

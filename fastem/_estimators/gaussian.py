@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +19,11 @@ from fastem._estimators.base import Attributes
 from fastem._estimators.density import DensityEstimator
 from fastem._estimators.remembering import remembered
 from fastem._formulas import mixture_moments
-from fastem._models.gaussian.components import GaussianParams, Gaussians, draw_gaussians
+from fastem._models.gaussian.components import GaussianParams, Gaussians
 from fastem._models.gaussian.floor import fits_float32
-from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, Layout
 from fastem._models.gaussian.priors import running_covariance
+from fastem._models.gaussian.regression import marginal
 from fastem._models.mixture import Mixture, MixtureParams
 from fastem._starts.gaussian import GaussianStart, overall_covariance
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
@@ -45,12 +46,15 @@ class GaussianEstimator(DensityEstimator):
 
     @property
     def _layout(self) -> Layout:
-        return LAYOUTS[self.covariance_type]
+        return COVARIANCE_TYPES[self.covariance_type]
 
     def _size(self, data: Dataset) -> tuple[int, int]:
         return int(self.n_components), data.n_features
 
     # Fitting
+
+    def _covariance_types(self) -> Sequence[str]:
+        return [code for code, layout in FAMILIES.items() if layout.constraint is None]
 
     def _min_rows(self) -> int:
         return 2
@@ -110,21 +114,22 @@ class GaussianEstimator(DensityEstimator):
         }
         return {name: array.astype(dtype, order="C") for name, array in arrays.items()}
 
-    @remembered("covariance_type")
+    @remembered("covariance_type", "background_weight_", "background_box_")
     def _density(self) -> GaussianParams:
         """As in scikit-learn, scores do not depend on `covariances_`."""
         weights, means, factors = self._checked("precisions_cholesky_")
-        return MixtureParams(
-            weights, Gaussians(self._layout, means, self._layout.canonical(factors))
-        )
+        gaussians = Gaussians(self._layout, means, self._layout.canonical(factors))
+        return self._with_background(MixtureParams(weights, gaussians))
+
+    def _with_background(self, params: GaussianParams) -> GaussianParams:
+        return params
 
     def _as_gaussians(self, features: Array | None = None) -> GaussianParams:
         """The density of these features or of all, with its covariances."""
         density = self._density()
         gaussians = replace(density.components, known_covariances=self._checked("covariances_")[2])
-        return MixtureParams(
-            density.weights, gaussians if features is None else gaussians.marginal(features)
-        )
+        found = replace(density, components=gaussians)
+        return found if features is None else marginal(found, features)
 
     def _checked(self, spreads: str) -> tuple[Array, Array, Array]:
         """The weights, the means and the attribute that is named."""
@@ -143,10 +148,24 @@ class GaussianEstimator(DensityEstimator):
         weights, means, covariances = self._checked("covariances_")
         if self._layout.diagonal(covariances).min() < 0:
             raise ValueError("covariances_ has a negative variance.")
-        return draw_gaussians(
-            weights, means, *self._layout.roots(covariances, means.shape), n_rows, rng
-        )
+        unread = covariances  # in place of the factors
+        gaussians = Gaussians(self._layout, means, unread, covariances)
+        return self._with_background(MixtureParams(weights, gaussians)).draw(n_rows, rng)
 
     def _feature_moments(self) -> tuple[Array, Array]:
         weights, means, covariances = self._checked("covariances_")
         return mixture_moments(weights, means, self._layout.diagonal(covariances))
+
+    # Reporting
+
+    def _kind(self) -> Attributes:
+        return super()._kind() | {"covariance type": self.covariance_type}
+
+    def _profile(self) -> dict[str, Array]:
+        weights, means, _ = self._checked("precisions_cholesky_")
+        return {"weights": weights, "means": means}
+
+    def _estimates(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        spreads = {"covariances": self._checked("covariances_")[2]}
+        is_shared = self._layout.name == "tied"
+        return (self._profile(), spreads) if is_shared else (self._profile() | spreads, {})

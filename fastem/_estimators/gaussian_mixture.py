@@ -1,7 +1,7 @@
 """`GaussianMixture`, which is also what any Gaussian density's marginals and conditionals are."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,40 +10,48 @@ from sklearn import mixture
 from fastem import _formulas
 from fastem._data.dataset import Dataset
 from fastem._data.frames import in_order
+from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_features, check_mixing_weights, check_parameter
+from fastem._engine.driver import Fit
 from fastem._engine.protocol import Start
+from fastem._engine.stepwise import State
+from fastem._estimators.base import Attributes
+from fastem._estimators.conditionals import (
+    Conditionals,
+    GaussianDensity,
+    cdf,
+    in_columns,
+    is_table_of,
+    ppf,
+)
 from fastem._estimators.density import RECORD_ATTRIBUTES
 from fastem._estimators.gaussian import GaussianEstimator
 from fastem._estimators.sklearn_private import (
     as_for_mixtures,
+    between,
     check_arguments,
     constrained,
     constraints_of,
     one_of,
     with_mixture_steps,
 )
-from fastem._models.gaussian import components
+from fastem._models.gaussian.background import BackgroundMixture, BackgroundParams
 from fastem._models.gaussian.bayesian import posterior_mode
+from fastem._models.gaussian.box import Box
 from fastem._models.gaussian.components import GaussianParams, Gaussians, count_parameters
 from fastem._models.gaussian.family import maximum_likelihood
-from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, Layout, unconstrained
 from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_map_prior
+from fastem._models.gaussian.regression import conditionals
 from fastem._models.mixture import Mixture, MixtureParams
+from fastem._starts.background import BackgroundStart
 from fastem._starts.gaussian import GaussianStart
-from fastem._typing import FLOAT64, Array, Seed
+from fastem._typing import FLOAT64, Array, DType, Seed
+
+_BACKGROUND = "background_weight_", "background_box_"
 
 
-class _GaussianDensity(Protocol):
-    """An estimator whose density is a mixture of Gaussians. The next two are methods of each."""
-
-    def _check_is_fitted(self) -> None: ...
-
-    def _width(self) -> int: ...
-
-    def _as_gaussians(self, features: Array | None = None) -> GaussianParams: ...
-
-
-def marginal(self: _GaussianDensity, features: Any) -> "GaussianMixture":
+def marginal(self: GaussianDensity, features: Any) -> "GaussianMixture":
     """The mixture of these columns alone, given by number or name, and in this order."""
     self._check_is_fitted()
     names = getattr(self, "feature_names_in_", None)
@@ -51,28 +59,38 @@ def marginal(self: _GaussianDensity, features: Any) -> "GaussianMixture":
     return GaussianMixture._of(self._as_gaussians(chosen), None if names is None else names[chosen])
 
 
-def conditional(self: _GaussianDensity, features: Any, values: ArrayLike) -> "GaussianMixture":
+def conditional(self: GaussianDensity, features: Any, values: Any) -> Any:
     """The mixture of the other columns, given that these have these values.
 
-    A pandas Series of values is matched to the features by name.
+    `values` may be a table with a column for each feature, or many values of a single one. The
+    result is then a `Conditionals`, with a mixture for each row. A frame's columns, or the entries
+    of a pandas Series of one row, are matched to the features by name.
     """
     self._check_is_fitted()
-    names, row = getattr(self, "feature_names_in_", None), np.full(self._width(), np.nan)
-    given = check_features(features, len(row), self)
-    if len(given) == len(row):
+    names, width = getattr(self, "feature_names_in_", None), self._width()
+    given = check_features(features, width, self)
+    if len(given) == width:
         raise ValueError("features names every column, which leaves none to describe.")
-    values = values if names is None else in_order(values, names[given])
-    row[given] = check_parameter(np.atleast_1d(values), "values", given.shape)
-    found = components.conditional(self._as_gaussians(), row)
-    return GaussianMixture._of(found, None if names is None else names[np.isnan(row)])
+    own, others = (None, None) if names is None else (names[given], np.delete(names, given))
+    is_many = is_table_of(values, len(given), own)
+    if is_many:
+        table = in_columns(values, own, len(given), "values")
+    else:
+        row = values if own is None else in_order(values, own)
+        table = check_parameter(np.atleast_1d(row), "values", given.shape)[None]
+    found = Conditionals(
+        conditionals(self._as_gaussians(), given, table), others, GaussianMixture._of
+    )
+    return found if is_many else found[0]
 
 
 @with_mixture_steps
 @constrained(
     **constraints_of(mixture.GaussianMixture)
-    | as_for_mixtures("reg_covar", "init_params", "refine", "tol", "accelerate"),
+    | as_for_mixtures("reg_covar", "init_params", "refine", "tol", "accelerate", "covariance_type"),
     prior=[None, *one_of("auto"), ConjugatePrior],
     fixed=[str, Collection, None],
+    background=["boolean", *between(0, None)],
 )
 class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     """A mixture of Gaussians, fitted by maximum likelihood or, with a prior, by MAP-EM.
@@ -84,7 +102,10 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     Parameters
     ----------
     n_components : int, default=1
-    covariance_type : {"full", "tied", "diag", "spherical"}, default="full"
+    covariance_type : str, default="full"
+        "full", "tied", "diag" or "spherical"; or one of mclust's 14 families, from "EII" to "VVV".
+        Their letters say whether the components' volumes, shapes and orientations are Equal, Vary,
+        or are the Identity's. The first four are "VVV", "EEE", "VVI" and "VII".
     tol : float or "auto", default="auto"
         "auto" converges: it goes on until more steps would gain next to nothing. A number stops the
         fit when the weighted mean log-likelihood changes by less than that.
@@ -123,6 +144,10 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     accelerate : "auto" or bool, default="auto"
         Extrapolate EM's steps, and fit a large table on samples first. "auto" does so if `tol` is
         "auto". Without it, every iteration is one plain step.
+    background : bool or float, default=False
+        Add a component of constant density, which takes the outliers. With True, that density is 1
+        over the volume of the rows' bounding box. Its label is −1, and it has a last column in
+        `predict_proba`.
 
     Attributes
     ----------
@@ -130,7 +155,12 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     means_ : array of shape (n_components, n_features)
     covariances_, precisions_, precisions_cholesky_ : array
         (K, D, D) for "full", (D, D) for "tied", (K, D) for "diag" and (K,) for "spherical".
-        All are float32 for float32 data, unless the model needs float64.
+        A family has the narrowest of those that holds it. All are float32 for float32 data, unless
+        the model needs float64.
+    background_weight_ : float
+        Only with a `background`. It and `weights_` add up to 1.
+    background_box_ : array of shape (2, n_features)
+        The corners of the box whose volume gives the background's density.
     converged_ : bool
     n_iter_ : int
     lower_bound_ : float
@@ -148,7 +178,7 @@ running_statistics_
     """
 
     _parameter_attributes = "means_", "weights_", "precisions_cholesky_"
-    _other_attributes = "covariances_", "precisions_", *RECORD_ATTRIBUTES
+    _other_attributes = "covariances_", "precisions_", *_BACKGROUND, *RECORD_ATTRIBUTES
 
     def __init__(
         self,
@@ -171,6 +201,7 @@ running_statistics_
         prior: str | ConjugatePrior | None = None,
         fixed: str | Collection[str] = (),
         accelerate: str | bool = "auto",
+        background: bool | float = False,
     ) -> None:
         super().__init__(
             n_components,
@@ -192,6 +223,7 @@ running_statistics_
         self.prior = prior
         self.fixed = fixed
         self.accelerate = accelerate
+        self.background = background
 
     @classmethod
     def from_parameters(
@@ -206,11 +238,18 @@ running_statistics_
             raise ValueError(f"means must be (n_components, n_features), not {np.shape(means)}.")
         n_components, n_features = np.shape(means)
         check_arguments(cls(n_components, covariance_type=covariance_type))
-        layout = LAYOUTS[covariance_type]
+        layout = COVARIANCE_TYPES[covariance_type]
         weights = check_mixing_weights(weights, n_components)
         means = check_parameter(means, "means", (n_components, n_features))
         covariances = _check_spreads(covariances, "covariance", layout, n_components, n_features)
-        return cls._of(MixtureParams(weights, Gaussians.of(layout, means, covariances)))
+        if not layout.meets_constraint(covariances):
+            raise ValueError(
+                f"The covariances are not {covariance_type}. For any of this shape, pass "
+                f"covariance_type={layout.name!r}."
+            )
+        found = cls._of(MixtureParams(weights, Gaussians.of(layout, means, covariances)))
+        found.covariance_type = covariance_type
+        return found
 
     def icl(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The integrated completed likelihood: `bic`, less twice the labels' log probability.
@@ -220,14 +259,17 @@ running_statistics_
         surprise = self._weighted_total(_surprise, X, sample_weight)[0]
         return _formulas.icl(self.bic(X, sample_weight), surprise)
 
-    marginal = marginal
-    conditional = conditional
+    marginal, conditional, cdf, ppf = marginal, conditional, cdf, ppf
 
     @classmethod
     def _of(cls, params: GaussianParams, names: Array | None = None) -> Self:
-        model = cls(len(params.weights), covariance_type=params.components.layout.name)
+        kind, has_background = params.components.layout.name, isinstance(params, BackgroundParams)
+        model = cls(len(params.weights), covariance_type=kind, background=has_background)
         attributes = model._export(None, params, FLOAT64) | {"n_features_in_": params.n_features}
         return model._adopt(attributes | ({} if names is None else {"feature_names_in_": names}))
+
+    def _covariance_types(self) -> Sequence[str]:
+        return list(FAMILIES) if self.prior is None else super()._covariance_types()
 
     def _min_rows(self) -> int:
         return 2 if self.prior is None else 1
@@ -242,13 +284,43 @@ running_statistics_
             return maximum_likelihood(data, self._layout, self.reg_covar, self._fixed())
         return posterior_mode(data, prior, covariance, self.reg_covar, self._fixed())
 
+    def _model(self, data: Dataset) -> Mixture[Gaussians]:
+        plain = super()._model(data)
+        if not self.background:
+            return plain
+        box = Box.around(data, self._layout, self.reg_covar)
+        box = box if self._has_own_box else box.with_density(self.background)
+        return BackgroundMixture(plain.family, plain.weights, box)
+
+    def _stepwise_model(
+        self, batch: Dataset, params: Any, state: State, total: float
+    ) -> Mixture[Gaussians]:
+        found = super()._stepwise_model(batch, params, state, total)
+        if not isinstance(params, BackgroundParams):
+            return found
+        assert isinstance(batch, InMemory)
+        box = params.box + Box.bounding(batch) if self._has_own_box else params.box
+        return BackgroundMixture(found.family, found.weights, box)
+
+    @property
+    def _has_own_box(self) -> bool:
+        """Whether the background's density comes from the rows, and was not given."""
+        return isinstance(self.background, bool | np.bool_)
+
+    def _resume(self, data: Dataset) -> GaussianParams:
+        params = super()._resume(data)
+        if isinstance(params, BackgroundParams) != bool(self.background):
+            raise ValueError("A warm_start or partial_fit cannot add or remove a background.")
+        return params
+
     def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
         prior, (weights, means, factors) = self._prior(data), self._given_values(data)
+        start = BackgroundStart if self.background else GaussianStart
         # A prior for each component fixes which is which, so the start must agree with it.
         if prior is not None and prior.has_own_means and isinstance(self.init_params, str):
-            return [GaussianStart(None, weights, means, factors)]
+            return [start(None, weights, means, factors)]
         split = self._split(data, means)
-        return self._restarts(GaussianStart(split, weights, means, factors), split)
+        return self._restarts(start(split, weights, means, factors), split)
 
     def _is_start_automatic(self) -> bool:
         has_means = self.means_init is not None or getattr(self.prior, "mean", None) is not None
@@ -270,7 +342,8 @@ running_statistics_
         if self.prior is None:
             return None
         stated = ConjugatePrior() if isinstance(self.prior, str) else self.prior
-        return check_map_prior(stated, self._layout, self._size(data))
+        layout = unconstrained(self.covariance_type, "A prior")
+        return check_map_prior(stated, layout, self._size(data))
 
     def _fixed(self) -> frozenset[str]:
         given = () if self.fixed is None else self.fixed
@@ -281,12 +354,50 @@ running_statistics_
             )
         return names
 
+    def _export(self, model: Any, params: GaussianParams, dtype: DType) -> Attributes:
+        found = super()._export(model, params, dtype)
+        if isinstance(params, BackgroundParams):
+            found["weights_"] *= 1 - params.background
+            found["background_weight_"] = params.background
+            found["background_box_"] = np.array([params.box.low, params.box.high])
+        return found
+
+    def _with_background(self, params: GaussianParams) -> GaussianParams:
+        if not hasattr(self, "background_weight_"):
+            return params
+        weight = check_parameter(self.background_weight_, "background_weight_", ())
+        box = Box(*check_parameter(self.background_box_, "background_box_", (2, params.n_features)))
+        if not (0 <= weight <= 1 and box.widths.min() > 0):
+            raise ValueError(
+                "background_weight_ must be from 0 to 1, and background_box_ must have a width."
+            )
+        own = MixtureParams(params.weights / params.weights.sum(), params.components)
+        return BackgroundParams.beside(own, float(weight), box)
+
     def _params(self) -> GaussianParams:
         return self._density()
 
     def _n_parameters(self) -> int:
+        """A background has its weight, and as in mclust its volume, if that was estimated."""
         n_components, n_features = np.shape(self.means_)
-        return count_parameters(self._layout, n_components, n_features, self._fixed())
+        extra = (1 + self._has_own_box) * hasattr(self, "background_weight_")
+        return count_parameters(self._layout, n_components, n_features, self._fixed()) + extra
+
+    def _likelihood_behind(self, fit: Fit[Any]) -> float:
+        """With neither the prior nor what the floor is charged."""
+        params = fit.result.params
+        charged = np.sum(fit.statistics.counts * params.components.charges)
+        return float(super()._likelihood_behind(fit) + fit.model.penalty(params) + charged)
+
+    def _kind(self) -> Attributes:
+        weight = getattr(self, "background_weight_", None)
+        return super()._kind() | ({} if weight is None else {"background weight": weight})
+
+    def _estimates(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        own, shared = super()._estimates()
+        if hasattr(self, "background_weight_"):
+            shared["background_weight"] = np.asarray(self.background_weight_)
+        return own, shared
 
 
 def _surprise(model: GaussianMixture, X: Any) -> Array:

@@ -144,3 +144,6 @@ class IndependentFactorAnalysis(LinearEstimator):
     def _export_sources(self, sources: IndependentSources) -> Attributes:
         arrays = sources.weights, sources.means, sources.variances
         return dict(zip(_SOURCE_ATTRIBUTES, arrays, strict=True))
+
+    def _n_labels(self) -> int:
+        return 0  # a row has a label for each source

@@ -7,13 +7,14 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
+from fastem._data.block import KNOWN
 from fastem._data.chunked import Chunked
 from fastem._data.dataset import Dataset
 from fastem._data.frames import column_names
 from fastem._data.in_memory import InMemory
 from fastem._data.missing import first_observed
 from fastem._data.sources import Source
-from fastem._data.validation import as_table, check_cells, check_sample_weight
+from fastem._data.validation import as_table, check_cells, check_known_labels, check_sample_weight
 from fastem._typing import Array
 
 
@@ -62,8 +63,16 @@ def rows_to_fit(
     return rows, table if column_names(X) is None else X
 
 
+def with_labels(rows: InMemory, labels: Any, n_labels: int) -> InMemory:
+    """Labels that are all unknown are none."""
+    if labels is None:
+        return rows
+    known = check_known_labels(labels, n_labels, rows.n_rows)
+    return rows.with_extra(KNOWN, known) if known.max() >= 0 else rows
+
+
 def chunks_to_fit(
-    source: Source, takes_missing: bool, min_rows: int, gives_directions: bool
+    source: Source, takes_missing: bool, min_rows: int, gives_directions: bool, n_labels: int
 ) -> tuple[Chunked, Any]:
     """Likewise for a source, which this reads once."""
     shape = np.shape(source.head)
@@ -71,7 +80,10 @@ def chunks_to_fit(
         raise ValueError(f"Expected 2D chunks of rows, but a row has shape {shape[1:]}.")
     column_attributes(source.head)  # some names are refused, which need not wait for the reading
     data = Chunked.of(
-        source, source.reader(takes_missing=takes_missing, gives_directions=gives_directions)
+        source,
+        source.reader(
+            takes_missing=takes_missing, gives_directions=gives_directions, n_labels=n_labels
+        ),
     )
     if data.n_rows < min_rows:
         raise ValueError(f"X has {data.n_rows} sample, and a minimum of {min_rows} is required.")

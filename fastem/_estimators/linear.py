@@ -12,6 +12,7 @@ from fastem._data.views import float_type
 from fastem._engine.driver import Fit
 from fastem._errors import warn
 from fastem._estimators.base import Attributes
+from fastem._estimators.conditionals import cdf, ppf
 from fastem._estimators.density import DensityEstimator
 from fastem._estimators.gaussian_mixture import GaussianMixture, conditional, marginal
 from fastem._estimators.inputs import check_same_size
@@ -21,7 +22,7 @@ from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.layout import MOST_ENTRIES
 from fastem._models.linear.model import LinearModel
 from fastem._models.linear.params import LinearParams
-from fastem._models.linear.sources import Sources
+from fastem._models.linear.sources import IndependentSources, Sources
 from fastem._policy import POLICY
 from fastem._typing import FLOAT64, Array, DType
 
@@ -60,8 +61,7 @@ class LinearEstimator(
         """The same density as a `GaussianMixture`, with a full covariance for each joint state."""
         return self.marginal(range(self._params().n_features))
 
-    marginal = marginal
-    conditional = conditional
+    marginal, conditional, cdf, ppf = marginal, conditional, cdf, ppf
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -184,6 +184,22 @@ class LinearEstimator(
         check_arguments(self)
         found = self._export(None, params, FLOAT64)
         return self._adopt(found | {"n_features_in_": params.n_features})
+
+    # Reporting
+
+    def _kind(self) -> Attributes:
+        found = {"sources": self._n_features_out, "noise": self.noise}
+        size = self._params().sources.label_shape[1]
+        return ({"components": size} if self._has_components else {}) | found
+
+    def _profile(self) -> dict[str, Array]:
+        """Independent sources have too many joint states to list, so they count as one."""
+        params = self._params()
+        if isinstance(params.sources, IndependentSources):
+            mean = params.means + params.mixing @ params.sources.overall()[0]
+            return {"weights": np.ones(1), "means": mean}
+        means = params.means[:, None] + params.sources.means @ params.mixing.mT
+        return {"weights": params.sources.weights.ravel(), "means": np.concatenate(means)}
 
     # Scoring
 

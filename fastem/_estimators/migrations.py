@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 4
+FORMAT = 5
 
 State = dict[str, Any]
 
@@ -64,11 +64,23 @@ def _add_metric(state: State) -> None:
         state.setdefault("metric", "euclidean")
 
 
+def _add_background(state: State) -> None:
+    if "prior" in state:
+        state.setdefault("background", False)
+
+
+def _add_estimator(state: State) -> None:
+    """`MixtureSelector` is the one class with a `criterion`."""
+    if "criterion" in state:
+        state.setdefault("estimator", None)
+
+
 # For each format, the steps that turn its state into the next one's.
 _MIGRATIONS: dict[int, list[Callable[[State], None]]] = {
     1: [_add_fixed, _add_accelerate, _name_kmeans_statistics, _name_mixture_statistics],
     2: [],  # all that format 3 adds may be absent
     3: [_add_metric],
+    4: [_add_background, _add_estimator],
 }
 
 

@@ -29,3 +29,8 @@ def seeded(seed: Seed) -> Iterator[np.random.RandomState]:
     rng.seed(seed)
     yield rng
     _idle.append(rng)
+
+
+def generator(seed: Seed) -> np.random.Generator:
+    """NumPy's newer kind, for drawing rows."""
+    return np.random.default_rng(check_random_state(seed).randint(2**32, size=4, dtype=np.uint32))

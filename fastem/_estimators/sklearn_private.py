@@ -23,7 +23,7 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._engine.protocol import Step
 from fastem._errors import warn
-from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, LAYOUTS
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -91,6 +91,7 @@ MIXTURE = constraints_of(BaseMixture)
 MIXTURE |= {
     "reg_covar": [*MIXTURE["reg_covar"], *one_of("auto")],
     "init_params": [*MIXTURE["init_params"], "array-like"],
+    "covariance_type": one_of(*COVARIANCE_TYPES),
     "refine": [*one_of("auto"), "boolean"],
     "tol": [*MIXTURE["tol"], *one_of("auto")],
     "accelerate": [*one_of("auto"), "boolean"],
@@ -177,11 +178,18 @@ def numeric_tol(mixture: BaseMixture) -> float:
 
 
 def _fit_mixture(
-    mixture: BaseMixture, X: Any, y: Any = None, sample_weight: Any = None, *, callback: Any = None
+    mixture: BaseMixture,
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    labels: Any = None,
+    callback: Any = None,
 ) -> BaseMixture:
-    labels = None if isinstance(mixture.init_params, str) else mixture.init_params
-    ours = {name: getattr(mixture, name, None) or None for name in ("prior", "fixed")}
-    _refuse(mixture, sample_weight=sample_weight, callback=callback, **ours, starting_labels=labels)
+    ours = {name: getattr(mixture, name, None) or None for name in ("prior", "fixed", "background")}
+    ours["starting_labels"] = None if isinstance(mixture.init_params, str) else mixture.init_params
+    ours["covariance family"] = mixture.covariance_type in FAMILIES or None
+    _refuse(mixture, sample_weight=sample_weight, labels=labels, callback=callback, **ours)
     check_arguments(mixture)
     with _with_numbers(mixture, check_table(X)):
         BaseMixture.fit_predict(mixture, X)

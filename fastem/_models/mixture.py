@@ -5,6 +5,7 @@ Dempster, Laird and Rubin (1977), "Maximum likelihood from incomplete data via t
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -65,7 +66,7 @@ class MixtureParams(Generic[C]):
 
         A row with no density has no label or responsibilities. That is an error if `is_strict`.
         """
-        n_components, (scorer, cutoff) = len(self.log_weights), self._scorer(wanted, dtype)
+        n_components, (scorer, cutoff) = len(self.log_weights), self.scorer(wanted, dtype)
         outputs = Outputs.allocate(len(X), n_components, dtype, wanted)
         found, has_failed, has_missing = getattr(outputs, wanted), False, False
         is_relative = is_strict and wanted in ("labels", "responsibilities")
@@ -84,7 +85,7 @@ class MixtureParams(Generic[C]):
             raise ValueError(self.components.why_no_density)
         return found
 
-    def _scorer(self, wanted: str, dtype: DType) -> tuple[Scorer, float]:
+    def scorer(self, wanted: str, dtype: DType) -> tuple[Scorer, float]:
         """With the cutoff. It is kept, since making it takes longer than scoring a few rows."""
         n_components = len(self.log_weights)
         if (wanted, dtype) not in self._scorers:
@@ -101,7 +102,7 @@ class MixtureParams(Generic[C]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_scorers"}
 
-    def rough_labels(self, X: Array, dtype: DType) -> Array:
+    def rough_labels(self, X: Array, dtype: DType = FLOAT64) -> Array:
         """Labels for sorting or splitting rows, where any will do for a row with no density."""
         return self.infer(X, "labels", dtype, is_strict=False)
 
@@ -111,10 +112,8 @@ class MixtureParams(Generic[C]):
 
     def surprise(self, X: Array, dtype: DType = FLOAT64) -> Array:
         """Minus the log of each row's largest responsibility."""
-        step = max(256, 2**20 // len(self.log_weights))
-        parts = (X[start : start + step] for start in range(0, len(X), step))
-        largest = [self.infer(part, "responsibilities", dtype).max(axis=1) for part in parts]
-        return -np.log(np.concatenate(largest))
+        parts = responsibilities_in_parts(self, X, dtype)
+        return -np.log(np.concatenate([table.max(axis=1) for _, table in parts]))
 
     def draw(self, n_rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
         return self.components.draw(self.weights, n_rows, rng)
@@ -122,6 +121,17 @@ class MixtureParams(Generic[C]):
     def impute(self, X: Array, deviations: Array | None, rng: np.random.Generator | None) -> None:
         """Replace NaN in X with conditional means, or with draws if there is an `rng`."""
         self.components.impute(self, X, deviations, rng)
+
+
+def responsibilities_in_parts(
+    params: Any, X: Array, dtype: DType = FLOAT64
+) -> Iterator[tuple[slice, Array]]:
+    """Of any mixture, a few rows at a time, so that no table of them all exists."""
+    start, step = 0, 1024
+    while start < len(X):
+        table = params.infer(X[start : start + step], "responsibilities", dtype)
+        yield slice(start, start + step), table
+        start, step = start + step, max(256, 2**20 // table.shape[1])
 
 
 @dataclass(frozen=True)
@@ -214,6 +224,8 @@ def pruned_e_step(family: ComponentFamily[C], params: MixtureParams[C], block: B
     least, dtype = LEAST_COUNT * block.weight_unit / block.total_weight, block.dtype
     log_eps, log_weights = math.log(np.finfo(dtype).eps), params.log_weights
     expected = log_weights.clip(math.log(least), 0 if block.holds_most else math.log(least))
+    if block.label >= 0:
+        log_weights = np.where(block.allows(len(log_weights)), log_weights, -np.inf)
     for _ in range(2):  # again if a count fell so far that what was skipped could matter
         cutoffs = np.maximum(expected + log_eps, exp_limit(dtype)).astype(dtype)
         statistics = family.e_step(params.components, log_weights, cutoffs, block)

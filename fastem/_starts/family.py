@@ -22,7 +22,8 @@ class FamilyStart:
     split: Split
 
     def __call__(self, model: Mixture[Any], data: Dataset, rng: np.random.RandomState) -> Initial:
-        split, builder = self.split, FamilyBuilder(model, is_soft=self.split.is_random)
+        split = self.split
+        builder = FamilyBuilder(model, is_soft=split.is_random or split.is_guessed)
         rows = split.rows(data, rng)
         rows = rows.widened() if model.family.by_row else rows
         if split.is_searched:

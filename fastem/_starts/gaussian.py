@@ -141,6 +141,7 @@ def overall_covariance(data: Dataset, layout: Layout) -> Array:
     """The unbiased covariance of all rows, as one component's. Missing values make it take EM."""
     if not data.has_missing:
         return unbiased(pooled_moments(data, layout).scatter / data.total_weight, data.total_weight)
+    data = data.unlabelled()
     model, start = maximum_likelihood(data, layout), GaussianStart(Split(1, "kmeans"))
     initial = start(model, data, np.random.RandomState(0))
     result = run(model, data, initial, Loop(POLICY.prior_steps, POLICY.prior_tol))

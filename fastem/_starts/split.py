@@ -41,6 +41,7 @@ class Split:
     means: Array | None = None  # if given, each row goes to the nearest, whatever the method
     refine: bool = False  # the centres of k-means, by the local search
     units: Array | None = None  # in which to measure each feature, if not `natural_units`
+    is_guessed: bool = False  # whether a label for each row is another start's, and not the user's
 
     @property
     def has_labels(self) -> bool:

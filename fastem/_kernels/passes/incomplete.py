@@ -53,7 +53,6 @@ class ConditioningTables(NamedTuple):
     # variances, and what a missing value adds to the score.
     quads: Array  # `precisions[:, :D]` `in_quads`, unless diagonal
     priors: Array  # (K,): the scores of a row with nothing in it
-    is_even: bool  # whether moments are taken as if every component were equally responsible
 
 
 class Fills(NamedTuple):
@@ -310,7 +309,6 @@ def _incomplete_pass(
                 _impute(tables, n_missing, work, filled, s * weights.shape[1], fills)
             continue
 
-        clear(work.scores, n_components if tables.is_even else 0)
         n_live, scale, evidence = softmax(work.scores, cutoffs, work.live, None)
         weight = load(weights, s)
         objective += total(weight * (evidence + components.offset))

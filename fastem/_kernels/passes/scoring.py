@@ -20,6 +20,7 @@ from fastem._kernels.micro.strips import (
 )
 from fastem._kernels.runtime.closures import bind
 from fastem._kernels.runtime.compiler import Compiled, inlined, specialised
+from fastem._kernels.runtime.processor import strip_rows
 from fastem._kernels.runtime.scratch import Room, only_wanted, part_of
 from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, where
 from fastem._kernels.runtime.threads import Schedule, Slab
@@ -91,17 +92,21 @@ def _kernel(read: Compiled, score: Compiled) -> Any:
 
 
 def scoring_pass(
-    view: View, scorer: Scorer, out: Outputs, least: float = -np.inf
+    rows: Array | View, scorer: Scorer, out: Outputs, least: float = -np.inf
 ) -> tuple[bool, bool]:
-    """Fill `out`. Say whether some complete row had no score over `least`, and some had NaN."""
+    """Fill `out`. Say whether some complete row had no score over `least`, and some had NaN.
+
+    `rows` are a view; or strips, of which all must be complete.
+    """
     dtype, n_components = scorer.cutoffs.dtype, len(scorer.cutoffs)
-    row_work = n_components * (scorer.work + 60) + view.n_features * MOVE_WORK
-    schedule = Schedule(count_strips(view, dtype), view.n_rows * row_work)
+    n_strips, n_moved = count_strips(rows, dtype), rows.n_features if isinstance(rows, View) else 0
+    row_work = n_components * (scorer.work + 60) + n_moved * MOVE_WORK
+    schedule = Schedule(n_strips, n_strips * strip_rows(dtype) * row_work)
     flags = np.zeros(2, bool)
     worker = _kernel(fetch_rows if scorer.by_row else fetch, scorer.score)
     schedule.run(
         worker,
-        as_strips(view, dtype, schedule, 1, scorer.by_row),
+        as_strips(rows, dtype, schedule, 1, scorer.by_row),
         (scorer.tables, scorer.cutoffs, scorer.offset, least),
         out,
         flags,

@@ -38,6 +38,13 @@ def blend(block: Array, own: float, other: Array, times: float) -> None:
             block[i, j] = own * block[i, j] + times * other[i, j]
 
 
+@micro_kernel
+def copy_block(block: Array, out: Array) -> None:
+    for i in range(block.shape[0]):
+        for j in range(block.shape[1]):
+            out[i, j] = block[i, j]
+
+
 @jitable
 def pooled(counts: Array, stack: Array) -> Array:
     """The weight behind each block."""

@@ -14,8 +14,9 @@ import numpy as np
 from fastem._kernels.runtime.lapack import eigenvalues
 from fastem._kernels.runtime.routines import jitable, routine
 from fastem._models.gaussian.blocks import add_variance, blend, diagonal, is_positive, owner, pooled
+from fastem._models.gaussian.constraints import EVERYTHING, NO_AXES, VOLUME, Constraint, constrained
 from fastem._models.gaussian.layout import Layout
-from fastem._models.gaussian.taper import Limits
+from fastem._models.gaussian.taper import Limits, add_values
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -33,7 +34,8 @@ def borrow(layout: Layout, covariances: Array, n_rows: Array) -> Loan | None:
     """None if no component is weak."""
     stack = layout.blocks(covariances).copy()
     zeros = np.zeros(stack.shape[1])
-    fractions = lend(stack, n_rows, 1.0, Limits(zeros, zeros, False, math.inf), stack[:0])
+    limits = Limits(zeros, zeros, False, math.inf)
+    fractions = lend(stack, n_rows, 1.0, limits, stack[:0], stack.shape[2])
     return None if fractions.all() else Loan(fractions == 0, stack.reshape(covariances.shape))
 
 
@@ -45,13 +47,14 @@ def may_be_weak(n_rows: float, size: int) -> bool:
 
 @routine
 def lend(
-    covariances: Array, counts: Array, row_weight: float, limits: Limits, earlier: Array
+    covariances: Array, counts: Array, row_weight: float, limits: Limits, earlier: Array, size: int
 ) -> Array:
     """Replace a stack's weak covariances: by the `earlier` ones if there are any, or by a loan.
 
-    Each is yet to get its floor. The result is 0 for the weak, and 1 for the others.
+    Each is yet to get its floor, and its rows must span `size` dimensions. The result is 0 for the
+    weak, and 1 for the others.
     """
-    size, behind = covariances.shape[2], pooled(counts, covariances)
+    behind = pooled(counts, covariances)
     is_strong, n_free, n_small = np.zeros(len(behind)), np.zeros(len(behind)), 0
     for k in range(len(counts)):
         n_free[owner(covariances, k)] += max(counts[k] / row_weight - 1, 0.0)
@@ -89,6 +92,32 @@ def lend(
         else:
             blend(own, 0.5, usual, _LENT + (0.5 - _LENT) * _spread(own, usual))
     return is_strong
+
+
+@jitable
+def lend_within(
+    constraint: Constraint,
+    covariances: Array,
+    counts: Array,
+    row_weight: float,
+    limits: Limits,
+    earlier: Array,
+) -> Array:
+    """`lend`, before a constraint is applied. Only what a component does not share can collapse."""
+    size, is_any_small = covariances.shape[2], False
+    for k in range(len(counts)):
+        is_any_small |= may_be_weak(counts[k] / row_weight, size)
+    if constraint.axes != NO_AXES or constraint.shared == VOLUME:
+        return lend(covariances, counts, row_weight, limits, earlier, size)
+    if constraint.shared == EVERYTHING or not is_any_small:
+        return counts[:0]
+    judged = covariances.copy()
+    add_values(limits, judged, counts[:0])
+    judged = constrained(constraint, judged, counts, earlier)
+    are_strong = lend(judged, counts, row_weight, limits, earlier, 1)
+    for k in range(len(counts)):
+        blend(covariances[k], are_strong[k], judged[k], 1 - are_strong[k])
+    return are_strong
 
 
 @jitable

@@ -3,13 +3,11 @@
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastem._data.block import Block
-from fastem._data.in_memory import InMemory
 from fastem._kernels.micro.moments import POOLED_PRODUCTS
 from fastem._kernels.micro.products import in_quads
 from fastem._kernels.micro.scores import WHITENED, GaussianTables, gaussian_scorer, pack_triangles
@@ -17,8 +15,8 @@ from fastem._kernels.micro.stages import Scorer
 from fastem._kernels.passes.sampling import SamplerTables, sampling_pass
 from fastem._models.family import Components
 from fastem._models.gaussian.conditioning import Conditioner
-from fastem._models.gaussian.layout import LAYOUTS, Layout
-from fastem._models.gaussian.moments import TOLERATED_LOSS, take_moments
+from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.moments import TOLERATED_LOSS
 from fastem._models.mixture import MixtureParams
 from fastem._typing import FLOAT64, Array
 
@@ -120,32 +118,8 @@ class Gaussians(Components):
         covariances = self.layout.select(self.covariances, features)
         return Gaussians.of(self.layout, self.means[:, features], covariances)
 
-    def given(self, row: Array) -> "Gaussians":
-        """The components of the features that are NaN in `row`, given the others.
-
-        These are the moments that the E-step would find for that one row.
-        """
-        missing = np.flatnonzero(np.isnan(row))
-        block: Block = replace(
-            next(InMemory.of(row[None]).blocks_in_place(row)), most_missing=len(missing)
-        )
-        conditioner = self.conditioner(np.zeros(len(self.means)), -np.inf).evenly()
-        # A spherical variance stays as it is. Its moments would average it with the given zeros.
-        layout = LAYOUTS["diag"] if self.layout.name == "spherical" else self.layout
-        moments = take_moments(block, layout, conditioner, self.means)
-        covariances = self.covariances
-        if layout is self.layout:
-            covariances = layout.select(moments.scatter / layout.support(moments.counts), missing)
-        return Gaussians.of(self.layout, moments.means[:, missing], covariances)
-
 
 GaussianParams = MixtureParams[Gaussians]
-
-
-def conditional(params: GaussianParams, row: Array) -> GaussianParams:
-    """The mixture of the features that are NaN in `row`, given the others."""
-    weights = params.infer(row[None], "responsibilities")[0]
-    return MixtureParams(weights, params.components.given(row))
 
 
 def count_parameters(

@@ -13,6 +13,7 @@ from fastem._kernels.micro.moments import PRODUCTS, SQUARES
 from fastem._kernels.micro.products import in_quads
 from fastem._kernels.micro.scores import DIAGONAL, ISOTROPIC, GaussianTables
 from fastem._kernels.micro.stages import RawSums
+from fastem._kernels.micro.strips import View
 from fastem._kernels.passes.incomplete import ConditioningTables, Fills, incomplete_pass
 from fastem._kernels.passes.scoring import Outputs
 from fastem._kernels.runtime.elementary import exp_limit
@@ -43,11 +44,7 @@ class Conditioner:
             precisions[:, :-1, :-1] = roots.mT @ roots
             quads = in_quads(precisions[:, :-1])
         priors = log_priors - components.offset
-        return cls(ConditioningTables(components, precisions, quads, priors, False))
-
-    def evenly(self) -> Self:
-        """With moments taken as if every component were equally responsible for every row."""
-        return type(self)(self.tables._replace(is_even=True))
+        return cls(ConditioningTables(components, precisions, quads, priors))
 
     def moments(self, block: Block, origins: Array, kind: int) -> RawSums:
         """As the mixture pass gives them for complete rows."""
@@ -55,13 +52,17 @@ class Conditioner:
         rows = block.rows, block.weights, block.most_missing
         return incomplete_pass(*rows, self.tables, origins, kind, *nothing)
 
+    def score(self, block: Block, outputs: Outputs) -> None:
+        """As the scoring pass does for a block of complete rows."""
+        self._run(block.rows, block.most_missing, outputs, self._fills(0, 0, 0))
+
     def infer(self, X: Array, wanted: str, out: Array) -> bool:
         """Write one field of `Outputs` for the incomplete rows. Say whether any overflowed."""
         n_components, overflowed = len(self.tables.priors), False
         offset = self.tables.components.offset if wanted == "scores" else 0
         for indices, rows, most_missing in incomplete_parts(X, n_components):
             outputs = Outputs.allocate(len(rows), n_components, FLOAT64, wanted)
-            overflowed |= self._run(rows, most_missing, outputs, self._fills(0, 0, 0))
+            overflowed |= self._run(as_view(rows), most_missing, outputs, self._fills(0, 0, 0))
             with np.errstate(over="ignore"):
                 out[indices] = getattr(outputs, wanted) + offset
         return overflowed
@@ -78,7 +79,7 @@ class Conditioner:
             bare = components._replace(constants=zeros, factors=factors, cutoffs=zeros - np.inf)
             outputs = Outputs.allocate(len(rows), len(zeros), FLOAT64, "scores")
             other = type(self)(self.tables._replace(components=bare, priors=zeros))
-            other._run(rows, most_missing, outputs, self._fills(0, 0, 0))
+            other._run(as_view(rows), most_missing, outputs, self._fills(0, 0, 0))
             found.append(outputs.scores)
         return 2 * (found[1] - found[0]), found[1]
 
@@ -93,7 +94,7 @@ class Conditioner:
             if rng is not None:
                 rng.standard_normal(out=fills.randoms)
                 fills.randoms[:, 0] = rng.random(n_rows)
-            if self._run(rows, most_missing, outputs, fills):
+            if self._run(as_view(rows), most_missing, outputs, fills):
                 raise ValueError(TOO_FAR)
             X[indices] = np.where(is_missing, fills.values, X[indices])
             if deviations is not None:
@@ -104,9 +105,9 @@ class Conditioner:
         sizes = (n_values, n_features), (n_variances, n_features), (n_randoms, 1 + n_features)
         return Fills(*(np.empty(size) for size in sizes))
 
-    def _run(self, rows: Array, most_missing: int, outputs: Outputs, fills: Fills) -> bool:
+    def _run(self, rows: Array | View, most_missing: int, outputs: Outputs, fills: Fills) -> bool:
         no_weights, components = np.empty((0, strip_rows(FLOAT64))), self.tables.components
         kind = SQUARES if components.form == DIAGONAL else PRODUCTS
-        block = as_view(rows), no_weights, most_missing
+        block = rows, no_weights, most_missing
         found = incomplete_pass(*block, self.tables, components.means, kind, outputs, fills)
         return found.objective == -np.inf

@@ -104,7 +104,7 @@ class Gaussian(ComponentFamily[Gaussians]):
         if self.has_prior or self.fixed:
             return None
         weights = self.least_count / LEAST_COUNT, data.total_weight, self.row_weight
-        return Likelihood(self._limits(data), *map(float, weights))
+        return Likelihood(self.layout.constraint, self._limits(data), *map(float, weights))
 
     def _limits(self, data: Dataset) -> Limits:
         height = self.layout.block_shape(self.layout.dimensions(1, data.n_features))[1]

@@ -10,11 +10,18 @@ from fastem._data.dataset import Dataset
 from fastem._errors import NeedsFloat64
 from fastem._kernels.runtime.routines import routine
 from fastem._kernels.runtime.vectors import dense
-from fastem._models.gaussian.borrowing import lend
+from fastem._models.gaussian.borrowing import lend, lend_within
 from fastem._models.gaussian.components import NO_RAISE, Gaussians, Raise
+from fastem._models.gaussian.constraints import Constraint
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Statistics
-from fastem._models.gaussian.taper import Limits, add_floor, charges, factor_within
+from fastem._models.gaussian.taper import (
+    Limits,
+    add_floor,
+    add_floor_within,
+    charges,
+    factor_within,
+)
 from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
@@ -23,6 +30,7 @@ from fastem._typing import FLOAT32, FLOAT64, Array, DType
 _MOST_INFLATION = {FLOAT32: 1e4, FLOAT64: 1e13}
 LEAST_RAISE = 1e-12
 _NONE = np.empty(0)
+_OVERFLOW = "A covariance overflowed. Rescale X or sample_weight."
 
 
 class SingularError(ValueError):
@@ -47,24 +55,35 @@ def rounding_variance(data: Dataset, layout: Layout) -> Array:
 
 @routine
 def floored(
-    limits: Limits, found: Statistics, row_weight: float, earlier: Array, fractions: Array
+    constraint: Constraint | None,
+    limits: Limits,
+    found: Statistics,
+    row_weight: float,
+    earlier: Array,
+    fractions: Array,
 ) -> tuple[Array, Array, bool]:
     """Finish the covariances that are in place of the scatter, each with its fraction of the floor.
 
     With no `fractions`, all get the whole. Given a `row_weight`, weak ones keep their `earlier`
     covariances, or else borrow. Return the factors, the charges, and whether all are regular.
+    Code for a constraint is compiled only if there is one.
     """
-    covariances = found.scatter
+    stack, counts = found.scatter, found.counts
     if limits.is_charged and row_weight > 0:
-        are_strong = lend(covariances, found.counts, row_weight, limits, earlier)
+        if constraint is None:
+            are_strong = lend(stack, counts, row_weight, limits, earlier, stack.shape[2])
+        else:
+            are_strong = lend_within(constraint, stack, counts, row_weight, limits, earlier)
         # A kept covariance has had its floor, but a loan has not.
         fractions = are_strong if len(earlier) else fractions
-    factors, are_regular = add_floor(limits, covariances, fractions)
-    return (
-        factors,
-        charges(limits, factors[: len(factors) * are_regular], found.means.shape[1]),
-        are_regular,
-    )
+    if constraint is None:
+        factors, are_regular = add_floor(limits, stack, fractions)
+    else:
+        factors, are_regular = add_floor_within(
+            constraint, limits, stack, fractions, counts, earlier
+        )
+    regular = factors[: len(factors) * are_regular]
+    return factors, charges(limits, regular, found.means.shape[1]), are_regular
 
 
 @dataclass(frozen=True)
@@ -105,19 +124,18 @@ class Floor:
         counts: Array = _NONE,
         row_weight: float = 0.0,
         fractions: Array = _NONE,
+        raised: Raise | None = None,
     ) -> Gaussians:
         """Components with the floor and any `earlier` raise. The rest is as for `floored`."""
-        layout, raised = self.layout, earlier.raised if earlier else NO_RAISE
-        covariances = covariances.copy()
+        layout, raised = self.layout, raised or (earlier.raised if earlier else NO_RAISE)
+        own, covariances = covariances, covariances.copy()
         if raised.largest:
             layout.diagonal(covariances)[...] += raised.added
         stack = layout.blocks(covariances)
         kept = layout.blocks(earlier.covariances) if earlier and row_weight else stack[:0]
-        estimates, limits = (
-            Statistics(dense(counts), dense(means), stack),
-            self.limits(stack.shape[1]),
-        )
-        factors, costs, are_regular = floored(limits, estimates, float(row_weight), kept, fractions)
+        estimates = Statistics(dense(counts), dense(means), stack)
+        inputs = layout.constraint, self.limits(stack.shape[1]), estimates, float(row_weight)
+        factors, costs, are_regular = floored(*inputs, kept, fractions)
         if are_regular:
             factors = factors.reshape(covariances.shape)
             found = Gaussians(layout, means, factors, covariances, raised, costs)
@@ -132,6 +150,9 @@ class Floor:
                 "Try to decrease the number of components, increase reg_covar, or scale the input "
                 'data. reg_covar="auto" finds a floor that works.'
             )
+        if layout.constraint is not None:
+            higher = _next_raise(layout.diagonal(own), raised)
+            return self.apply(means, own, earlier, counts, row_weight, fractions, higher)
         return self.charged(self._raised(means, covariances, raised))
 
     def charged(self, gaussians: Gaussians) -> Gaussians:
@@ -171,4 +192,12 @@ class Floor:
             diagonal[:] = variances * (1 + fraction)
             if (factor := self.factor(matrix)) is not None:
                 return factor, fraction
-        raise ValueError("A covariance overflowed. Rescale X or sample_weight.")
+        raise ValueError(_OVERFLOW)
+
+
+def _next_raise(variances: Array, earlier: Raise) -> Raise:
+    """Under a constraint, the raise comes before that is applied, and is the same for all."""
+    if earlier.largest >= 1:
+        raise ValueError(_OVERFLOW)
+    fraction = max(LEAST_RAISE, 10 * earlier.largest)
+    return Raise(fraction * variances.max(axis=0), fraction)

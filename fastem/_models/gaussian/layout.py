@@ -13,6 +13,7 @@ from scipy.linalg.lapack import dtrtri
 from fastem._kernels.micro import moments, scores
 from fastem._kernels.runtime.vectors import dense
 from fastem._models.gaussian.blocks import add_outers
+from fastem._models.gaussian.constraints import CONSTRAINTS, constrained, count_free
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -21,17 +22,19 @@ MOST_ENTRIES = 2**28
 
 
 class Layout(ABC):
+    """One of the four, with the `code` of the covariance family that is to be fitted in it."""
+
     name: str
     requirement: str  # what a covariance or precision must be
     moment_kind: int  # which second moments the mixture pass must sum
     score_form: int  # how kernels read `kernel_factors`
     is_diagonal = False
 
-    @abstractmethod
-    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]: ...
+    def __init__(self, code: str) -> None:
+        self.code, self.constraint = code, CONSTRAINTS.get(code)
 
     @abstractmethod
-    def n_parameters(self, n_components: int, n_features: int) -> int: ...
+    def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]: ...
 
     @abstractmethod
     def from_second_moments(self, second: Array) -> Array:
@@ -80,6 +83,9 @@ class Layout(ABC):
     @abstractmethod
     def roots(self, covariances: Array, size: tuple[int, ...]) -> tuple[Array, Array]:
         """Deviations and loadings, as `draw_gaussians` takes them, for means of this size."""
+
+    def n_parameters(self, n_components: int, n_features: int) -> int:
+        return count_free(self.code, n_components, n_features)
 
     def blocks(self, array: Array) -> Array:
         """A stack, as in `blocks.py`. It is a view, if routines can take the array as it lies."""
@@ -131,6 +137,16 @@ class Layout(ABC):
                 return
         raise ValueError(f"'{self.name} {name}' should be {self.requirement}")
 
+    def meets_constraint(self, covariances: Array) -> bool:
+        """To about three digits, since the covariances may have been copied from a printout."""
+        if self.constraint is None:
+            return True
+        stack = self.blocks(covariances)
+        found = constrained(self.constraint, stack, np.ones(len(stack)), stack)
+        size = np.sqrt(self.diagonal(covariances))[..., None]
+        limits = 1e-3 * size * (size if self.is_diagonal else size.mT)
+        return bool((np.abs(found - stack) <= limits).all())
+
     def precision_diagonal(self, factors: Array) -> Array:
         return self.diagonal(factors) ** 2
 
@@ -161,9 +177,6 @@ class Full(Layout):
 
     def n_spanned(self, n_features: int) -> int:
         return n_features
-
-    def n_parameters(self, n_components: int, n_features: int) -> int:
-        return n_components * n_features * (n_features + 1) // 2
 
     def from_second_moments(self, second: Array) -> Array:
         return second
@@ -223,9 +236,6 @@ class Tied(Full):
     def n_spanned(self, n_features: int) -> int:
         return 1  # the covariance comes from the rows of all components
 
-    def n_parameters(self, n_components: int, n_features: int) -> int:
-        return super().n_parameters(1, n_features)
-
     def from_second_moments(self, second: Array) -> Array:
         return second[0]
 
@@ -239,9 +249,6 @@ class Diagonal(Layout):
 
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return n_components, n_features
-
-    def n_parameters(self, n_components: int, n_features: int) -> int:
-        return n_components * n_features
 
     def from_second_moments(self, second: Array) -> Array:
         return second
@@ -294,9 +301,6 @@ class Spherical(Diagonal):
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return (n_components,)
 
-    def n_parameters(self, n_components: int, n_features: int) -> int:
-        return n_components
-
     def from_second_moments(self, second: Array) -> Array:
         return second.mean(axis=1)
 
@@ -322,8 +326,30 @@ class Spherical(Diagonal):
 
 
 LAYOUTS: dict[str, Layout] = {
-    layout.name: layout for layout in (Full(), Tied(), Diagonal(), Spherical())
+    layout.name: layout for layout in (Full("VVV"), Tied("EEE"), Diagonal("VVI"), Spherical("VII"))
 }
+# By mclust's codes, and in its order, in which each comes after those that are nested in it.
+FAMILIES: dict[str, Layout] = {
+    "EII": Spherical("EII"),
+    "VII": LAYOUTS["spherical"],
+    **{code: Diagonal(code) for code in ("EEI", "VEI", "EVI")},
+    "VVI": LAYOUTS["diag"],
+    "EEE": LAYOUTS["tied"],
+    **{code: Full(code) for code in ("VEE", "EVE", "VVE", "EEV", "VEV", "EVV")},
+    "VVV": LAYOUTS["full"],
+}
+COVARIANCE_TYPES = LAYOUTS | FAMILIES
+
+
+def unconstrained(covariance_type: str, subject: str) -> Layout:
+    """For a `subject` that has a form only for the families that are whole layouts."""
+    layout = COVARIANCE_TYPES.get(covariance_type)
+    if layout is None or layout.constraint is not None:
+        names = ", ".join(f'"{name}" ({each.code})' for name, each in LAYOUTS.items())
+        raise ValueError(
+            f"{subject} has no form for covariance_type={covariance_type!r}. It takes {names}."
+        )
+    return layout
 
 
 def _invert_upper(matrices: Array) -> Array:

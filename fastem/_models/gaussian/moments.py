@@ -95,6 +95,15 @@ class Moments:
     def arrays(self) -> Arrays:
         return {"counts": self.counts, "means": self.means, "scatter": self.scatter}
 
+    def in_layout(self, layout: Layout) -> Self:
+        """From matrices for each component, or from variances if this layout has no more."""
+        scatter = self.scatter
+        if layout.name == "tied":
+            scatter = self.layout.blocks(scatter).sum(axis=0)
+        elif layout.is_diagonal:
+            scatter = layout.from_second_moments(self.layout.diagonal(scatter)).copy()
+        return replace(self, layout=layout, scatter=scatter)
+
     def about(self, means: Array | None) -> Self:
         """With the scatter taken about these means instead, if there are any."""
         if means is None:

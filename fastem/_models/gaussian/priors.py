@@ -16,7 +16,7 @@ from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.conjugate import NormalInverseWishart, dof_beyond_mode
 from fastem._models.gaussian.family import restore_moments
 from fastem._models.gaussian.floor import Floor
-from fastem._models.gaussian.layout import LAYOUTS, Layout
+from fastem._models.gaussian.layout import COVARIANCE_TYPES, LAYOUTS, Layout
 from fastem._models.gaussian.moments import Moments
 from fastem._models.weights import Dirichlet, StickBreaking
 from fastem._typing import Array
@@ -57,7 +57,8 @@ class ConjugatePrior:
         """A prior whose mode is a fitted mixture, worth `relevance` rows for each component."""
         if not 0 < relevance < np.inf:
             raise ValueError(f"relevance must be a positive number, not {relevance}.")
-        layout, means = LAYOUTS[model.covariance_type], np.array(model.means_, float)
+        layout = LAYOUTS[COVARIANCE_TYPES[model.covariance_type].name]
+        means = np.array(model.means_, float)
         n_components, n_features = means.shape
         least_dof = layout.wishart_terms(n_features)[0]
         beyond = dof_beyond_mode(layout, n_components, n_features)
@@ -187,7 +188,7 @@ def check_prior(
     """Unset fields, but for the mean and scale, get their `usual` values. Errors use `names`."""
     is_mean_automatic = prior.mean is None and prior.mean_precision is None
     prior = replace(prior, **{name: usual[name] for name in usual if getattr(prior, name) is None})
-    if prior.covariance_type not in (None, layout.name):
+    if prior.covariance_type not in (None, layout.name, layout.code):
         raise ValueError(
             f"prior.covariance_type is {prior.covariance_type!r}, not {layout.name!r}."
         )

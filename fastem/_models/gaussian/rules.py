@@ -9,6 +9,7 @@ from fastem._kernels.runtime.vectors import add_to, plus, sum_of
 from fastem._models import weights
 from fastem._models.gaussian import conjugate
 from fastem._models.gaussian.blocks import divided, owner, pooled
+from fastem._models.gaussian.constraints import Constraint
 from fastem._models.gaussian.floor import floored
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.taper import Limits
@@ -30,6 +31,7 @@ class Estimate(NamedTuple):
 
 @by_reference
 class Likelihood(NamedTuple):
+    constraint: Constraint | None
     limits: Limits
     weight_unit: float
     total_weight: float
@@ -48,7 +50,7 @@ class Likelihood(NamedTuple):
         )
         found, log_weights = Statistics(counts, statistics.means, covariances), counts.copy()
         factors, charges, are_regular = floored(
-            self.limits, found, self.row_weight, earlier, counts[:0]
+            self.constraint, self.limits, found, self.row_weight, earlier, counts[:0]
         )
         total = sum_of(counts) + len(counts) * least
         for k in range(len(counts) * are_regular):
@@ -75,7 +77,7 @@ class Variational(NamedTuple):
             fractions[c] /= dof[c]
         means, covariances = posterior.means, divided(posterior.scatter, dof, 0.0)
         found = Statistics(counts, means, covariances)
-        factors, charges, are_regular = floored(self.limits, found, 0.0, earlier, fractions)
+        factors, charges, are_regular = floored(None, self.limits, found, 0.0, earlier, fractions)
         concentration = weights.add_counts(self.concentration, counts, self.is_sticks)
         log_weights, penalty = weights.expected_logs(concentration, self.is_sticks), math.nan
         if are_regular:

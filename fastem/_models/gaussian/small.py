@@ -36,7 +36,7 @@ from fastem._kernels.runtime.vectors import add_to, dense, integers
 from fastem._models.gaussian.blocks import log_determinant, owner, pooled
 from fastem._models.gaussian.chart import coefficients, joined, moments_at, position_of, too_far
 from fastem._models.gaussian.components import GaussianParams, Gaussians
-from fastem._models.gaussian.layout import Layout
+from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.gaussian.moments import Moments, Statistics, recentre
 from fastem._models.gaussian.rules import Estimate
 from fastem._models.mixture import MixtureParams
@@ -68,7 +68,7 @@ class _Own(threading.local):
 
 def passes_for(layout: Layout, n_components: int, n_features: int) -> Passes:
     """For up to this many components, on this thread, until it next calls this."""
-    return _own.passes(layout, n_components, n_features)[0]
+    return _own.passes(LAYOUTS[layout.name], 1 << (n_components | 15).bit_length(), n_features)[0]
 
 
 def _passes(layout: Layout, size: int, n_features: int) -> tuple[Passes, Any]:

@@ -104,6 +104,10 @@ class LinearModel(Stepwise[LinearParams]):
         return max(params.mixing.size, surviving_memory(params.sources.weights.ravel()))
 
     def e_step(self, params: LinearParams, block: Block) -> LinearSums:
+        if block.label >= 0:
+            weights = params.sources.weights
+            weights = weights * block.allows(weights.size).reshape(weights.shape)
+            params = replace(params, sources=replace(params.sources, weights=weights))
         sums = params.sums(block)
         if not np.isfinite(sums.objective):
             raise ValueError(TOO_FAR)
