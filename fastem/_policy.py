@@ -68,8 +68,6 @@ class Policy:
     axes_tol: float = 1e-9
     volume_tol: float = 1e-7
     most_sharing_steps: int = 100
-    # Where they are as narrow as their rounding, the M-step is taken this many more times.
-    widening_steps: int = 2
 
     # The rows that a start sees
 
@@ -253,10 +251,13 @@ class Policy:
     ranking_tol: float = 1e-4
     # A size is also started from the one before, with halves this many deviations either way.
     growing_step: float = 0.5
-    # At each size the best family gets a search. So do others, up to a most, if a gain of this many
-    # nats a row would make them the best model so far.
+    # On a large table, starts are compared on a sample with this many rows for each parameter.
+    ranking_rows_per_parameter: int = 12
+    # At each size the best family gets a search. So do others, up to a most, if they would be the
+    # best model so far with a gain of this many nats a row, and this many for each feature.
     most_searched_families: int = 4
-    search_reach: float = 0.1
+    search_reach: float = 0.02
+    search_reach_per_feature: float = 2
     # Every family also starts from the best one's clusters, and those from this many families'.
     most_giving_families: int = 6
 

@@ -31,7 +31,8 @@ from fastem._policy import POLICY
 from fastem._selection.standings import Candidate
 from fastem._starts.gaussian import GaussianStart
 from fastem._starts.growing import grown, in_layout
-from fastem._starts.split import Split
+from fastem._starts.samples import sample_size, standing_for, starting_rows
+from fastem._starts.split import Split, natural_units
 
 Fit = driver.Fit[GaussianParams]
 Fits = dict[Layout, Fit]  # of one size. Those that collapsed are left out.
@@ -76,37 +77,58 @@ class Grid:
 
     def _of_size(self, layouts: list[Layout], size: int, smaller: Fits, least: float) -> Fits:
         """`smaller` are each family's latest fits, and `least` is the least cost so far."""
+        search = GaussianStart(Split(size, "kmeans", refine=True))
+        sample = self._sample(layouts, size)
+        if sample is self.data and is_small(sample, LAYOUTS["full"], size, 1):
+            # Haste would save less than a second run costs.
+            fits = self._best_starts(layouts, size, smaller, least, search)
+        else:
+            rough = replace(self, data=sample, loop=self._hasty, _models={})
+            on_all_rows = functools.partial(_start_on, self.data, search)
+            fits = rough._best_starts(layouts, size, smaller, least, on_all_rows)
+            fits = {each: found for each in fits if (found := self._polished(fits[each]))}
+        for layout in layouts:
+            nested = [fits[each] for each in fits if is_nested(each.code, layout.code)]
+            if fit := self._no_worse(layout, size, fits.get(layout), nested, smaller.get(layout)):
+                fits[layout] = fit
+        return fits
+
+    def _sample(self, layouts: list[Layout], size: int) -> Dataset:
+        """Rows enough to tell a good start from a poor one."""
+        data = self.data
+        most = max(count_parameters(each, 1, data.n_features) for each in layouts)
+        rows_each = max(POLICY.search_rows_per_component, POLICY.ranking_rows_per_parameter * most)
+        if sample_size(data.n_weighted, size, rows_each) == data.n_weighted:
+            return data
+        units = natural_units(LAYOUTS["diag"], data.statistics.scale.variance)
+        return standing_for(starting_rows(data, size, self.rng), units, size, rows_each, self.rng)
+
+    def _best_starts(
+        self, layouts: list[Layout], size: int, smaller: Fits, least: float, search: Start
+    ) -> Fits:
         fits: Fits = {}
+        each_of = side_by_side if is_small(self.data, LAYOUTS["full"], size, 1) else _in_turn
 
         def attempt(starts: list[tuple[Layout, Start]]) -> None:
             seeds = self.rng.randint(2**31, size=len(starts))
             jobs = [
-                (layout, start, loop, fits.get(layout), seed)
+                (layout, start, fits.get(layout), seed if start is search else None)
                 for (layout, start), seed in zip(starts, seeds, strict=True)
             ]
             for (layout, _), fit in zip(starts, each_of(self._rough, jobs), strict=True):
                 if fit and (layout not in fits or fit.score > fits[layout].score):
                     fits[layout] = fit
 
-        # On few rows, several fits run side by side, and a second run costs more than haste saves.
-        is_few = is_small(self.data, LAYOUTS["full"], size, 1)
-        each_of, loop = (side_by_side, self.loop) if is_few else (_in_turn, self._hasty)
         attempt([(each, self._grown(smaller[each], size)) for each in layouts if each in smaller])
         searched = [each for each in layouts if each not in fits]
         searched += self._contenders(fits, least) or self._ranked(fits)[:1]
-        attempt([(each, GaussianStart(Split(size, "kmeans", refine=True))) for each in searched])
+        attempt([(each, search) for each in searched])
         takers = layouts
         for giver in self._ranked(fits)[: POLICY.most_giving_families * (size > 1)]:
             if others := [each for each in takers if each is not giver]:
                 start = functools.partial(_from_moments, self._moments(fits[giver], others))
                 attempt([(each, start) for each in others])
             takers = self._contenders(fits, least)
-        if not is_few:
-            fits = {each: found for each in fits if (found := self._polished(fits[each]))}
-        for layout in layouts:
-            nested = [fits[each] for each in fits if is_nested(each.code, layout.code)]
-            if fit := self._no_worse(layout, size, fits.get(layout), nested, smaller.get(layout)):
-                fits[layout] = fit
         return fits
 
     def _cost(self, fit: Fit) -> float:
@@ -118,7 +140,9 @@ class Grid:
     def _contenders(self, fits: Fits, least: float) -> list[Layout]:
         """The best few, if a better start might give them the least cost of all."""
         costs = {layout: self._cost(fits[layout]) for layout in self._ranked(fits)}
-        reach = min([least, *costs.values()]) + 2 * POLICY.search_reach * self.data.total_weight
+        nats = POLICY.search_reach * self.data.total_weight
+        nats += POLICY.search_reach_per_feature * self.data.n_features
+        reach = min([least, *costs.values()]) + 2 * nats
         return [each for each in costs if costs[each] < reach][: POLICY.most_searched_families]
 
     def _grown(self, fit: Fit, size: int, step: float = POLICY.growing_step) -> Start:
@@ -154,10 +178,10 @@ class Grid:
         return loop if loop.is_auto else replace(loop, tol=max(float(loop.tol), POLICY.ranking_tol))
 
     def _rough(
-        self, layout: Layout, start: Start, loop: Loop, rival: Fit | None, seed: int
+        self, layout: Layout, start: Start, rival: Fit | None, seed: int | None
     ) -> Fit | None:
         """A run is given up once it seems unlikely to overtake its `rival`."""
-        rng = np.random.RandomState(seed) if isinstance(start, GaussianStart) else self.rng
+        loop, rng = self.loop, self.rng if seed is None else np.random.RandomState(seed)
         goal = rival.score if rival else -math.inf
         found = self._fit(
             layout, start, replace(loop, goal=goal, patience=POLICY.pruning_hope), rng
@@ -189,6 +213,11 @@ class Grid:
         with contextlib.suppress(SingularError):
             return driver.fit(plan, self.data, rng)
         return None
+
+
+def _start_on(data: Dataset, start: Start, model: Any, _: Dataset, rng: Any) -> Initial:
+    """A search draws a sample of its own, and checks what it finds on all the rows."""
+    return start(model, data, rng)._replace(sorted_data=None)
 
 
 def _in_turn(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:

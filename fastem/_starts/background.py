@@ -24,8 +24,8 @@ from fastem._models.neighbours import measure_nearest
 from fastem._policy import POLICY
 from fastem._starts.filling import filled
 from fastem._starts.gaussian import GaussianStart
-from fastem._starts.samples import mean_filled, representatives
-from fastem._starts.split import Split, natural_units
+from fastem._starts.samples import standing_for
+from fastem._starts.split import natural_units
 from fastem._typing import Array
 
 
@@ -36,10 +36,13 @@ class BackgroundStart(GaussianStart):
         split = self.split
         if split is None or split.has_labels or split.means is not None:
             return self._from(model, data, 0, rng)
-        rows = _sample(split, model, data, rng)
-        complete = filled(rows, split.n_components, rng)
+        size, rows = split.n_components, split.rows(data, rng)
+        units = natural_units(model.family.layout, data.statistics.scale.variance)
+        # Rare clusters are drawn more often than others, so they do not pass for strays.
+        rows = standing_for(rows, units, size, POLICY.search_rows_per_component, rng)
+        complete = filled(rows, size, rng)
         loop, results = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin), []
-        for kept in _trimmings(complete, _units(model, rows), split.n_components):
+        for kept in _trimmings(complete, units, size):
             some = InMemory.of(complete.X[kept], rows.weights[kept], rows.dtype)
             with contextlib.suppress(*INVALID):  # what is left may be singular
                 initial = self._from(model, some, 1 - some.total_weight / rows.total_weight, rng)
@@ -63,18 +66,6 @@ class BackgroundStart(GaussianStart):
         weights = found.proportions if self.weights is None else self.weights
         least = POLICY.least_background / POLICY.least_sample_rows
         return BackgroundParams(weights, gaussians, max(found.background, least), found.box)
-
-
-def _units(model: Any, rows: InMemory) -> Array:
-    return natural_units(model.family.layout, rows.statistics.scale.variance)
-
-
-def _sample(split: Split, model: Any, data: Dataset, rng: np.random.RandomState) -> InMemory:
-    """Rare clusters are drawn more often than others, so they do not pass for strays."""
-    rows, size = split.rows(data, rng), split.n_components
-    scaled = mean_filled(rows).rescaled(_units(model, rows))
-    chosen = representatives(scaled, size, POLICY.search_rows_per_component, rng)
-    return rows if chosen is None else rows.subset(chosen[0], chosen[1] * rows.weight_unit)
 
 
 def _trimmings(rows: InMemory, units: Array, size: int) -> Iterator[Array]:

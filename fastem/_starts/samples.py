@@ -81,6 +81,14 @@ def sample_size(n_rows: int, n_clusters: int, rows_per_cluster: int) -> int:
     return size if n_rows > 2 * size else n_rows
 
 
+def standing_for(
+    rows: InMemory, units: Array, n_clusters: int, rows_per_cluster: int, rng: np.random.RandomState
+) -> InMemory:
+    """The `representatives` of these rows, when distances are measured in these units."""
+    chosen = representatives(mean_filled(rows).rescaled(units), n_clusters, rows_per_cluster, rng)
+    return rows if chosen is None else rows.subset(chosen[0], chosen[1] * rows.weight_unit)
+
+
 def representatives(
     rows: InMemory, n_clusters: int, rows_per_cluster: int, rng: np.random.RandomState
 ) -> tuple[Array, Array] | None:

@@ -16,7 +16,7 @@ from fastem._kernels.runtime.routines import jitable
 from fastem._policy import POLICY
 from fastem._starts.builder import Builder, Fitter
 from fastem._starts.moves import split_and_merge
-from fastem._starts.samples import representatives, sample_size
+from fastem._starts.samples import sample_size, standing_for
 from fastem._starts.split import Split, natural_units
 from fastem._starts.trials import Sample, Trial, better, run_trial
 from fastem._starts.whitening import whitened
@@ -29,9 +29,8 @@ _SOFTMAX_WORK, _STEP_WORK = 20, 1.2e7
 def search(builder: Builder, split: Split, rows: InMemory, rng: np.random.RandomState) -> Any:
     """The best parameters that were found on a sample of these complete rows."""
     size = split.n_components
-    standardised = rows.rescaled(natural_units(builder.layout, rows.statistics.scale.variance))
-    chosen = representatives(standardised, size, _rows_each(builder, size, rows), rng)
-    some = rows if chosen is None else rows.subset(chosen[0], chosen[1] * rows.weight_unit)
+    units = natural_units(builder.layout, rows.statistics.scale.variance)
+    some = standing_for(rows, units, size, _rows_each(builder, size, rows), rng)
     some = some.widened() if rows.statistics.are_remote() else some
     fitter, sample = Fitter(builder, rows, some), as_sample(builder, size, rows, some, rng)
 

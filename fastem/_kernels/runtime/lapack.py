@@ -1,8 +1,10 @@
 """SciPy's BLAS and LAPACK for routines, on matrices in C order, which Fortran sees transposed.
 
 Numba's own `numpy.linalg` takes seconds to compile, and raises an error where these give a flag.
+Tiny matrices get plain loops, since OpenBLAS takes a lock for which fits on other threads wait.
 """
 
+import math
 from typing import Any
 
 import llvmlite.binding
@@ -17,6 +19,7 @@ from fastem._kernels.runtime.simd import Typed
 from fastem._typing import Array
 
 _LOWER, _PLAIN, _TRANSPOSED, _VECTORS = map(np.uint8, b"LNTV")
+_MOST_LOOPED_SIZE, _MOST_LOOPED_WORK = 16, 256
 
 
 def _fortran(library: str, name: str) -> Any:
@@ -60,6 +63,14 @@ def product(a: Array, b: Array, turn_a: bool, turn_b: bool) -> Array:
     n_rows, depth = (a.shape[1], a.shape[0]) if turn_a else a.shape
     width = b.shape[0] if turn_b else b.shape[1]
     found = np.zeros((n_rows, width))
+    if n_rows * width * depth <= _MOST_LOOPED_WORK:
+        for i in range(n_rows):
+            for j in range(width):
+                total = 0.0
+                for n in range(depth):
+                    total += (a[n, i] if turn_a else a[i, n]) * (b[j, n] if turn_b else b[n, j])
+                found[i, j] = total
+        return found
     first, second = _TRANSPOSED if turn_b else _PLAIN, _TRANSPOSED if turn_a else _PLAIN
     steps = b.shape[1], a.shape[1]
     _dgemm((first, second, width, n_rows, depth, 1.0, b, steps[0], a, steps[1], 0.0, found, width))
@@ -69,13 +80,34 @@ def product(a: Array, b: Array, turn_a: bool, turn_b: bool) -> Array:
 @jitable
 def cholesky(matrix: Array) -> bool:
     """Put R in the upper triangle, where Rᵀ R is the matrix. Say if it is positive definite."""
-    return _dpotrf((_LOWER, len(matrix), matrix, len(matrix))) == 0 and matrix[-1, -1] > 0
+    size = len(matrix)
+    if size > _MOST_LOOPED_SIZE:
+        return _dpotrf((_LOWER, size, matrix, size)) == 0 and matrix[-1, -1] > 0
+    for i in range(size):
+        for j in range(i, size):
+            rest = matrix[i, j]
+            for n in range(i):
+                rest -= matrix[n, i] * matrix[n, j]
+            if j == i and not rest > 0:
+                return False
+            matrix[i, j] = rest / matrix[i, i] if j > i else math.sqrt(rest)
+    return True
 
 
 @jitable
 def invert_upper(matrix: Array) -> None:
     """Only the upper triangle is read and written."""
-    _dtrtri((_LOWER, _PLAIN, len(matrix), matrix, len(matrix)))
+    size = len(matrix)
+    if size > _MOST_LOOPED_SIZE:
+        _dtrtri((_LOWER, _PLAIN, size, matrix, size))
+        return
+    for j in range(size):
+        matrix[j, j] = 1 / matrix[j, j]
+        for i in range(j):
+            total = 0.0
+            for n in range(i, j):
+                total += matrix[i, n] * matrix[n, j]
+            matrix[i, j] = -total * matrix[j, j]
 
 
 @jitable

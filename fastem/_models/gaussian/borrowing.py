@@ -14,9 +14,8 @@ import numpy as np
 from fastem._kernels.runtime.lapack import eigenvalues
 from fastem._kernels.runtime.routines import jitable, routine
 from fastem._models.gaussian.blocks import add_variance, blend, diagonal, is_positive, owner, pooled
-from fastem._models.gaussian.constraints import EVERYTHING, NO_AXES, VOLUME, Constraint, constrained
 from fastem._models.gaussian.layout import Layout
-from fastem._models.gaussian.taper import Limits, add_values
+from fastem._models.gaussian.taper import Limits
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -92,32 +91,6 @@ def lend(
         else:
             blend(own, 0.5, usual, _LENT + (0.5 - _LENT) * _spread(own, usual))
     return is_strong
-
-
-@jitable
-def lend_within(
-    constraint: Constraint,
-    covariances: Array,
-    counts: Array,
-    row_weight: float,
-    limits: Limits,
-    earlier: Array,
-) -> Array:
-    """`lend`, before a constraint is applied. Only what a component does not share can collapse."""
-    size, is_any_small = covariances.shape[2], False
-    for k in range(len(counts)):
-        is_any_small |= may_be_weak(counts[k] / row_weight, size)
-    if constraint.axes != NO_AXES or constraint.shared == VOLUME:
-        return lend(covariances, counts, row_weight, limits, earlier, size)
-    if constraint.shared == EVERYTHING or not is_any_small:
-        return counts[:0]
-    judged = covariances.copy()
-    add_values(limits, judged, counts[:0])
-    judged = constrained(constraint, judged, counts, earlier)
-    are_strong = lend(judged, counts, row_weight, limits, earlier, 1)
-    for k in range(len(counts)):
-        blend(covariances[k], are_strong[k], judged[k], 1 - are_strong[k])
-    return are_strong
 
 
 @jitable

@@ -6,6 +6,7 @@ takes the components' own covariances, and applies one rule of sharing: to them 
 their variances along some axes.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ CONSTRAINTS = {
 }
 
 
+@functools.lru_cache(maxsize=1024)
 def count_free(code: str, n_components: int, n_features: int) -> int:
     """The free parameters of all the covariances."""
     sizes = 1, n_features - 1, math.comb(n_features, 2)

@@ -10,15 +10,15 @@ from fastem._data.dataset import Dataset
 from fastem._errors import NeedsFloat64
 from fastem._kernels.runtime.routines import routine
 from fastem._kernels.runtime.vectors import dense
-from fastem._models.gaussian.borrowing import lend, lend_within
+from fastem._models.gaussian.borrowing import lend
 from fastem._models.gaussian.components import NO_RAISE, Gaussians, Raise
+from fastem._models.gaussian.constrained_floor import floored_within
 from fastem._models.gaussian.constraints import Constraint
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.taper import (
     Limits,
     add_floor,
-    add_floor_within,
     charges,
     factor_within,
 )
@@ -68,20 +68,14 @@ def floored(
     covariances, or else borrow. Return the factors, the charges, and whether all are regular.
     Code for a constraint is compiled only if there is one.
     """
-    stack, counts = found.scatter, found.counts
+    if constraint is not None:
+        return floored_within(constraint, limits, found, row_weight, earlier)
+    stack = found.scatter
     if limits.is_charged and row_weight > 0:
-        if constraint is None:
-            are_strong = lend(stack, counts, row_weight, limits, earlier, stack.shape[2])
-        else:
-            are_strong = lend_within(constraint, stack, counts, row_weight, limits, earlier)
+        are_strong = lend(stack, found.counts, row_weight, limits, earlier, stack.shape[2])
         # A kept covariance has had its floor, but a loan has not.
         fractions = are_strong if len(earlier) else fractions
-    if constraint is None:
-        factors, are_regular = add_floor(limits, stack, fractions)
-    else:
-        factors, are_regular = add_floor_within(
-            constraint, limits, stack, fractions, counts, earlier
-        )
+    factors, are_regular = add_floor(limits, stack, fractions)
     regular = factors[: len(factors) * are_regular]
     return factors, charges(limits, regular, found.means.shape[1]), are_regular
 

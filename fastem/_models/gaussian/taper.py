@@ -22,14 +22,12 @@ from fastem._kernels.runtime.routines import jitable, routine
 from fastem._models.gaussian.blocks import (
     add_variance,
     blend,
-    copy_block,
     diagonal,
     factor,
     is_positive,
     precision,
     precision_at,
 )
-from fastem._models.gaussian.constraints import Constraint, constrained
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -54,7 +52,7 @@ def factor_within(limits: Limits, covariance: Array, out: Array) -> bool:
 
 
 @inlined
-def _fraction(fractions: Array, c: int) -> float:
+def fraction_at(fractions: Array, c: int) -> float:
     return fractions[c] if len(fractions) else 1.0
 
 
@@ -62,7 +60,7 @@ def _fraction(fractions: Array, c: int) -> float:
 def add_values(limits: Limits, covariances: Array, fractions: Array) -> None:
     for c in range(len(covariances)):
         for i in range(covariances.shape[1]):
-            add_variance(covariances[c], i, _fraction(fractions, c) * limits.value[i])
+            add_variance(covariances[c], i, fraction_at(fractions, c) * limits.value[i])
 
 
 @jitable
@@ -71,52 +69,15 @@ def add_floor(limits: Limits, covariances: Array, fractions: Array) -> tuple[Arr
     factors, are_regular = np.zeros(covariances.shape), True
     add_values(limits, covariances, fractions)
     for c in range(len(covariances)):
-        covariance, root, fraction = covariances[c], factors[c], _fraction(fractions, c)
+        covariance, root, fraction = covariances[c], factors[c], fraction_at(fractions, c)
         is_regular = factor_within(limits, covariance, root)
         may_widen = limits.is_charged and fraction > 0
-        if may_widen and (not is_regular or len(_narrowness(limits, root)) > 0):
+        if may_widen and (not is_regular or len(find_narrowness(limits, root)) > 0):
             # This is the exact M-step for `charges`.
             share = fraction / (POLICY.rounding_reach - 1 + fraction)
-            blend(covariance, 1.0, _shortfall(limits, covariance), share)
+            blend(covariance, 1.0, shortfall(limits, covariance), share)
             is_regular = factor_within(limits, covariance, root)
         are_regular &= is_regular
-    return factors, are_regular
-
-
-@jitable
-def add_floor_within(
-    constraint: Constraint,
-    limits: Limits,
-    covariances: Array,
-    fractions: Array,
-    counts: Array,
-    earlier: Array,
-) -> tuple[Array, bool]:
-    """`add_floor`, and then the constraint, which so holds whatever the floor adds.
-
-    The M-step for `charges` now has no closed form. What it adds to a component's own covariance
-    depends on the constrained one, so the two are found by turns.
-    """
-    add_values(limits, covariances, fractions)
-    own, factors, are_regular = covariances.copy(), np.zeros(covariances.shape), True
-    widened, reach = own.copy(), POLICY.rounding_reach
-    # This step would be exact if there were no constraint.
-    step, n_turns = (reach - 1) / reach, 1 + POLICY.widening_steps * limits.is_charged
-    for turn in range(n_turns):
-        found, are_regular, are_wide = constrained(constraint, widened, counts, earlier), True, True
-        is_last = turn == n_turns - 1
-        for c in range(len(own)):
-            copy_block(found[c], covariances[c])
-            is_regular = factor_within(limits, found[c], factors[c])
-            is_wide = is_regular and (is_last or len(_narrowness(limits, factors[c])) == 0)
-            are_regular, are_wide = are_regular and is_regular, are_wide and is_wide
-            blend(widened[c], 1 - step, own[c], step)
-            if not (is_wide or is_last):
-                lacking = _shortfall(limits, found[c] if is_regular else own[c])
-                blend(widened[c], 1.0, lacking, step * _fraction(fractions, c) / (reach - 1))
-        if are_wide and turn == 0:
-            break
-        earlier = found if are_regular else earlier
     return factors, are_regular
 
 
@@ -128,7 +89,7 @@ def charges(limits: Limits, factors: Array, n_features: int) -> Array:
         root, charge = factors[c], -POLICY.free_floor
         for i in range(len(root)):
             charge += precision_at(root, i) * limits.value[i]
-        charge, narrowness = max(charge, 0.0), _narrowness(limits, root)
+        charge, narrowness = max(charge, 0.0), find_narrowness(limits, root)
         if len(narrowness) > 1 and root.shape[1] > 1:
             for i, value in enumerate(eigenvalues(narrowness, False)):
                 narrowness[i, i] = value
@@ -140,7 +101,7 @@ def charges(limits: Limits, factors: Array, n_features: int) -> Array:
 
 
 @jitable
-def _narrowness(limits: Limits, root: Array) -> Array:
+def find_narrowness(limits: Limits, root: Array) -> Array:
     """The precision in units of the taper's reach; or no rows, if all of it is under 1."""
     trace = 0.0
     for i in range(len(root)):
@@ -159,7 +120,7 @@ def _narrowness(limits: Limits, root: Array) -> Array:
 
 
 @jitable
-def _shortfall(limits: Limits, covariance: Array) -> Array:
+def shortfall(limits: Limits, covariance: Array) -> Array:
     """What it lacks of the taper's reach, in the directions where it has less."""
     size, reach = len(covariance), POLICY.rounding_reach
     sums, axes = covariance.copy(), np.zeros(covariance.shape)
