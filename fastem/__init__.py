@@ -8,6 +8,8 @@ from typing import Any as _Any
 from fastem import contracts, em, plot
 from fastem._data.sources import Weighted
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
+from fastem._estimators.classifier import MixtureClassifier
+from fastem._estimators.conditionals import Conditionals
 from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
@@ -22,24 +24,30 @@ from fastem.compat import patch_sklearn, to_sklearn
 from fastem.deployment import precompile
 from fastem.divergence import NormalWishart, kl_divergence
 from fastem.many import fit_many
+from fastem.resampling import Bootstrap, bootstrap, bootstrap_test
 from fastem.steps import decompose_bound, responsibilities, weighted_moments
 from fastem.storage import load, save
 
 __all__ = [
     "PPCA",
     "BayesianGaussianMixture",
+    "Bootstrap",
+    "Conditionals",
     "ConjugatePrior",
     "Family",
     "FamilyMixture",
     "GaussianMixture",
     "IndependentFactorAnalysis",
     "KMeans",
+    "MixtureClassifier",
     "MixtureOfPPCA",
     "MixtureSelector",
     "MixtureSourcePPCA",
     "NormalWishart",
     "SoftKMeans",
     "Weighted",
+    "bootstrap",
+    "bootstrap_test",
     "contracts",
     "decompose_bound",
     "em",
@@ -54,7 +62,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 
 def _rebuild(name: str, is_called: bool, *arguments: _Any) -> _Any:

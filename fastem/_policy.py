@@ -67,6 +67,8 @@ class Policy:
     # this fraction; but at most this often, since the next M-step goes on from the same axes.
     axes_tol: float = 1e-9
     volume_tol: float = 1e-7
+    # Within a run the axes also stop at this fraction of what their first turn gained.
+    axes_fraction: float = 0.01
     most_sharing_steps: int = 100
 
     # The rows that a start sees

@@ -59,7 +59,8 @@ def rows_to_fit(
     has_missing = check_cells(table, takes_missing)
     rows = InMemory.of(table, check_sample_weight(sample_weight, len(table)), None, has_missing)
     if has_missing:
-        _refuse_unobserved(np.isnan(first_observed(table, rows.relative_weights)), X, rows)
+        is_unobserved = np.isnan(first_observed(table, rows.relative_weights))
+        refuse_unobserved(is_unobserved, column_names(X), rows)
     return rows, table if column_names(X) is None else X
 
 
@@ -87,13 +88,13 @@ def chunks_to_fit(
     )
     if data.n_rows < min_rows:
         raise ValueError(f"X has {data.n_rows} sample, and a minimum of {min_rows} is required.")
-    _refuse_unobserved(data.statistics.counts == 0, source.head, data)
+    refuse_unobserved(data.statistics.counts == 0, column_names(source.head), data)
     return data, source.head
 
 
-def _refuse_unobserved(is_unobserved: Array, X: Any, data: Dataset) -> None:
+def refuse_unobserved(is_unobserved: Array, names: Any, data: Dataset) -> None:
     if is_unobserved.any():
-        name = (column_names(X) or range(data.n_features))[is_unobserved.argmax()]
+        name = (range(data.n_features) if names is None else names)[is_unobserved.argmax()]
         where = "" if data.n_weighted == data.n_rows else " in any row that has weight"
         raise ValueError(f"Column {name!r} of X has no observed value{where}. Drop it.")
 

@@ -44,6 +44,10 @@ _MOST_CANDIDATES = 10_000
 _AS_MIXTURE = "tol", "accelerate", "reg_covar", "random_state"
 
 
+class EdgeWarning(UserWarning):
+    """The best size is the first or the last that was tried."""
+
+
 def _listed(given: Any) -> list[Any]:
     if isinstance(given, Integral | str):
         return [given]
@@ -173,7 +177,8 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         if len(sizes) > 1 and size in (sizes[0], sizes[-1]) and size > _least_size(data):
             warn(
                 f"The best n_components, {size}, is at the edge of those tried. A wider range may "
-                "hold a better one."
+                "hold a better one.",
+                EdgeWarning,
             )
         return self
 

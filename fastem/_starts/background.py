@@ -75,8 +75,10 @@ def _trimmings(rows: InMemory, units: Array, size: int) -> Iterator[Array]:
     if (n := min(wanted, len(Z) // (2 * size))) == 0:
         return
     neighbours, squares = measure_nearest(InMemory.of(Z), Z, n + 1)  # the first is the row itself
-    reaches = np.sqrt(squares[:, -1])
+    reaches, spacings = np.sqrt(squares[:, [n, 1 + n // 4]].T)
     is_stray = reaches > POLICY.stray_ratio * np.median(reaches[neighbours[:, 1:]], axis=1)
+    # Strays that lie together are each other's neighbours, but sparser than a small cluster is.
+    is_stray |= spacings > POLICY.stray_ratio * reaches[neighbours[:, n]]
     # A point mass is one distinct row, but no stray.
     copies = np.bincount(places.ravel(), rows.weights) / rows.row_weight
     is_stray &= (copies <= n) | (copies < POLICY.least_cluster * copies.sum() / size / n)

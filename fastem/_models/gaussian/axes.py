@@ -14,27 +14,30 @@ from fastem._kernels.runtime.routines import jitable
 from fastem._kernels.runtime.vectors import argmax
 from fastem._typing import Array
 
-# LAPACK's eigenvalues have errors of 1e-16 of the largest, so they serve only within this ratio.
-_MOST_RATIO = 1e7
+# LAPACK's eigenvalues have errors of 1e-16 of the largest. So they serve only within the first
+# ratio, and its eigenvectors are a safe start for rotations only within the second.
+_MOST_RATIO, _MOST_STARTING_RATIO = 1e10, 1e20
 _LEAST_LAPACK_SIZE = 8  # below which rotations are faster too
-_MOST_SWEEPS, _LEAST_GAIN = 30, 1e-14
+_MOST_SWEEPS, _LEAST_GAIN = 30, 1e-16
 
 
 @jitable
 def principal_axes(covariance: Array) -> tuple[Array, Array]:
     """Its eigenvalues in rising order, and its eigenvectors as rows."""
     size, axes = len(covariance), covariance.copy()
-    values = eigenvalues(axes, True) if size >= _LEAST_LAPACK_SIZE else np.zeros(size)
-    if values[0] * _MOST_RATIO > abs(values[-1]):
-        return values, axes
-    turned, unsorted, weights = np.zeros((1, size, size)), np.zeros((size, size)), np.zeros(1)
-    weights[0], lengths = 1, np.zeros(size)
+    values, start, least, most = np.zeros(size), np.zeros((size, size)), math.inf, 0.0
     for i in range(size):
-        unsorted[i, i] = 1
-        for j in range(size):
-            turned[0, i, j] = covariance[i, j]
+        start[i, i], least, most = 1, min(least, axes[i, i]), max(most, axes[i, i])
+    if size >= _LEAST_LAPACK_SIZE and least * _MOST_STARTING_RATIO > most:
+        values = eigenvalues(axes, True)
+        if values[0] * _MOST_RATIO > values[-1]:
+            return values, axes
+        start = axes.copy()
+    turned, weights, lengths = np.zeros((1, size, size)), np.zeros(1), np.zeros(size)
+    to_axes(covariance, start, turned[0])
+    weights[0] = 1
     for _ in range(_MOST_SWEEPS):
-        if not sweep(turned, weights, unsorted) > _LEAST_GAIN:
+        if not sweep(turned, weights, start, _LEAST_GAIN) > 0:
             break
     for i in range(size):
         lengths[i] = turned[0, i, i]
@@ -42,19 +45,14 @@ def principal_axes(covariance: Array) -> tuple[Array, Array]:
         i = argmax(lengths)
         values[place], lengths[i] = lengths[i], -math.inf
         for j in range(size):
-            axes[place, j] = unsorted[i, j]
+            axes[place, j] = start[i, j]
     return values, axes
 
 
 @jitable
-def in_axes(covariances: Array, axes: Array) -> Array:
-    found = np.zeros(covariances.shape)
-    for k in range(len(found)):
-        turned = product(product(axes, covariances[k], False, False), axes, False, True)
-        for i in range(len(axes)):
-            for j in range(i + 1):
-                found[k, i, j] = found[k, j, i] = turned[i, j]
-    return found
+def to_axes(covariance: Array, axes: Array, out: Array) -> None:
+    """Write the covariance as it is in these axes."""
+    _write_symmetric(product(product(axes, covariance, False, False), axes, False, True), out)
 
 
 @jitable
@@ -64,20 +62,26 @@ def from_axes(variances: Array, axes: Array, out: Array) -> None:
     for i in range(len(axes)):
         for j in range(len(axes)):
             scaled[i, j] *= variances[i, 0]
-    found = product(scaled, axes, True, False)
-    for i in range(len(axes)):
+    _write_symmetric(product(scaled, axes, True, False), out)
+
+
+@micro_kernel
+def _write_symmetric(matrix: Array, out: Array) -> None:
+    for i in range(len(matrix)):
         for j in range(i + 1):
-            out[i, j] = out[j, i] = found[i, j]
+            out[i, j] = out[j, i] = matrix[i, j]
 
 
 @jitable
-def sweep(turned: Array, weights: Array, axes: Array) -> float:
+def sweep(turned: Array, weights: Array, axes: Array, least: float) -> float:
     """Rotate each pair of `axes` so as to lower Σₖ weights[k] log det diag(turned[k]).
 
     `turned` are the covariances in those axes, and are rotated with them. The result is about how
-    much the sum fell. Each angle is the best for the present variances: a step of Flury and
-    Gautschi (1986), "An algorithm for simultaneous orthogonal transformation of several positive
-    definite symmetric matrices to nearly diagonal form". For one matrix that is Jacobi's method.
+    much the sum fell, and rotations that would gain no more than `least` are left out.
+
+    Each angle is the best for the present variances: a step of Flury and Gautschi (1986), "An
+    algorithm for simultaneous orthogonal transformation of several positive definite symmetric
+    matrices to nearly diagonal form". For one matrix that is Jacobi's method.
     """
     gain = 0.0
     for i in range(len(axes)):
@@ -89,7 +93,7 @@ def sweep(turned: Array, weights: Array, axes: Array) -> float:
                 pull = weights[k] * ((gap if gap != 0 else 1e-20 * first) / first)
                 along += pull * (gap / second) / 2
                 across += pull * (turned[k, i, j] / second)
-            if across == 0:
+            if not across * across > least * (abs(along) + abs(across)):
                 continue
             ratio = along / abs(across)
             tangent = -math.copysign(1 / (ratio + math.sqrt(ratio * ratio + 1)), across)

@@ -14,7 +14,7 @@ import numpy as np
 
 from fastem._kernels.runtime.routines import jitable, routine
 from fastem._kernels.runtime.vectors import sum_of
-from fastem._models.gaussian.axes import from_axes, in_axes, principal_axes, sweep
+from fastem._models.gaussian.axes import from_axes, principal_axes, sweep, to_axes
 from fastem._models.gaussian.blocks import (
     blend,
     diagonal,
@@ -191,14 +191,20 @@ def _common_axes(
         weights[k] *= math.sqrt(2.0 + k)
     start = _total(earlier if len(earlier) else covariances, weights)
     blend(axes[0], 0.0, principal_axes(start)[1], 1.0)
-    turned, weights = in_axes(covariances, axes[0]), shares.copy()
+    turned, weights, tol = np.zeros(covariances.shape), shares.copy(), POLICY.axes_tol
+    for k in range(len(turned)):
+        to_axes(covariances[k], axes[0], turned[k])
     for _ in range(POLICY.most_sharing_steps):
         if shared == VOLUME:  # a large component then has more say
             volumes = _volumes(_diagonals(turned))
             for k in range(len(weights)):
                 weights[k] = shares[k] * volumes[k]
-        if not sweep(turned, weights, axes[0]) > POLICY.axes_tol * sum_of(weights):
+        total = sum_of(weights)
+        gain = sweep(turned, weights, axes[0], tol * total / axes.size) / total
+        if not gain > tol:
             break
+        # The next M-step goes on from here, so those that are far from the end need not reach it.
+        tol = max(tol, POLICY.axes_fraction * min(gain, 1.0) * (len(earlier) > 0))
     return _diagonals(turned), axes
 
 

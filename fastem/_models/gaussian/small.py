@@ -254,19 +254,28 @@ def small_mixture(
     return SmallMixture(passes, rules, packed(X, weights), trace)
 
 
+def compiled_parts(
+    model: Any, data: Dataset, params: GaussianParams, stop: Stop
+) -> tuple[Any, Estimate] | None:
+    """The rules and the start of a compiled run; or None, if there can be none."""
+    start, logs, layout = params.components, params.log_weights, params.components.layout
+    if start.raised.largest or not is_small(data, layout, len(logs), stop.max_iter):
+        return None
+    if (rules := model.family.rules(model, data)) is None:
+        return None
+    stacks = layout.blocks(start.covariances), layout.blocks(start.factors)
+    unread = logs  # in place of a start's counts and charges
+    return rules, Estimate(logs, unread, unread, dense(start.means), *stacks, model.penalty(params))
+
+
 def run_small(
     model: Any, data: Dataset, params: GaussianParams, is_accelerated: bool, stop: Stop
 ) -> Outcome | None:
     """`Fittable.run_compiled` for a `Mixture` of Gaussians."""
-    family, start, logs = model.family, params.components, params.log_weights
+    if (found_parts := compiled_parts(model, data, params, stop)) is None:
+        return None
+    (rules, first), family, start = found_parts, model.family, params.components
     layout, shape, (size, n_features) = start.layout, start.factors.shape, start.means.shape
-    if start.raised.largest or not is_small(data, layout, size, stop.max_iter):
-        return None
-    if (rules := family.rules(model, data)) is None:
-        return None
-    stacks = layout.blocks(start.covariances), layout.blocks(start.factors)
-    unread = logs  # in place of a start's counts and charges
-    first = Estimate(logs, unread, unread, dense(start.means), *stacks, model.penalty(params))
 
     def climb(trace: Array) -> Climb:
         parts = passes_for(layout, size, n_features), rules, *as_arrays(data), trace

@@ -1,0 +1,49 @@
+"""A classifier's y: the classes, and each row's number among them."""
+
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from fastem._typing import Array
+
+
+def read_classes(y: Any, n_rows: int, weights: Array | None) -> tuple[Array, Array]:
+    """The sorted classes that have weight, and each row's place among them or −1.
+
+    A row is unlabelled if it has −1, or a null among text. Only where −1 and 1 are all that there
+    is are they two classes.
+    """
+    if y is None:
+        raise ValueError("MixtureClassifier requires y to be passed, but the target y is None.")
+    is_series = nw.dependencies.is_into_series(y)
+    values = column_or_1d(np.array(y, object) if _has_text_and_nulls(y) else y, warn=True)
+    if len(values) != n_rows:
+        raise ValueError(f"y has {len(values)} labels, but X has {n_rows} rows.")
+    is_unknown = (values == -1) if values.dtype.kind in "if" else np.zeros(n_rows, bool)
+    if values.dtype.kind in "OUT":
+        is_null = nw.from_native(y, series_only=True).is_null().to_numpy() if is_series else False
+        values = np.where(is_null, None, values) if np.any(is_null) else values
+        is_unknown = np.array([each in (None, -1, "-1") or each != each for each in values])
+    elif is_unknown.any() and (values[~is_unknown] == 1).all() and not is_unknown.all():
+        is_unknown[:] = False
+    is_used = ~is_unknown if weights is None else ~is_unknown & (weights > 0)
+    if not is_used.any():
+        raise ValueError("y has no class: every row that has weight is unlabelled.")
+    known = values[is_used]
+    if known.dtype == object and not all(isinstance(each, str) for each in known):
+        if any(isinstance(each, str) for each in known):
+            raise ValueError("y mixes text and numbers. Make all its labels one or the other.")
+        known = np.array(known.tolist()) if is_unknown.any() else known
+    assert_all_finite(known, input_name="y")
+    check_classification_targets(known)
+    (classes, places), found = np.unique(known, return_inverse=True), np.full(n_rows, -1, np.int32)
+    found[is_used] = places
+    return classes, found
+
+
+def _has_text_and_nulls(y: Any) -> bool:
+    """NumPy would turn a list's NaN into the text "nan"."""
+    return isinstance(y, list | tuple) and {str, float} <= set(map(type, y))

@@ -1,0 +1,323 @@
+"""The bootstrap: a mixture's standard errors, and a test of its number of components."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import linear_sum_assignment
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils import check_random_state, check_scalar
+
+from fastem._data.in_memory import InMemory
+from fastem._data.opening import open_source
+from fastem._engine import driver
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import given
+from fastem._errors import collected_warnings, warn
+from fastem._estimators.base import Attributes
+from fastem._estimators.copies import check_mixture
+from fastem._estimators.density import DensityEstimator
+from fastem._estimators.randomness import generator
+from fastem._estimators.summary import Summary, table_rows
+from fastem._kernels.runtime.side_by_side import side_by_side
+from fastem._models.gaussian.floor import SingularError
+from fastem._models.gaussian.layout import MOST_ENTRIES
+from fastem._selection.small_resamples import SmallResamples
+from fastem._typing import FLOAT64, Array, Seed
+
+Estimates = dict[str, Array]
+
+# Whatever stopped the user's own fit, one that stopped early here would seem to vary too little.
+_LOOP = Loop(2000, "auto")
+_MOST_RESAMPLES, _MOST_BATCHED, _BATCH_CELLS = 10**6, 64, 2**16
+
+
+@dataclass(frozen=True, repr=False)
+class Bootstrap:
+    """What `bootstrap` finds. It prints as a table of estimates with their standard errors.
+
+    Its dictionaries have "weights" and "means", and for Gaussians "covariances" too.
+
+    Attributes
+    ----------
+    estimates : dict of arrays
+        The model's own.
+    standard_errors : dict of arrays
+    resamples : dict of arrays
+        Each has a first axis for the resamples, in which the components are in the model's order.
+    """
+
+    estimates: Estimates
+    resamples: Estimates
+    _shown: Callable[[Estimates], list[tuple[str, Any]]]
+
+    @functools.cached_property
+    def standard_errors(self) -> Estimates:
+        return {name: each.std(axis=0, ddof=1) for name, each in self.resamples.items()}
+
+    def intervals(self, level: float = 0.95) -> dict[str, tuple[Array, Array]]:
+        """The lower and upper ends of each estimate's percentile interval."""
+        check_scalar(level, "level", Real, min_val=0, max_val=1, include_boundaries="neither")
+        ends = (1 - level) / 2, (1 + level) / 2
+        return {
+            name: tuple(np.quantile(each, ends, axis=0, method="weibull"))
+            for name, each in self.resamples.items()
+        }
+
+    def summary(self) -> Summary:
+        """The weights and means, each over its standard error."""
+        rows = []
+        for (name, values), (_, errors) in zip(
+            self._shown(self.estimates), self._shown(self.standard_errors), strict=True
+        ):
+            rows += [(name, values), ("  standard error", errors)]
+        facts = {"resamples": len(self.resamples["weights"])}
+        return Summary("Bootstrap", facts, range(len(rows[0][1])), rows)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+class BootstrapTest(NamedTuple):
+    """What `bootstrap_test` finds."""
+
+    statistic: float  # twice what the extra component adds to the log-likelihood
+    pvalue: float
+    null_distribution: Array  # the same for each table that was drawn
+
+    def __repr__(self) -> str:
+        return f"BootstrapTest(statistic={self.statistic:.2f}, pvalue={self.pvalue:.3g})"
+
+
+def bootstrap(
+    model: BaseEstimator,
+    X: Any,
+    n_resamples: int = 999,
+    *,
+    sample_weight: ArrayLike | None = None,
+    labels: Any = None,
+    random_state: Seed = None,
+) -> Bootstrap:
+    """Standard errors and intervals for a fitted mixture, from fits to resamples of its rows.
+
+    Each fit starts from the model, and its components are then matched with the model's. See
+    O'Hagan, Murphy, Scrucca and Gormley (2019), "Investigation of parameter uncertainty in
+    clustering using a Gaussian mixture model via jackknife, bootstrap and weighted likelihood
+    bootstrap".
+
+    Parameters
+    ----------
+    model : a fitted mixture, or a `MixtureSelector` for its best one
+    X, sample_weight, labels
+        What it was fitted to, in memory. Weights that are whole numbers are resampled as copies.
+    n_resamples : int, default=999
+    random_state : int or RandomState, optional
+        By default the model's.
+    """
+    mixture = check_mixture(getattr(model, "best_estimator_", model), "model")
+    rng = generator(mixture.random_state if random_state is None else random_state)
+    mixture._check_is_fitted()
+    own, shared = mixture._estimates()
+    estimates = {name: np.array(each, np.float64) for name, each in (own | shared).items()}
+    rows, columns = _rows(mixture, X, sample_weight, labels, n_resamples)
+    mixture._checked_table(X)
+    if n_resamples * sum(each.size for each in estimates.values()) > MOST_ENTRIES:
+        raise ValueError("The resamples' estimates would be over the limit of 2**28 numbers.")
+
+    fitted, params = mixture._model(rows), mixture._resume(rows)
+    small = SmallResamples.of(fitted, rows, params, _LOOP)
+
+    def one_by_one(weights: Array) -> Estimates:
+        plan, twin = driver.Plan(lambda _: fitted, [given(params)], _LOOP), clone(mixture)
+        some = rows.subset(np.flatnonzero(weights), weights[weights > 0])
+        with contextlib.suppress(SingularError):
+            found = driver.fit(plan, some, np.random.RandomState(0)).result.params
+            own, shared = twin._adopt(columns | twin._export(fitted, found, FLOAT64))._estimates()
+            return own | shared
+        return {name: each * np.nan for name, each in estimates.items()}
+
+    def batch(size: int, seed: int) -> Estimates:
+        weights = _resampled_weights(rows, size, np.random.default_rng(seed))
+        blank = {name: np.full((size, *each.shape), np.nan) for name, each in estimates.items()}
+        found = small.reweighted(weights) if small else blank
+        for index in np.flatnonzero(np.isnan(found["weights"][:, 0])):
+            for name, value in one_by_one(weights[index]).items():
+                found[name][index] = value
+        return found
+
+    parts = _in_batches(batch, n_resamples, rows, rng, small is not None)
+    resamples = {name: np.concatenate([each[name] for each in parts]) for name in estimates}
+    are_sound = _check_failures(resamples["weights"][:, 0])
+    resamples = {name: each[are_sound] for name, each in resamples.items()}
+    if not rows.has_known_labels:
+        _match_components({name: resamples[name] for name in own}, estimates)
+    names = BaseEstimator()
+    vars(names).update(columns)
+    return Bootstrap(estimates, resamples, functools.partial(_shown, names, [*mixture._profile()]))
+
+
+def bootstrap_test(
+    estimator: BaseEstimator,
+    X: Any,
+    n_resamples: int = 999,
+    *,
+    sample_weight: ArrayLike | None = None,
+    random_state: Seed = None,
+) -> BootstrapTest:
+    """The likelihood ratio test of an estimator's `n_components` against one more.
+
+    The ratio has no known distribution, so it is found again for tables that are drawn from the
+    smaller model. A small `pvalue` speaks for the larger. See McLachlan (1987), "On bootstrapping
+    the likelihood ratio test statistic for the number of components in a normal mixture".
+
+    Parameters
+    ----------
+    estimator : a mixture that has a likelihood
+        It need not be fitted, and is not changed.
+    X, sample_weight
+        Rows in memory. Weights must be whole numbers, which count as copies.
+    n_resamples : int, default=999
+        The least `pvalue` is 1 / (1 + n_resamples).
+    random_state : int or RandomState, optional
+        By default the estimator's.
+    """
+    template = check_mixture(getattr(estimator, "best_estimator_", estimator), "estimator")
+    if not template._has_criteria:
+        raise TypeError(f"{type(template).__name__} has no likelihood to test. Compare its bounds.")
+    rng = generator(template.random_state if random_state is None else random_state)
+    rows = _rows(template, X, sample_weight, None, n_resamples)[0]
+    if not _are_counts(rows) or rows.total_weight * rows.n_features > MOST_ENTRIES:
+        raise ValueError(
+            "sample_weight must be whole numbers, which stand for at most 2**28 values in all."
+        )
+
+    def fitted(data: InMemory, n_more: int, rng: np.random.Generator) -> DensityEstimator:
+        size, seed = template.n_components + n_more, int(rng.integers(2**31))
+        model = clone(template).set_params(n_components=size, random_state=seed, verbose=0)
+        return model._fit_to(data, {"n_features_in_": data.n_features})
+
+    def gain(data: InMemory, rng: np.random.Generator) -> float:
+        with collected_warnings(), contextlib.suppress(SingularError):
+            fewer, more = (
+                fitted(data, n, rng)._log_likelihood(data.X, data.weights) for n in (0, 1)
+            )
+            return more[0] - fewer[0]
+        return np.nan
+
+    null, n_rows = fitted(rows, 0, rng), round(rows.total_weight)
+    small = None
+    if template.refine and rows.n_weighted > template.n_components and n_rows <= 10 * rows.n_rows:
+        small = SmallResamples.of(null._model(rows), rows, null._params(), _LOOP)
+    gaps = np.isnan(rows.X).repeat(rows.weights.astype(int), axis=0) if rows.has_missing else None
+
+    def batch(size: int, seed: int) -> Array:
+        own = np.random.default_rng(seed)
+        tables = null._draw(size * n_rows, own)[0].reshape(size, n_rows, -1)
+        if small:
+            return small.gains(tables, check_random_state(seed))
+        tables = tables if gaps is None else np.where(gaps, np.nan, tables)
+        return np.array(
+            [gain(InMemory.of(each, None, FLOAT64, rows.has_missing), own) for each in tables]
+        )
+
+    # The rows are fitted just as the drawn tables are, or the two could not be compared.
+    seed = check_random_state(int(rng.integers(2**31)))
+    observed = small.gains(None, seed)[0] if small else gain(rows, rng)
+    if np.isnan(observed):
+        raise ValueError('The larger model cannot be fitted to X. Try reg_covar="auto".')
+    drawn = np.concatenate(_in_batches(batch, n_resamples, rows, rng, small is not None))
+    statistic, drawn = 2 * max(observed, 0.0), 2 * drawn[_check_failures(drawn)].clip(0)
+    return BootstrapTest(
+        float(statistic), float((1 + np.sum(drawn >= statistic)) / (1 + len(drawn))), drawn
+    )
+
+
+def _rows(
+    mixture: DensityEstimator,
+    X: Any,
+    sample_weight: ArrayLike | None,
+    labels: Any,
+    n_resamples: int,
+) -> tuple[InMemory, Attributes]:
+    """Those that have weight, in float64."""
+    check_scalar(n_resamples, "n_resamples", Integral, min_val=2, max_val=_MOST_RESAMPLES)
+    X = np.asarray(X) if isinstance(X, np.memmap) else X
+    if open_source(X) is not None:
+        raise ValueError("The bootstrap needs X in memory, as an array or a data frame.")
+    rows, columns = mixture._training_data(X, sample_weight, None, labels)
+    assert isinstance(rows, InMemory)
+    used = np.flatnonzero(rows.weights)
+    return (
+        rows if len(used) == rows.n_rows else rows.subset(used, rows.weights[used])
+    ).widened(), columns
+
+
+def _are_counts(rows: InMemory) -> bool:
+    return bool((rows.weights == rows.weights.round()).all()) and rows.total_weight < 2**53
+
+
+def _in_batches(
+    batch: Callable[[int, int], Any],
+    n_resamples: int,
+    rows: InMemory,
+    rng: np.random.Generator,
+    is_compiled: bool,
+) -> list[Any]:
+    """`batch(size, seed)` for each. The results do not depend on the number of threads."""
+    n_cells = max(rows.n_rows, round(rows.total_weight) * _are_counts(rows)) * rows.n_features
+    step = min(_MOST_BATCHED, 1 + _BATCH_CELLS // n_cells)
+    sizes = [min(step, n_resamples - start) for start in range(0, n_resamples, step)]
+    jobs = list(zip(sizes, rng.integers(2**31, size=len(sizes)).tolist(), strict=True))
+    return side_by_side(batch, jobs) if is_compiled else [batch(*job) for job in jobs]
+
+
+def _resampled_weights(rows: InMemory, size: int, rng: np.random.Generator) -> Array:
+    """Each resample has the rows' own total weight."""
+    weights, total, n_rows = rows.weights, rows.total_weight, rows.n_rows
+    if _are_counts(rows) and total > n_rows:
+        return rng.multinomial(round(total), weights / total, size).astype(np.float64)
+    drawn = rng.integers(n_rows, size=(size, n_rows)) + n_rows * np.arange(size)[:, None]
+    found = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape) * weights
+    return found * (total / found.sum(axis=1, keepdims=True))
+
+
+def _check_failures(values: Array) -> Array:
+    """Which resamples could be fitted."""
+    are_sound = ~np.isnan(values)
+    message = f"{np.sum(~are_sound)} of {len(values)} resamples gave a singular covariance"
+    if 2 * are_sound.sum() <= len(values):
+        raise ValueError(f'{message}. Try reg_covar="auto", or fewer components.')
+    if not are_sound.all():
+        warn(f'{message}, and were left out. reg_covar="auto" would keep them.', RuntimeWarning)
+    return are_sound
+
+
+def _match_components(resamples: Estimates, estimates: Estimates) -> None:
+    """Put each resample's components in the order that brings them nearest to the model's.
+
+    Each estimate is measured in its median deviation, which a few swapped resamples do not move.
+    """
+    size = len(estimates["weights"])
+    own = np.hstack([estimates[name].reshape(size, -1) for name in resamples])
+    found = np.dstack([each.reshape(len(each), size, -1) for each in resamples.values()]) - own
+    deviations = np.median(np.abs(found), axis=0)
+    scales = np.divide(1, deviations, out=np.zeros(own.shape), where=deviations > 1e-12 * abs(own))
+    costs = np.stack(
+        [np.abs((found + (own - own[k])) * scales[k]).sum(axis=2) for k in range(size)], axis=1
+    )
+    for index in np.flatnonzero((costs.argmin(axis=2) != np.arange(size)).any(axis=1)):
+        order = linear_sum_assignment(costs[index])[1]
+        for each in resamples.values():
+            each[index] = each[index, order]
+
+
+def _shown(columns: BaseEstimator, names: list[str], values: Estimates) -> list[tuple[str, Any]]:
+    return table_rows(columns, {name: values[name] for name in names})
