@@ -44,7 +44,8 @@ def assert_same(found, expected, tolerance):
 def test_every_public_estimator_is_in_the_table():
     public = {getattr(fastem, name) for name in fastem.__all__}
     estimators = {each for each in public if isinstance(each, type) and hasattr(each, "fit")}
-    assert estimators == {type(make(name)) for name in TABLE}
+    # The classifier needs y, and has tests of its own.
+    assert estimators - {fastem.MixtureClassifier} == {type(make(name)) for name in TABLE}
 
 
 @every

@@ -10,11 +10,11 @@ from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 
-from fastem._data.thinning import merged
 from fastem._data.block import KNOWN
 from fastem._data.in_memory import InMemory
 from fastem._data.opening import open_source
 from fastem._data.targets import read_classes
+from fastem._data.thinning import merged
 from fastem._data.validation import check_mixing_weights
 from fastem._engine import driver
 from fastem._engine.loop import Loop

@@ -37,6 +37,7 @@ class GaussianEstimator(DensityEstimator):
     verbose_interval: int
     weights_: Array
     means_: Array
+    covariances_: Array
 
     _takes_missing = True
 
