@@ -15,6 +15,7 @@ from sklearn.base import clone
 
 from fastem import steps
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
+from fastem._estimators.classifier import MixtureClassifier
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
 from fastem._estimators.kmeans import KMeans
@@ -26,6 +27,7 @@ from fastem._kernels.runtime.threads import always_pooled
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
+from fastem.resampling import bootstrap, bootstrap_test
 
 _FEW_ROWS, _MANY_ROWS, _MANY_FEATURES = 200, 120_000, 120
 _LISTED_ROWS = 16_384  # enough for shortlists
@@ -38,6 +40,7 @@ _OPTIONS: list[dict[str, Any]] = [
     {"init_params": "k-means++"},
     {"init": "random", "n_init": 1},
     {"metric": "cosine"},
+    {"background": True},
     {"prior": "auto"},
     {"weight_concentration_prior_type": "dirichlet_distribution"},
 ]
@@ -69,8 +72,13 @@ def _estimator(template: Any, dtype: DType) -> None:
     for form in forms:
         X = form(few)
         for options in _OPTIONS:
-            if options.keys() <= template.get_params().keys():
+            is_refused = (
+                "prior" in options and template.get_params().get("covariance_type") == "VVE"
+            )
+            if options.keys() <= template.get_params().keys() and not is_refused:
                 new(**options).fit(X)
+        if template._n_labels():
+            new().fit(X, labels=np.arange(len(X)) % 4 - 1)
         model = new().fit(X)
         for other, other_form in itertools.product(_PRECISIONS, forms):
             _use(model, other_form(few.astype(other)))
@@ -133,6 +141,18 @@ def _functions() -> None:
             steps.weighted_moments(X, table, name)
 
 
+def _resampling() -> None:
+    for name in (*LAYOUTS, "VVE"):
+        model, X = GaussianMixture(3, covariance_type=name), _rows(_FEW_ROWS, FLOAT64)
+        bootstrap(model.fit(X), X, 2)
+        bootstrap_test(model, X, 2)
+
+
+def _classifier() -> None:
+    for X in (_rows(_FEW_ROWS, dtype) for dtype in _PRECISIONS):
+        MixtureClassifier().fit(X, np.arange(len(X)) % 3 - 1).predict(X)
+
+
 def _parts(*templates: Any) -> list[Callable[[], None]]:
     return [
         functools.partial(_estimator, each, dtype) for each in templates for dtype in _PRECISIONS
@@ -150,10 +170,17 @@ def _in_each_layout(kind: Any) -> list[Any]:
 
 
 _NOISES = "isotropic", "diagonal"
+_SELECTIONS = _parts(
+    *(MixtureSelector((2, 3), names, verbose=False) for names in (*LAYOUTS, ("EEI", "VVE")))
+)
 REHEARSALS: dict[str, list[Callable[[], None]]] = {
-    "GaussianMixture": _mixture_parts(*_in_each_layout(GaussianMixture)),
+    # The families that have a constraint all share their code.
+    "GaussianMixture": _mixture_parts(
+        *_in_each_layout(GaussianMixture), GaussianMixture(3, covariance_type="VVE")
+    ),
     "BayesianGaussianMixture": _mixture_parts(*_in_each_layout(BayesianGaussianMixture)),
-    "MixtureSelector": _parts(*(MixtureSelector((2, 3), name, verbose=False) for name in LAYOUTS)),
+    "MixtureSelector": _SELECTIONS,
+    "MixtureClassifier": [*_SELECTIONS, _classifier],
     "KMeans": [*_parts(KMeans(3)), functools.partial(_many_centres, KMeans), _codebooks],
     "SoftKMeans": [*_mixture_parts(SoftKMeans(3)), functools.partial(_many_centres, SoftKMeans)],
     "PPCA": _parts(*(PPCA(2, noise) for noise in _NOISES)),
@@ -162,5 +189,5 @@ REHEARSALS: dict[str, list[Callable[[], None]]] = {
     "IndependentFactorAnalysis": _parts(
         *(IndependentFactorAnalysis(2, 2, inference=each) for each in ("exact", "mean_field"))
     ),
-    "functions": [_functions],
+    "functions": [_functions, _resampling],
 }

@@ -89,7 +89,7 @@ def test_rehearsals_reach_all_that_other_calls_do(run_python):
 
 def test_every_built_in_estimator_can_be_named():
     names = {type(make(name)).__name__ for name in CLASSES} - {"FamilyMixture"}
-    assert {*MODELS} == {*names, "functions"}
+    assert {*MODELS} == {*names, "MixtureClassifier", "functions"}
     with pytest.raises(ValueError, match=r"Cannot precompile 'FamilyMixture'\. Choose from Gauss"):
         fastem.precompile("KMeans", fastem.FamilyMixture)
 

@@ -122,3 +122,60 @@ def test_every_component_that_owns_rows_has_an_ellipse(name, size):
     rows[:12] += 30
     ax = plot.components(make(name, size).fit(rows), ax=Figure().add_subplot())
     assert len(ax.lines) == 2
+
+
+def legend_of(owner):
+    legend = owner.legends[0] if isinstance(owner, Figure) else owner.get_legend()
+    return [text.get_text() for text in legend.get_texts()]
+
+
+@pytest.mark.parametrize("size", [3, 12, 30])
+def test_components_have_a_legend_and_colours_of_their_own(size, ax):
+    plot.components(make("spherical", size).fit(X), X, ax=ax)
+    assert legend_of(ax) == [*map(str, range(size))]
+    assert len({tuple(line.get_color()) for line in ax.lines}) == size
+
+
+@pytest.mark.parametrize("name", ["VVE", "background", "subspaces", "k-means"])
+def test_curves_add_up_over_a_histogram(name, ax):
+    model = make(name).fit(X)
+    *curves, whole = (
+        line.get_ydata() for line in plot.components(model, X, features=1, ax=ax).lines
+    )
+    assert len(curves) == 3
+    assert np.ptp(whole - np.sum(curves, axis=0)) < 1e-12  # but for a constant background
+    assert sum(bar.get_height() * bar.get_width() for bar in ax.patches) == pytest.approx(1)
+
+
+def test_pairs():
+    frame = pd.DataFrame(np.r_[X, [[40, 40, -40, 40]]], columns=["a", r"$\oops$", "c", "d"])
+    model, figure = make("background").fit(frame), Figure()
+    axes = plot.pairs(model, frame, features=["d", "a", 1], figure=figure)
+    figure.draw_without_rendering()
+    assert [ax.get_xlabel() for ax in axes[-1]] == ["d", "a", r"$\oops$"]
+    is_own = model.predict(frame) >= 0
+    np.testing.assert_array_equal(
+        axes[1, 0].collections[0].get_offsets(), frame[["d", "a"]][is_own]
+    )
+    assert legend_of(figure) == ["0", "1", "2", "background"]
+
+
+def test_doubtful_rows_are_larger_or_higher(ax):
+    model = make("full").fit(X)
+    doubts = 1 - model.predict_proba(X).max(axis=1)
+    points = plot.uncertainty(model, X, ax=ax).collections[0]
+    np.testing.assert_array_equal(
+        points.get_offsets()[points.get_sizes().argmax()], X[doubts.argmax(), :2]
+    )
+    points = plot.uncertainty(model, X, features=2, ax=ax).collections[1]
+    np.testing.assert_allclose(points.get_offsets()[:, 1], np.sort(doubts))
+    with pytest.raises(ValueError, match="responsibilities"):
+        plot.uncertainty(make("k-means").fit(X), X, ax=ax)
+
+
+def test_fourteen_curves_can_be_told_apart(ax):
+    rows = X * [1, 10, 100, 1000]
+    selector = fastem.MixtureSelector(range(1, 6), random_state=0, verbose=False).fit(rows)
+    curves = plot.selection(selector, ax=ax).lines[:-1]
+    assert len({(line.get_color(), line.get_linestyle()) for line in curves}) == 14
+    assert legend_of(ax)[:3] == ["EII (off scale)", "VII (off scale)", "EEI"]

@@ -2,17 +2,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_iris, load_wine
 
 from fastem import GaussianMixture, MixtureSelector, plot
-from tests.reference import assert_close, blobs, with_missing
+from fastem._models.gaussian.constraints import is_nested
+from tests.estimators import make
+from tests.reference import SHAPES, assert_close, blobs, with_missing
 
 X = blobs(900, 3, 4, separation=9)[0]
 
 
 def test_iris_gets_mclusts_choice_among_these_shapes():
     iris = load_iris(as_frame=True).data
-    selector = MixtureSelector(range(1, 6), random_state=0).fit(iris)
+    selector = MixtureSelector(range(1, 6), SHAPES, random_state=0).fit(iris)
     assert selector.best_params_ == {"n_components": 2, "covariance_type": "full"}
     assert selector.bic(iris) == pytest.approx(574.018, abs=0.01)
     table = pd.DataFrame(selector.results_)
@@ -68,7 +70,7 @@ def test_a_best_size_at_the_edge_is_warned_of(sizes):
 
 def test_progress(capsys):
     MixtureSelector(4, verbose=True).fit(X)
-    assert "4/4" in capsys.readouterr().err
+    assert "14/14" in capsys.readouterr().err
     MixtureSelector(4, verbose=False).fit(X)
     assert capsys.readouterr().err == ""
 
@@ -107,3 +109,56 @@ def test_counts_are_held_out_as_copies():
 def test_weights_that_add_up_to_one_are_refused():
     with pytest.raises(ValueError, match="number of rows"):
         MixtureSelector().fit(X, sample_weight=np.full(len(X), 1 / len(X)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("load", "family", "mclusts"), [(load_iris, "VEV", 561.7285), (load_wine, "VVE", 6849.39)]
+)
+def test_all_families_do_as_well_as_mclust(load, family, mclusts, seed):
+    rows = load().data
+    selector = MixtureSelector(random_state=seed, verbose=False).fit(rows)
+    assert selector.best_params_["covariance_type"] == family
+    assert selector.bic(rows) < mclusts + 1e-3
+    table = pd.DataFrame(selector.results_)
+    assert table.converged.all()
+    table = table.pivot(index="n_components", columns="covariance_type", values="log_likelihood")
+    assert table.shape == (9, 14)
+    assert table.diff().min(axis=None) > -0.01
+    for inner in table:
+        outer = [each for each in table if is_nested(inner, each)]
+        assert table[outer].sub(table[inner], axis=0).min(axis=None) > -0.01
+
+
+@pytest.mark.parametrize("n_parts", [1, 3])
+def test_a_large_table_keeps_its_rare_cluster(n_parts):
+    rows = np.r_[blobs(60_000, 2, 2, separation=9)[0], blobs(30, 2, 1)[0] + 40]
+    selector = MixtureSelector(range(1, 5), ["EEI", "VEV", "VVV"], random_state=0, verbose=False)
+    selector.fit(rows if n_parts == 1 else np.split(rows, n_parts))
+    assert selector.best_params_["n_components"] == 3
+    assert selector.best_estimator_.weights_.min() * len(rows) == pytest.approx(30, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "n_types"), [("MAP", 4), ("background", 14), ("variational", 4), ("subspaces", 1)]
+)
+@pytest.mark.parametrize("criterion", ["bic", "heldout"])
+@pytest.mark.filterwarnings("ignore:The best n_components")
+def test_any_mixture_is_copied(name, n_types, criterion):
+    rows = blobs(400, 3, 2, separation=12)[0]
+    selector = MixtureSelector((1, 2), criterion=criterion, estimator=make(name)).fit(rows)
+    assert len(selector.results_["bic"]) == 2 * n_types
+    best = selector.best_estimator_
+    assert best.get_params() == make(name).set_params(**selector.best_params_).get_params()
+    assert (best.n_components, best.n_samples_seen_) == (2, 400)
+    assert hasattr(selector, "bic") == (name != "variational")
+    if criterion == "bic" and name != "variational":
+        assert selector.results_["bic"].min() == pytest.approx(best.bic(rows))
+
+
+def test_what_is_no_mixture_is_refused():
+    for name in "k-means", "PPCA", "independent sources":
+        with pytest.raises(TypeError, match="mixtures"):
+            MixtureSelector(estimator=make(name)).fit(X)
+    with pytest.raises(ValueError, match="no covariance_type"):
+        MixtureSelector(2, "full", estimator=make("subspaces")).fit(X)

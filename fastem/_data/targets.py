@@ -13,22 +13,25 @@ from fastem._typing import Array
 def read_classes(y: Any, n_rows: int, weights: Array | None) -> tuple[Array, Array]:
     """The sorted classes that have weight, and each row's place among them or −1.
 
-    A row is unlabelled if it has −1, or a null among text. Only where −1 and 1 are all that there
-    is are they two classes.
+    A row is unlabelled if it has −1, or a null in a series or among text. Only where −1 and 1 are
+    all that there is are they two classes.
     """
     if y is None:
         raise ValueError("MixtureClassifier requires y to be passed, but the target y is None.")
-    is_series = nw.dependencies.is_into_series(y)
     values = column_or_1d(np.array(y, object) if _has_text_and_nulls(y) else y, warn=True)
     if len(values) != n_rows:
         raise ValueError(f"y has {len(values)} labels, but X has {n_rows} rows.")
-    is_unknown = (values == -1) if values.dtype.kind in "if" else np.zeros(n_rows, bool)
+    is_unknown = np.zeros(n_rows, bool)
+    if nw.dependencies.is_into_series(y):
+        is_unknown |= (series := nw.from_native(y, series_only=True)).is_null().to_numpy()
+        if is_unknown.any():  # the nulls would have made integers into floats
+            present = series.drop_nulls().to_numpy()
+            values = np.zeros(n_rows, present.dtype)
+            values[~is_unknown] = present
     if values.dtype.kind in "OUT":
-        is_null = nw.from_native(y, series_only=True).is_null().to_numpy() if is_series else False
-        values = np.where(is_null, None, values) if np.any(is_null) else values
-        is_unknown = np.array([each in (None, -1, "-1") or each != each for each in values])
-    elif is_unknown.any() and (values[~is_unknown] == 1).all() and not is_unknown.all():
-        is_unknown[:] = False
+        is_unknown |= [each in (None, -1, "-1") or each != each for each in values]
+    elif values.dtype.kind in "if" and set(np.unique(values[~is_unknown]).tolist()) != {-1, 1}:
+        is_unknown |= values == -1
     is_used = ~is_unknown if weights is None else ~is_unknown & (weights > 0)
     if not is_used.any():
         raise ValueError("y has no class: every row that has weight is unlabelled.")

@@ -76,8 +76,8 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, sample_weight: ArrayLike | None = None) -> Self:  # type: ignore[override]
         """Fit each class's mixture. A row of weight w counts as w copies of the row.
 
-        `y` has numbers or text. A row is unlabelled if it has −1, or a null among text; but if
-        there are only −1 and 1, those are two classes.
+        `y` has numbers or text. A row is unlabelled if it has −1, or a null in a series or among
+        text; but if there are only −1 and 1, those are two classes.
         """
         check_arguments(self)
         template = self._template()
@@ -124,6 +124,11 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
     def _template(self) -> Estimator:
         if self.estimator is None:
             return MixtureSelector(_USUAL_SIZES, verbose=False)
+        if getattr(getattr(self.estimator, "estimator", self.estimator), "background", 0) is True:
+            raise ValueError(
+                "With background=True each class would have a density of its own for far rows, and "
+                "the narrowest would win them all. Give background a number."
+            )
         if not isinstance(self.estimator, MixtureSelector):
             return check_mixture(self.estimator, "estimator")
         check_arguments(self.estimator)

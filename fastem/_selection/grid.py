@@ -18,6 +18,7 @@ from fastem._data.thinning import without_repeats
 from fastem._engine import driver
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial, Start, given
+from fastem._formulas import per_count
 from fastem._kernels.runtime.side_by_side import side_by_side
 from fastem._models.gaussian.borrowing import borrow
 from fastem._models.gaussian.components import GaussianParams, count_parameters
@@ -188,11 +189,12 @@ class Grid:
         )
         if not found or found.score <= goal:
             return None
-        n_rows = found.statistics.counts / self.data.row_weight
-        if borrow(layout, found.result.params.components.covariances, n_rows) is None:
+        moments, counts = found.statistics, found.statistics.counts
+        own = per_count(moments.scatter, layout.support(counts))
+        if borrow(layout, own, counts / self.data.row_weight) is None:
             return found
         # A component that grew weak on the way is thin by chance, so it must borrow anew.
-        return self._fit(layout, functools.partial(_from_moments, found.statistics), loop, rng)
+        return self._fit(layout, functools.partial(_from_moments, moments), loop, rng)
 
     def _polished(self, rough: Fit) -> Fit | None:
         params, bounds = rough.result.params, rough.result.bounds

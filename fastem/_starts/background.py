@@ -41,16 +41,20 @@ class BackgroundStart(GaussianStart):
         # Rare clusters are drawn more often than others, so they do not pass for strays.
         rows = standing_for(rows, units, size, POLICY.search_rows_per_component, rng)
         complete = filled(rows, size, rng)
-        loop, results = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin), []
-        for kept in _trimmings(complete, units, size):
+        if not (trimmings := [*_trimmings(complete, units, size)]):
+            return self._from(model, data, 0, rng)
+        # Starts are judged without the strays too, or one would gain by spending a Gaussian on them.
+        judges, results = rows.subset(trimmings[0], rows.weights[trimmings[0]]), []
+        loop = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin)
+        for kept in trimmings:
             some = InMemory.of(complete.X[kept], rows.weights[kept], rows.dtype)
             with contextlib.suppress(*INVALID):  # what is left may be singular
-                initial = self._from(model, some, 1 - some.total_weight / rows.total_weight, rng)
-                results.append(run(model, rows, initial, loop))
+                initial = self._from(model, some, 1 - some.total_weight / judges.total_weight, rng)
+                results.append(run(model, judges, initial, loop))
         if not results:
             return self._from(model, data, 0, rng)
         best = max(results, key=lambda each: each.bound).params
-        return Initial(self._with_given(best))
+        return Initial(self._with_given(best, judges.total_weight / rows.total_weight))
 
     def _from(self, model: Any, rows: Dataset, left: float, rng: np.random.RandomState) -> Initial:
         """From these rows, which have `left` a fraction of the weight to the background."""
@@ -58,18 +62,21 @@ class BackgroundStart(GaussianStart):
         weight = max(left, POLICY.least_background)
         return Initial(BackgroundParams.beside(params, weight, model.box))
 
-    def _with_given(self, found: BackgroundParams) -> BackgroundParams:
-        """The user's values, which the trials have moved; and a background that can still grow."""
+    def _with_given(self, found: BackgroundParams, share: float) -> BackgroundParams:
+        """What was `found` for a `share` of the rows, with the user's values where they were."""
         gaussians = found.components
         if self.factors is not None:
             gaussians = replace(gaussians, factors=self.factors, known_covariances=None)
         weights = found.proportions if self.weights is None else self.weights
-        least = POLICY.least_background / POLICY.least_sample_rows
-        return BackgroundParams(weights, gaussians, max(found.background, least), found.box)
+        background = max(1 - share * (1 - found.background), POLICY.least_background)
+        return BackgroundParams(weights, gaussians, background, found.box)
 
 
 def _trimmings(rows: InMemory, units: Array, size: int) -> Iterator[Array]:
-    """The indices of the rows to start from, for each amount of clutter that leaves enough."""
+    """The indices of the rows to start from, for each amount of clutter that leaves enough.
+
+    The first leaves out only the strays.
+    """
     Z, places = np.unique(rows.rescaled(units).take(slice(None)), axis=0, return_inverse=True)
     wanted = min(POLICY.neighbours_per_dimension * (rows.n_features + 1), POLICY.most_neighbours)
     if (n := min(wanted, len(Z) // (2 * size))) == 0:

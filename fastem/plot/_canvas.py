@@ -42,7 +42,8 @@ def scatter(ax: "Axes", points: Array, **style: Any) -> None:
         "linewidths": 0,
         "alpha": 0.5,
     }
-    ax.scatter(points[:, 0], points[:, 1], **usual | {"rasterized": True} | style)
+    usual |= {"rasterized": True} | style
+    ax.scatter(points[:, 0], points[:, 1], **usual)
 
 
 def colours(count: int) -> Array:
