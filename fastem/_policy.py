@@ -188,7 +188,7 @@ class Policy:
     neighbours_per_dimension: int = 2
     most_neighbours: int = 20
     # A row is a stray if its neighbours are this many times further from it than theirs are.
-    stray_ratio: float = 3
+    stray_ratio: float = 2
     # The start is tried without the strays, and without each of these fractions of loneliest rows.
     trimmed_fractions: tuple[float, ...] = (0, 0.15, 0.4, 0.7)
     # The background starts with at least this weight. From next to none it would grow slowly.

@@ -12,7 +12,7 @@ from sklearn.metrics import adjusted_rand_score
 import fastem
 from fastem._data.in_memory import InMemory
 from tests.estimators import make
-from tests.reference import assert_close
+from tests.reference import SHAPES, assert_close
 
 MIXTURES = "full", "tied", "diag", "spherical", "MAP", "variational", "subspaces"
 SEEDS = pytest.mark.parametrize("seed", range(3))
@@ -208,7 +208,7 @@ class TestSelector:
     @pytest.mark.parametrize("n_features", [1, 3])
     def test_no_model_is_worse_than_one_nested_in_it(self, n_features):
         X = np.random.default_rng(0).standard_t(4, (200, n_features))
-        selector = fastem.MixtureSelector(range(1, 6), random_state=0, verbose=False).fit(X)
+        selector = fastem.MixtureSelector(range(1, 6), SHAPES, random_state=0, verbose=False).fit(X)
         assert list(selector.results_["covariance_type"][::5]) == list(selector.covariance_type)
         full, tied, diag, spherical = table = selector.results_["log_likelihood"].reshape(4, 5)
         assert (

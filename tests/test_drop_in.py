@@ -203,7 +203,7 @@ def test_the_patch_is_undone_even_by_an_error():
         fastem.KMeans(3),
         fastem.PPCA(2),
         fastem.PPCA(1, "diagonal"),
-        fastem.MixtureSelector((1, 2, 3)),
+        fastem.MixtureSelector((1, 2, 3), ["full", "tied", "diag", "spherical"]),
         make_pipeline(StandardScaler(), fastem.KMeans(3)),
     ],
     ids=lambda model: type(model).__name__,

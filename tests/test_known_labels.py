@@ -103,7 +103,7 @@ def test_a_few_labels_among_many_rows(n_parts):
     source = rows if n_parts == 1 else np.split(rows, n_parts)
     model = GaussianMixture(3, random_state=0).fit(source, labels=known)
     oracle = GaussianMixture(3, init_params=truth).fit(rows)
-    assert np.mean(model.predict(rows) == oracle.predict(rows)) > 0.995
+    assert np.mean(model.predict(rows) == truth) > np.mean(oracle.predict(rows) == truth) - 1e-3
     assert model.lower_bound_ == pytest.approx(model.score(rows), abs=1e-4)
 
 

@@ -69,7 +69,8 @@ def test_weights_are_copies(name):
     assert_same(found, outputs(weighted, copies, TOTALS), 1e-12)
 
 
-@pytest.mark.parametrize("name", having("NaN"))
+# A background's density holds outside its box, so it has no such integral.
+@pytest.mark.parametrize("name", [name for name in having("NaN") if name != "background"])
 def test_a_missing_value_is_integrated_out(name):
     """A row's density without a value is the integral of its densities with each value."""
     model, row = make(name).fit(with_missing(X, 0.1)), X[:1] * [1, np.nan, 1, 1]

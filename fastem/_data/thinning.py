@@ -67,6 +67,14 @@ def merged(rows: InMemory, least: int) -> InMemory:
     return rows if found.n_rows < least else found
 
 
+def with_merged_statistics(data: Dataset) -> Dataset:
+    """With statistics that do not depend, even in their rounding, on how few rows were written."""
+    if not isinstance(data, InMemory) or (rows := merged(data, 1)) is data:
+        return data
+    found = InMemory.of(rows.X, rows.weights, rows.dtype, rows.has_missing).statistics
+    return data.with_statistics(replace(found, n_rows=data.n_rows))
+
+
 def without_repeats(data: Dataset) -> Dataset:
     """Each distinct row with the weight of all its copies, where that pays or the rows are few."""
     if not isinstance(data, InMemory) or data.extras.keys() - {WEIGHTS}:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from fastem._data.dataset import Dataset
+from fastem._data.thinning import with_merged_statistics
 from fastem._data.validation import check_parameter, check_table
 from fastem._data.views import float_type
 from fastem._engine.driver import Fit
@@ -88,6 +89,11 @@ class LinearEstimator(
 
     def _min_rows(self) -> int:
         return 2
+
+    def _training_data(self, *arguments: Any) -> tuple[Dataset, Attributes]:
+        """Mixtures have optima so flat that rounding could part weights from copies."""
+        data, columns = super()._training_data(*arguments)
+        return with_merged_statistics(data) if self._has_components else data, columns
 
     def _count_sources(self, data: Dataset) -> int:
         return int(self._size()[0] or data.n_features)

@@ -80,8 +80,7 @@ class Grid:
         """`smaller` are each family's latest fits, and `least` is the least cost so far."""
         search = GaussianStart(Split(size, "kmeans", refine=True))
         sample = self._sample(layouts, size)
-        if sample is self.data and is_small(sample, LAYOUTS["full"], size, 1):
-            # Haste would save less than a second run costs.
+        if sample is self.data:  # haste would save less than a second run costs
             fits = self._best_starts(layouts, size, smaller, least, search)
         else:
             rough = replace(self, data=sample, loop=self._hasty, _models={})

@@ -43,7 +43,7 @@ class BackgroundStart(GaussianStart):
         complete = filled(rows, size, rng)
         if not (trimmings := [*_trimmings(complete, units, size)]):
             return self._from(model, data, 0, rng)
-        # Starts are judged without the strays too, or one would gain by spending a Gaussian on them.
+        # Starts are judged without the strays, or one would gain by spending a Gaussian on them.
         judges, results = rows.subset(trimmings[0], rows.weights[trimmings[0]]), []
         loop = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin)
         for kept in trimmings:

@@ -69,9 +69,11 @@ def _lend(
     limits: Limits,
     earlier: Array,
 ) -> Array:
-    """`lend`. Only what a component does not share can collapse."""
+    """`lend`. What is shared can collapse only if all the rows together are too few."""
     size, is_any_small = covariances.shape[2], False
-    if constraint.axes != NO_AXES or constraint.shared == VOLUME:
+    n_free = sum_of(counts) / row_weight - len(counts)
+    is_shape_weak = size > 1 and n_free <= POLICY.rows_per_dimension * size
+    if constraint.axes != NO_AXES or constraint.shared == VOLUME or is_shape_weak:
         return lend(covariances, counts, row_weight, limits, earlier, size)
     for k in range(len(counts)):
         is_any_small |= may_be_weak(counts[k] / row_weight, 1)
