@@ -27,6 +27,7 @@ from fastem._estimators.summary import Summary, table_rows
 from fastem._kernels.runtime.side_by_side import side_by_side
 from fastem._models.gaussian.floor import SingularError
 from fastem._models.gaussian.layout import MOST_ENTRIES
+from fastem._policy import POLICY
 from fastem._selection.small_resamples import SmallResamples
 from fastem._typing import FLOAT64, Array, Seed
 
@@ -133,6 +134,7 @@ def bootstrap(
         raise ValueError("The resamples' estimates would be over the limit of 2**28 numbers.")
 
     fitted, params = mixture._model(rows), mixture._resume(rows)
+    _check_is_at_optimum(fitted, rows, params)
     small = SmallResamples.of(fitted, rows, params, _LOOP)
 
     def one_by_one(weights: Array) -> Estimates:
@@ -192,6 +194,9 @@ def bootstrap_test(
     template = check_mixture(getattr(estimator, "best_estimator_", estimator), "estimator")
     if not template._has_criteria:
         raise TypeError(f"{type(template).__name__} has no likelihood to test. Compare its bounds.")
+    starts = [value for name, value in vars(template).items() if name.endswith("_init")]
+    if not isinstance(template.init_params, str) or any(map(np.ndim, starts)):
+        raise ValueError("The test fits two sizes to many tables, so it cannot take a given start.")
     rng = generator(template.random_state if random_state is None else random_state)
     rows = _rows(template, X, sample_weight, None, n_resamples)[0]
     if not _are_counts(rows) or rows.total_weight * rows.n_features > MOST_ENTRIES:
@@ -258,6 +263,20 @@ def _rows(
     return (
         rows if len(used) == rows.n_rows else rows.subset(used, rows.weights[used])
     ).widened(), columns
+
+
+def _check_is_at_optimum(model: Any, rows: InMemory, params: Any) -> None:
+    """Otherwise the resamples would gather about other estimates than the model's."""
+    plan = driver.Plan(lambda _: model, [given(params)], _LOOP)
+    bounds = driver.fit(plan, rows, np.random.RandomState(0)).result.bounds
+    n_copies = rows.total_weight / rows.row_weight
+    gain, negligible = bounds[-1] - bounds[0], _LOOP.stop(model, params, n_copies).tol
+    if gain > max(1 / n_copies, 2 * POLICY.convergence_margin * negligible):
+        warn(
+            f"The model is {gain * n_copies:.3g} nats from an optimum for these rows, so the "
+            "resamples describe another fit. Pass the X, sample_weight and labels that it was "
+            'fitted to, and fit it with tol="auto".'
+        )
 
 
 def _are_counts(rows: InMemory) -> bool:

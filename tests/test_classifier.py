@@ -136,3 +136,18 @@ def test_only_mixtures_are_taken():
         MixtureClassifier(fastem.KMeans()).fit(IRIS, SPECIES)
     with pytest.raises(ValueError, match="Give background a number"):
         MixtureClassifier(GaussianMixture(background=True)).fit(IRIS, SPECIES)
+
+
+def test_masks_and_pandas_own_arrays_mark_unlabelled_rows():
+    expected = simple().fit(IRIS, np.where(IS_KNOWN, SPECIES, -1)).class_prior_
+    text = pd.Series(NAMES, dtype="string").where(IS_KNOWN).array
+    for y in np.ma.masked_array(SPECIES * IS_KNOWN, ~IS_KNOWN), text:
+        np.testing.assert_array_equal(simple().fit(IRIS, y).class_prior_, expected)
+
+
+def test_a_seed_reaches_down_and_up_through_a_selector():
+    selector = MixtureSelector(3, "VVI", estimator=GaussianMixture(random_state=0))
+    first, second = (MixtureClassifier(selector).fit(IRIS, SPECIES) for _ in range(2))
+    np.testing.assert_array_equal(first.predict_proba(IRIS), second.predict_proba(IRIS))
+    selector.set_params(estimator__random_state=None, random_state=0).fit(IRIS)
+    np.testing.assert_equal(selector.sample(3), selector.sample(3))

@@ -47,7 +47,7 @@ def test_frames_are_matched_by_name():
     for frame in FRAME, FRAME[["a", "c"]], pl.DataFrame(X, schema=[*"abcd"]):
         np.testing.assert_array_equal(model.conditional(["c", "a"], frame).means_, expected.means_)
     assert_close(expected.score_samples(FRAME), expected.score_samples(X[:, [1, 3]]), 1e-14)
-    assert len(model.conditional("a", FRAME["a"])) == len(X)
+    assert [len(model.conditional("a", FRAME["a"][:n])) for n in (1, 9)] == [1, 9]
     assert model.conditional("a", FRAME.iloc[0]).feature_names_in_.tolist() == [*"bcd"]
     for values, cause in (FRAME[["b"]], "no column 'a'"), (X, "1 columns"), ([1, np.nan], "impute"):
         with pytest.raises(ValueError, match=cause):
@@ -61,6 +61,7 @@ def test_cdf_and_ppf():
     assert_close(LINE.cdf(x[:, None]), expected, 1e-15)
     assert_close(LINE.ppf(expected), x, 1e-9)
     assert isinstance(LINE.ppf(0.5), float)
+    assert GaussianMixture().fit(np.full((5, 1), 1e15)).ppf(0.1) == pytest.approx(1e15, abs=1)
     assert LINE.ppf(1e-300) == pytest.approx(stats.norm.ppf(1e-300 / 0.7, 5, 3), rel=1e-12)
     assert LINE.ppf(1 - 2.0**-50) == pytest.approx(stats.norm.isf(2.0**-50 / 0.7, 5, 3), rel=1e-12)
     np.testing.assert_equal(LINE.ppf([0, 1, np.nan]), [-np.inf, np.inf, np.nan])

@@ -143,3 +143,12 @@ def test_bad_labels(rows, labels, cause):
 def test_models_without_one_label_a_row_refuse_them(name):
     with pytest.raises(ValueError, match="no one component"):
         make(name).fit(X, labels=KNOWN)
+
+
+def test_a_class_that_the_first_batch_lacked_is_learnt_when_it_comes():
+    model, is_late = GaussianMixture(3, random_state=0), TRUTH == 2
+    model.partial_fit(X[~is_late], labels=TRUTH[~is_late]).partial_fit(
+        X[is_late], labels=TRUTH[is_late]
+    )
+    assert_close(model.weights_, np.bincount(TRUTH) / len(X), 0.5)
+    assert np.mean(model.predict(X) == TRUTH) > 0.95

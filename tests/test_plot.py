@@ -167,7 +167,7 @@ def test_doubtful_rows_are_larger_or_higher(ax):
     np.testing.assert_array_equal(
         points.get_offsets()[points.get_sizes().argmax()], X[doubts.argmax(), :2]
     )
-    points = plot.uncertainty(model, X, features=2, ax=ax).collections[1]
+    points = plot.uncertainty(model, X, features=2, ax=ax, color="k").collections[1]
     np.testing.assert_allclose(points.get_offsets()[:, 1], np.sort(doubts))
     with pytest.raises(ValueError, match="responsibilities"):
         plot.uncertainty(make("k-means").fit(X), X, ax=ax)

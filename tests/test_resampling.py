@@ -131,3 +131,12 @@ def test_the_test_of_other_mixtures_with_gaps_and_counts(name):
 def test_bad_input(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+def test_forgotten_labels_are_warned_of_and_given_starts_are_refused():
+    model = GaussianMixture(2, random_state=0).fit(X, labels=np.arange(600) % 2)
+    with pytest.warns(UserWarning, match="nats from an optimum"):
+        bootstrap(model, X, 2)
+    for model in MODEL, GaussianMixture(1, weights_init=[1]):
+        with pytest.raises(ValueError, match="given start"):
+            bootstrap_test(model, X)

@@ -59,3 +59,10 @@ def test_a_large_model_is_cut_short():
     assert len(lines) < 55
     assert max(map(len, lines)) < 130
     assert lines[-1].startswith("and 61 more")
+
+
+def test_known_labels_are_named_and_assigned_parameters_have_no_likelihood():
+    model = fastem.GaussianMixture(2).fit(X, labels=np.arange(300) % 2)
+    assert model.summary().facts["BIC, with labels"] > model.bic(X) + 100
+    model.means_[0] += 1
+    assert model.summary().facts["log-likelihood"] == "pass X to summary for it"

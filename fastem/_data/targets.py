@@ -1,5 +1,6 @@
 """A classifier's y: the classes, and each row's number among them."""
 
+from numbers import Number
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -13,8 +14,8 @@ from fastem._typing import Array
 def read_classes(y: Any, n_rows: int, weights: Array | None) -> tuple[Array, Array]:
     """The sorted classes that have weight, and each row's place among them or −1.
 
-    A row is unlabelled if it has −1, or a null in a series or among text. Only where −1 and 1 are
-    all that there is are they two classes.
+    A row is unlabelled if it is masked, has −1, or has a null in a series or among text. Only where
+    −1 and 1 are all that there is are they two classes.
     """
     if y is None:
         raise ValueError("MixtureClassifier requires y to be passed, but the target y is None.")
@@ -22,14 +23,16 @@ def read_classes(y: Any, n_rows: int, weights: Array | None) -> tuple[Array, Arr
     if len(values) != n_rows:
         raise ValueError(f"y has {len(values)} labels, but X has {n_rows} rows.")
     is_unknown = np.zeros(n_rows, bool)
-    if nw.dependencies.is_into_series(y):
+    if np.ma.is_masked(y):
+        is_unknown |= np.ma.getmaskarray(y).ravel()
+    elif nw.dependencies.is_into_series(y):
         is_unknown |= (series := nw.from_native(y, series_only=True)).is_null().to_numpy()
         if is_unknown.any():  # the nulls would have made integers into floats
             present = series.drop_nulls().to_numpy()
             values = np.zeros(n_rows, present.dtype)
             values[~is_unknown] = present
     if values.dtype.kind in "OUT":
-        is_unknown |= [each in (None, -1, "-1") or each != each for each in values]
+        is_unknown |= [*map(_is_unlabelled, values)]
     elif values.dtype.kind in "if" and set(np.unique(values[~is_unknown]).tolist()) != {-1, 1}:
         is_unknown |= values == -1
     is_used = ~is_unknown if weights is None else ~is_unknown & (weights > 0)
@@ -45,6 +48,11 @@ def read_classes(y: Any, n_rows: int, weights: Array | None) -> tuple[Array, Arr
     (classes, places), found = np.unique(known, return_inverse=True), np.full(n_rows, -1, np.int32)
     found[is_used] = places
     return classes, found
+
+
+def _is_unlabelled(label: Any) -> bool:
+    """Each library has a null of its own. Only NaN is a number, and none is text."""
+    return not isinstance(label, str | Number | np.bool_) or label in (-1, "-1") or label != label
 
 
 def _has_text_and_nulls(y: Any) -> bool:

@@ -129,6 +129,8 @@ def take_step(
     elif not step:
         least_memory = model.least_memory(params, average or new)
         step = _default_step(fraction_of_all, state.n_rows, least_memory, model.is_averaged)
+        # An empty component asks for a long memory, but known labels must be able to fill it.
+        step = max(step, fraction_of_all) if batch.has_known_labels and not is_new else step
     if recent is None:
         if step_size != 1 and not is_new:
             raise ValueError(

@@ -24,6 +24,7 @@ from fastem._estimators import inputs
 from fastem._estimators.base import Attributes, Estimator
 from fastem._estimators.copies import check_mixture
 from fastem._estimators.density import DensityEstimator
+from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.randomness import seeded
 from fastem._estimators.selector import EdgeWarning, MixtureSelector
 from fastem._estimators.sklearn_private import as_for_mixtures, check_arguments, constrained
@@ -88,7 +89,8 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
         )
         classes, known = read_classes(y, rows.n_rows, rows.relative_weights)
         rows, columns = rows.with_extra(KNOWN, known), inputs.column_attributes(head)
-        seed = template.random_state if self.random_state is None else self.random_state
+        seed = template._seed if isinstance(template, MixtureSelector) else template.random_state
+        seed = seed if self.random_state is None else self.random_state
         with seeded(seed) as rng:
             fit_each = functools.partial(_fit_each, template, classes, columns, rng)
             mixtures, priors = fit_each(rows)
@@ -124,7 +126,8 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
     def _template(self) -> Estimator:
         if self.estimator is None:
             return MixtureSelector(_USUAL_SIZES, verbose=False)
-        if getattr(getattr(self.estimator, "estimator", self.estimator), "background", 0) is True:
+        mixture = getattr(self.estimator, "estimator", self.estimator)
+        if isinstance(mixture, GaussianMixture) and mixture._has_own_box and mixture.background:
             raise ValueError(
                 "With background=True each class would have a density of its own for far rows, and "
                 "the narrowest would win them all. Give background a number."

@@ -75,7 +75,8 @@ def is_table_of(values: Any, width: int, names: Array | None) -> bool:
     if np.ndim(values) != 1:
         return np.ndim(values) > 1
     is_named = names is not None and names[0] in getattr(values, "keys", tuple)()
-    return width == 1 and len(values) != 1 and not is_named
+    is_column = len(values) != 1 or (names is not None and getattr(values, "name", 0) == names[0])
+    return width == 1 and is_column and not is_named
 
 
 def in_columns(table: Any, names: Array | None, width: int, subject: str) -> Array:

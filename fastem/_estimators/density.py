@@ -1,7 +1,8 @@
 """What every estimator of a density has: scores, labels, samples, criteria and imputation."""
 
 import functools
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self, cast
 
@@ -17,6 +18,7 @@ from fastem._data.validation import check_known_labels, check_labels
 from fastem._data.views import float_type
 from fastem._engine.driver import Fit
 from fastem._engine.loop import Loop
+from fastem._engine.nested import numbers_in
 from fastem._engine.protocol import Start
 from fastem._engine.stepwise import Update
 from fastem._errors import warn
@@ -219,15 +221,17 @@ class DensityEstimator(Estimator):
         if not self._has_criteria:
             return facts | ({"lower bound": self.lower_bound_} if "converged" in facts else {})
         facts["parameters"] = n_parameters = self._n_parameters()
+        last, suffix = getattr(self, "_last_likelihood", None), ""
         if X is not None:
             log_likelihood, weight = self._log_likelihood(X, sample_weight)
-        elif hasattr(self, "_last_likelihood"):
-            log_likelihood, weight = self._last_likelihood, self.weight_seen_
+        elif last and last["checksum"] == self._checksum(vars(self)):
+            log_likelihood, weight = last["value"], self.weight_seen_
+            suffix = ", with labels" * last["has_labels"]
         else:
             return facts | {"log-likelihood": "pass X to summary for it"}
-        facts["log-likelihood"] = log_likelihood
-        facts["BIC"] = bic(log_likelihood, n_parameters, weight)
-        facts["AIC"] = aic(log_likelihood, n_parameters)
+        facts[f"log-likelihood{suffix}"] = log_likelihood
+        facts[f"BIC{suffix}"] = bic(log_likelihood, n_parameters, weight)
+        facts[f"AIC{suffix}"] = aic(log_likelihood, n_parameters)
         has_icl = X is not None and hasattr(self, "icl")
         return facts | ({"ICL": cast(Any, self).icl(X, sample_weight)} if has_icl else {})
 
@@ -302,10 +306,22 @@ class DensityEstimator(Estimator):
         result, unit = fit.result, self._bound_unit(fit.data.total_weight)
         bounds = [bound * unit for bound in result.bounds]
         values = result.converged, len(bounds), result.bound * unit, bounds
-        found: Attributes = dict(zip(_PROGRESS, values, strict=True))
-        if result.converged and self._has_criteria:
-            found["_last_likelihood"] = self._likelihood_behind(fit)
+        return dict(zip(_PROGRESS, values, strict=True))
+
+    def _describe(self, fit: Fit[Any]) -> Attributes:
+        found = super()._describe(fit)
+        if fit.result.converged and self._has_criteria:
+            found["_last_likelihood"] = {
+                "value": self._likelihood_behind(fit),
+                "has_labels": fit.data.has_known_labels,
+                "checksum": self._checksum(found),
+            }
         return found
+
+    def _checksum(self, attributes: Mapping[str, Any]) -> int:
+        """It shows whether a user has since assigned other parameters."""
+        arrays = numbers_in(tuple(attributes.get(name) for name in self._parameter_attributes))
+        return zlib.crc32(b"".join(np.asarray(each).tobytes() for each in arrays))
 
     def _likelihood_behind(self, fit: Fit[Any]) -> float:
         return float(fit.result.bound * fit.data.total_weight)

@@ -300,7 +300,7 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         self, standings: Standings, index: int, best: Fit[Any], columns: Attributes
     ) -> Attributes:
         arguments, table = chosen(*standings.candidates[index][:2]), standings.table
-        model = clone(self._template()).set_params(**arguments)
+        model = clone(self._template()).set_params(**arguments, random_state=self._seed)
         return columns | {
             "best_estimator_": model._adopt(columns | model._describe(best)),
             "best_params_": arguments,

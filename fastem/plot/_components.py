@@ -129,7 +129,8 @@ def uncertainty(
     order, scale = np.argsort(doubts), min(1, 2e3 / len(table)) ** 0.5
     sizes = scale * (6 + 200 * doubts) if len(columns) == 2 else np.full(len(doubts), 12 * scale)
     shades = np.vstack([scene.colours, [0.3, 0.3, 0.3, 1]])[scene.labels]
-    scatter(ax, points[order], **{"s": sizes[order], "c": shades[order], "alpha": 0.7} | style)
+    usual = {"s": sizes[order], "alpha": 0.7, "color" if "color" in style else "c": shades[order]}
+    scatter(ax, points[order], **usual | style)
     if len(columns) == 1:
         ax.set_ylabel("uncertainty")
     scene.add_legend(ax, "o")

@@ -29,7 +29,8 @@ def ppf(mixtures: Mixtures, q: Array, rows: Array) -> Array:
     low, high, normal = np.full(q.shape, np.inf), np.full(q.shape, -np.inf), ndtri(inner)
     for k, deviation in enumerate(deviations):
         own = mixtures.means[rows, k, 0] + deviation * normal
-        low, high = np.minimum(low, own - deviation), np.maximum(high, own + deviation)
+        margin = deviation + 2 * np.spacing(np.abs(own))
+        low, high = np.minimum(low, own - margin), np.maximum(high, own + margin)
     if mixtures.box is not None:
         low, high = np.minimum(low, mixtures.box.low[0]), np.maximum(high, mixtures.box.high[0])
 
