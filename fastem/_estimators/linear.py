@@ -93,7 +93,9 @@ class LinearEstimator(
     def _training_data(self, *arguments: Any) -> tuple[Dataset, Attributes]:
         """Mixtures have optima so flat that rounding could part weights from copies."""
         data, columns = super()._training_data(*arguments)
-        return with_merged_statistics(data) if self._has_components else data, columns
+        # Too few rows are about to be refused, before any kernel runs.
+        is_mixture = self._has_components and data.n_weighted >= self._size()[1]
+        return with_merged_statistics(data) if is_mixture else data, columns
 
     def _count_sources(self, data: Dataset) -> int:
         return int(self._size()[0] or data.n_features)
