@@ -14,10 +14,12 @@ from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
 from fastem._estimators.kmeans import KMeans
+from fastem._estimators.latent_class_mixture import LatentClassMixture
 from fastem._estimators.mixture_source_ppca import MixtureSourcePPCA
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
+from fastem._estimators.student_mixture import StudentMixture
 from fastem._models.families.user import Family
 from fastem._models.gaussian.priors import ConjugatePrior
 from fastem.compat import patch_sklearn, to_sklearn
@@ -39,12 +41,14 @@ __all__ = [
     "GaussianMixture",
     "IndependentFactorAnalysis",
     "KMeans",
+    "LatentClassMixture",
     "MixtureClassifier",
     "MixtureOfPPCA",
     "MixtureSelector",
     "MixtureSourcePPCA",
     "NormalWishart",
     "SoftKMeans",
+    "StudentMixture",
     "Weighted",
     "bootstrap",
     "bootstrap_test",

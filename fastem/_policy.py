@@ -71,6 +71,29 @@ class Policy:
     axes_fraction: float = 0.01
     most_sharing_steps: int = 100
 
+    # Student-t components
+
+    # With fewer degrees of freedom, a component could collapse onto any one of a few dozen rows.
+    least_df: float = 0.5
+    # With this many it is a Gaussian to all but the largest tables, and float32 still resolves it.
+    most_df: float = 1000
+    # A start has this many, so that far rows have little say in its first steps.
+    first_df: float = 4
+    # Newton's step changes them by at most this factor, within which it does not overshoot.
+    most_df_step: float = 2
+    # For a start, each feature is cut off where this fraction of its weight lies beyond.
+    clipped_fraction: float = 0.025
+
+    # Latent classes
+
+    # No probability or Poisson rate is less. So no row is impossible, and EM can revive either.
+    least_probability: float = 1e-8
+    # A column is an identifier if it has this many rows, and a category for this fraction of them.
+    least_identifier_rows: int = 20
+    identifier_fraction: float = 0.8
+    # For a start, each category is a random point in this many dimensions.
+    category_dimensions: int = 16
+
     # The rows that a start sees
 
     # Up to this many rows are sorted and merged, so that weights and copies give the same start.
@@ -154,6 +177,8 @@ class Policy:
     # k-means is tried a second time in whitened features. A user's family also gets random labels.
     whitened_split: bool = True
     random_splits: int = 4
+    # Two cells are the same if they share this fraction of their rows.
+    same_cell: float = 0.8
     # A trial takes at most this many steps. A gain under `trial_tol` nats a row ends it, and is no
     # reason to prefer it.
     trial_steps: int = 40

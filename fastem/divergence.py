@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import linalg, special, stats
 
 from fastem._data.validation import check_parameter
-from fastem._estimators.base import without
+from fastem._estimators.scoring import without
 from fastem._models.distributions import kl_dirichlet, kl_gaussian, kl_wishart
 from fastem._typing import Array, Seed
 

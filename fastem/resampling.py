@@ -42,7 +42,8 @@ _MOST_RESAMPLES, _MOST_BATCHED, _BATCH_CELLS = 10**6, 64, 2**16
 class Bootstrap:
     """What `bootstrap` finds. It prints as a table of estimates with their standard errors.
 
-    Its dictionaries have "weights" and "means", and for Gaussians "covariances" too.
+    Its dictionaries have "weights" and "means"; and "covariances" for Gaussians, or "scales" and
+    "df" for Student-t's. For latent classes they have each row of the model's `summary`.
 
     Attributes
     ----------
@@ -229,9 +230,8 @@ def bootstrap_test(
         if small:
             return small.gains(tables, check_random_state(seed))
         tables = tables if gaps is None else np.where(gaps, np.nan, tables)
-        return np.array(
-            [gain(InMemory.of(each, None, FLOAT64, rows.has_missing), own) for each in tables]
-        )
+        drawn = (InMemory.of(each, None, FLOAT64, rows.has_missing) for each in tables)
+        return np.array([gain(each.with_coding(rows.coding), own) for each in drawn])
 
     # The rows are fitted just as the drawn tables are, or the two could not be compared.
     seed = check_random_state(int(rng.integers(2**31)))

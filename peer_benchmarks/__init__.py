@@ -1,8 +1,11 @@
 """fastem beside other libraries: `python -m peer_benchmarks.fits` and `.calls`."""
 
 import os
+import subprocess
+import tempfile
 import time
 from importlib import import_module
+from pathlib import Path
 
 from threadpoolctl import threadpool_info
 
@@ -29,3 +32,22 @@ def best_time(call, budget=1.0, least_runs=2):
         call()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+_R_SCRIPT = """
+set.seed(1)
+X <- as.matrix(read.csv(commandArgs(TRUE)[1], header=FALSE))
+{setup}
+seconds <- replicate({n_runs}, system.time(value <<- {call})[3])
+cat(min(seconds), format(value, digits=15))
+"""
+
+
+def in_r(X, call, n_runs, setup):
+    """The seconds that `call` takes in R, and its value."""
+    with tempfile.TemporaryDirectory() as folder:
+        script, rows = Path(folder, "script.R"), Path(folder, "rows.csv")
+        script.write_text(_R_SCRIPT.format(setup=setup, n_runs=n_runs, call=call))
+        import_module("numpy").savetxt(rows, X, delimiter=",")
+        printed = subprocess.check_output(["Rscript", script, rows], text=True)
+    return tuple(map(float, printed.split()))

@@ -4,8 +4,6 @@ The tables are iris and wine, unless .npy files are given.
 """
 
 import argparse
-import subprocess
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -13,25 +11,10 @@ import numpy as np
 from sklearn.datasets import load_iris, load_wine
 
 import fastem
-from peer_benchmarks import best_time
+from peer_benchmarks import best_time, in_r
 
-SCRIPT = """
-suppressMessages(library(mclust)); set.seed(1)
-X <- as.matrix(read.csv(commandArgs(TRUE)[1], header=FALSE))
-{setup}
-seconds <- replicate({n_runs}, system.time(value <<- {call})[3])
-cat(min(seconds), value)
-"""
+MCLUST = "suppressMessages(library(mclust))\n"
 TWO = 'fit <- Mclust(X, G=2, modelNames="VVV", verbose=FALSE)'
-
-
-def in_r(X, call, n_runs, setup=""):
-    """The seconds that `call` takes, and its value."""
-    with tempfile.TemporaryDirectory() as folder:
-        script, rows = Path(folder, "script.R"), Path(folder, "rows.csv")
-        script.write_text(SCRIPT.format(setup=setup, n_runs=n_runs, call=call))
-        np.savetxt(rows, X, delimiter=",")
-        return map(float, subprocess.check_output(["Rscript", script, rows], text=True).split())
 
 
 def selection(X):
@@ -64,7 +47,7 @@ def main():
     for place, (name, X) in enumerate(tables.items()):
         for figure, ours, call, setup in [SELECTION, *(RESAMPLING if place == 0 else [])]:
             value, own = ours(X), best_time(lambda: ours(X), 3)  # noqa: B023
-            seconds, theirs = in_r(X, call, 3 if len(X) < 1000 else 1, setup)
+            seconds, theirs = in_r(X, call, 3 if len(X) < 1000 else 1, MCLUST + setup)
             cells = (
                 name,
                 figure,

@@ -14,6 +14,7 @@ from fastem._typing import Array, DType
 # The name of the first of the extras, which are the named columns that go with the rows.
 WEIGHTS = "sample_weight"
 KNOWN = "labels"  # the extra that holds each row's component, or −1 where that is unknown
+ROW_TERMS = "row terms"  # the one that holds what no component changes of each row's log density
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class Block:
     @property
     def dtype(self) -> DType:
         return self.weights.dtype
+
+    @property
+    def row_terms(self) -> float:
+        """Their sum under `weights`, which an E-step adds to the objective of its pass."""
+        terms = self.extras.get(ROW_TERMS)
+        return 0.0 if terms is None else float(np.vdot(self.weights, terms))
 
     def allows(self, n_components: int) -> Array:
         """Whether each component may take these rows. An E-step gives the others no weight."""

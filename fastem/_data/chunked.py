@@ -2,13 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from fastem._data.block import WEIGHTS
+from fastem._data.cells import Cells
+from fastem._data.coding import Coder, Coding
 from fastem._data.dataset import Dataset, Labeller
 from fastem._data.in_memory import InMemory
 from fastem._data.sources import Reader, Source, joined
@@ -53,11 +56,35 @@ def scan(source: Source, reader: Reader, function: Callable[[InMemory], Any]) ->
     return found
 
 
+@dataclass(frozen=True)
+class _Surveyor(Reader):
+    """In place of a chunk's rows, it gives only their `coding`."""
+
+    coder: Coder = field(kw_only=True)
+
+    def _checked(self, X: Any, extras: Mapping[str, Any], first_row: int) -> InMemory:
+        cells = Cells(X)
+        if (len(cells.names),) != self.row_shape:
+            raise ValueError(f"Rows have {len(cells.names)} features, not {self.row_shape[0]}.")
+        weights = check_sample_weight(extras.get(WEIGHTS), len(X), is_part=True)
+        return InMemory.of(np.empty((0, 0))).with_coding(self.coder.survey(cells, weights))
+
+
+def survey(source: Source, coder: Coder) -> Coding:
+    """Read a source for the kinds of its columns, and their categories."""
+    usual = source.reader()
+    reader = _Surveyor(usual.row_shape, usual.names, is_table=False, coder=coder)
+    if (found := source.reduce(operator.attrgetter("coding"), reader)) is None:
+        raise ValueError("X has no rows.")
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Chunked(Dataset):
     source: Source
     reader: Reader
     first_scan: Scan  # whose value is the `ColumnStatistics`, if the rows make a table
+    prepare: Callable[[InMemory], InMemory] | None = None  # as `prepared` was given
 
     @classmethod
     def of(cls, source: Source, reader: Reader) -> Self:
@@ -66,7 +93,9 @@ class Chunked(Dataset):
         if source.is_repeatable and not found.has_missing:
             reader = replace(reader, checks_cells=False)
         dtype = found.dtype if reader.is_table else FLOAT64
-        return cls(source, reader, found, dtype=dtype, has_missing=found.has_missing)
+        return cls(
+            source, reader, found, dtype=dtype, has_missing=found.has_missing, coding=reader.coding
+        )
 
     @property
     def n_features(self) -> int:
@@ -93,9 +122,7 @@ class Chunked(Dataset):
 
     def reduce_chunks(self, function: Callable[[InMemory], T]) -> T:
         # This function may be sent to other processes, so it must not refer to `self`.
-        on_part = functools.partial(
-            _as_part, function, self.statistics, self.dtype, self.keeps_dtype
-        )
+        on_part = functools.partial(_as_part, function, self.statistics, self.dtype, self.prepare)
         found = self.source.reduce(functools.partial(_scan_chunk, on_part), self.reader)
         counts = self.n_rows, self.n_weighted
         if found is None or (found.totals.n_rows, found.totals.n_weighted) != counts:
@@ -111,6 +138,9 @@ class Chunked(Dataset):
 
     def with_extra(self, name: str, values: Array) -> Self:
         return self._changed(source=self.source.with_extra(name, values))
+
+    def prepared(self, function: Callable[[InMemory], InMemory]) -> Self:
+        return self._changed(prepare=function)
 
     def ordered_by(self, labeller: Labeller | None) -> Self:
         return self  # the rows stay in the order in which they are stored
@@ -156,13 +186,13 @@ def _as_part(
     function: Callable[[InMemory], T],
     statistics: ColumnStatistics,
     dtype: DType,
-    keeps_dtype: bool,
+    prepare: Callable[[InMemory], InMemory] | None,
     chunk: InMemory,
 ) -> T:
     """Apply `function` to a chunk that has been given the whole's statistics and precision."""
     chunk = chunk.with_statistics(statistics)
     chunk = chunk.widened() if dtype == FLOAT64 else chunk.narrowed()
-    return function(chunk.unconverted() if keeps_dtype else chunk)
+    return function(prepare(chunk) if prepare else chunk)
 
 
 def _draw(rate: float, seed: int, chunk: InMemory) -> list[InMemory]:

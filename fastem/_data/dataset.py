@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastem._data.block import Block
+from fastem._data.coding import Coding
 from fastem._data.statistics import ColumnStatistics, RowTotals, add
 from fastem._typing import FLOAT32, FLOAT64, Array, DType, T
 
@@ -24,7 +25,7 @@ class Dataset(ABC):
 
     dtype: DType  # the precision in which the rows are worked on
     has_missing: bool = False
-    keeps_dtype: bool = False  # whether blocks view the rows in their own dtype, unconverted
+    coding: Coding | None = None  # what the numbers stand for, if not for themselves
 
     @property
     @abstractmethod
@@ -68,6 +69,10 @@ class Dataset(ABC):
     @abstractmethod
     def with_extra(self, name: str, values: Array) -> Self:
         """With a value for each row, which then follows it into chunks, samples and blocks."""
+
+    @abstractmethod
+    def prepared(self, function: Callable[[Any], Any]) -> Self:
+        """The same rows, in the form that `function` gives to each chunk."""
 
     @abstractmethod
     def ordered_by(self, labeller: Labeller | None) -> Self:
@@ -133,9 +138,8 @@ class Dataset(ABC):
         is_light = self.totals.lightest < 1e-15 * self.weight_unit
         return self.widened() if self.statistics.are_beyond(FLOAT32).any() or is_light else self
 
-    def unconverted(self) -> Self:
-        """The same rows, for passes that read one at a time in any dtype. Nothing is packed."""
-        return self._changed(keeps_dtype=True)
+    def with_coding(self, coding: Coding | None) -> Self:
+        return self if coding is self.coding else self._changed(coding=coding)
 
     def with_statistics(self, statistics: ColumnStatistics) -> Self:
         """The same rows, as a part of others that have these statistics."""

@@ -25,8 +25,7 @@ def are_few(data: Dataset, row_work: float, n_passes: float = 1) -> bool:
     work = max(data.n_weighted, LANES) * row_work
     run_work = (work + _STEP_WORK) * n_passes
     is_short = work <= POLICY.small_pass_work and run_work <= POLICY.small_run_work
-    is_one_block = isinstance(data, InMemory) and not (data.has_missing or data.has_known_labels)
-    return is_short and is_one_block
+    return is_short and isinstance(data, InMemory) and not data.is_parted
 
 
 def as_arrays(rows: Dataset) -> tuple[Array, Array]:

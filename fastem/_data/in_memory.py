@@ -49,6 +49,8 @@ class InMemory(Dataset):
     rescaling: tuple[Array, Array] | None = None
     is_unit: bool = False  # whether they stand for X's rows over their lengths. See `directions`.
     known_label: int = -1  # as `Block.label`
+    keeps_dtype: bool = False  # whether blocks view the rows in their own dtype, unconverted
+    keeps_missing: bool = False  # whether incomplete rows stay in the same blocks as the others
     packed_blocks: tuple[PackedBlock, ...] | None = None
 
     @classmethod
@@ -124,6 +126,19 @@ class InMemory(Dataset):
     def with_extra(self, name: str, values: Array) -> Self:
         return self._changed(extras={**self.extras, name: values})
 
+    def prepared(self, function: Callable[[Self], Self]) -> Self:
+        return function(self)
+
+    def unparted(self) -> Self:
+        """The same rows, for passes that take NaN as it comes."""
+        is_parted = self.has_missing and not self.keeps_missing
+        return self._changed(keeps_missing=True) if is_parted else self
+
+    @property
+    def is_parted(self) -> bool:
+        """Whether some rows go to blocks of their own, for what they lack or for their labels."""
+        return (self.has_missing and not self.keeps_missing) or self.has_known_labels
+
     def unlabelled(self) -> Self:
         if not self.has_known_labels:
             return self
@@ -181,6 +196,7 @@ class InMemory(Dataset):
         return self._changed(X=X, has_missing=False, is_merged=False, statistics=self.statistics)
 
     def unconverted(self) -> Self:
+        """The same rows, for passes that read one at a time in any dtype. Nothing is packed."""
         # Passes leave out the rows of weight zero, which takes a copy. Make that only once.
         kept = None if self.n_weighted == self.n_rows else self.weights > 0
         rows = self if kept is None else self.subset(kept, self.weights[kept])
@@ -224,7 +240,7 @@ class InMemory(Dataset):
             return self.packed_blocks
         if self.has_known_labels:
             return self._labelled_blocks
-        if self.has_missing:
+        if self.is_parted:
             return [replace(block, holds_most=False) for block in self.packed().packed_blocks or ()]
         return self.blocks_in_place(self.statistics.mean)
 
@@ -270,7 +286,7 @@ class InMemory(Dataset):
                 for block in part.packed(None if labels is None else labels[indices]).blocks()
             ]
             return self._changed(packed_blocks=tuple(found))
-        if not self.has_missing:
+        if not self.is_parted:
             return self._changed(packed_blocks=(self.pack(labels),))
         complete = self._only(self._pattern_keys == 0)
         blocks = []

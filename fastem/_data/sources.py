@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastem._data.block import KNOWN, WEIGHTS
+from fastem._data.cells import Cells
+from fastem._data.coding import Coding
 from fastem._data.frames import arrow_batch_as_table, column_names
 from fastem._data.in_memory import InMemory
 from fastem._data.statistics import add
@@ -45,6 +47,7 @@ class Reader:
     takes_missing: bool = False
     gives_directions: bool = False  # in place of the rows
     n_labels: int = 0  # the components that known labels may name. With none, those are dropped.
+    coding: Coding | None = None  # by which columns of any kind become numbers
 
     def __call__(
         self, X: Any, extras: Mapping[str, Any], number: int, first_row: int
@@ -53,14 +56,15 @@ class Reader:
         if len(X) == 0:
             return None
         try:
+            if self.names is not None and column_names(X) != self.names:
+                raise ValueError(f"The columns are {column_names(X)}, not {self.names}.")
             return self._checked(X, extras, first_row)
         except ValueError as error:
             where = f", from row {first_row}" if first_row >= 0 else ""
             raise ValueError(f"In chunk {number}{where}: {error}") from error
 
     def _checked(self, X: Any, extras: Mapping[str, Any], first_row: int) -> InMemory:
-        if self.names is not None and column_names(X) != self.names:
-            raise ValueError(f"The columns are {column_names(X)}, not {self.names}.")
+        X = self.coding.table(Cells(X)) if self.coding else X
         rows = as_table(X) if self.is_table else np.asarray(X)
         if rows.shape[1:] != self.row_shape:
             raise ValueError(f"Rows have {_width(rows.shape[1:])}, not {_width(self.row_shape)}.")
@@ -71,6 +75,7 @@ class Reader:
         if (known := columns.pop(KNOWN, None)) is not None and self.n_labels:
             columns[KNOWN] = check_known_labels(known, self.n_labels, len(rows))
         found = InMemory(rows, columns, first_row, dtype=float_type(rows), has_missing=has_missing)
+        found = found.with_coding(self.coding)
         return found.directions() if self.gives_directions else found
 
 

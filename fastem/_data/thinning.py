@@ -89,7 +89,8 @@ def without_repeats(data: Dataset) -> Dataset:
     found = tallied(data.X, data.extras.get(WEIGHTS), data.n_rows // 2)
     if found is None:
         return data
-    return InMemory.of(*found, data.dtype, data.has_missing).with_statistics(data.statistics)
+    rows = InMemory.of(*found, data.dtype, data.has_missing).with_coding(data.coding)
+    return rows.with_statistics(data.statistics)
 
 
 def tallied(X: Array, weights: Array | None, most: int) -> tuple[Array, Array] | None:

@@ -44,6 +44,14 @@ def as_table(X: Any, estimator_name: str | None = None, min_rows: int = 1) -> Ar
     return table
 
 
+def check_width(found: int, wanted: int, estimator_name: str | None) -> None:
+    if found != wanted:
+        raise ValueError(
+            f"X has {found} features, but {estimator_name or 'the model'} is expecting {wanted} "
+            "features as input."
+        )
+
+
 def is_finite_table(value: Any) -> bool:
     """Whether kernels could read it as it lies, and would find only finite numbers."""
     is_table = type(value) is np.ndarray and value.ndim == 2 and value.size > 0

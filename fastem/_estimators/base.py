@@ -1,7 +1,6 @@
 """What every estimator does: arguments and rows go in, the engine runs, and attributes come out."""
 
 import copy
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,13 +15,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.block import KNOWN
-from fastem._data.chunked import scan
+from fastem._data.coding import Coder, Coding
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.opening import open_source
-from fastem._data.sources import Reader, Source
-from fastem._data.statistics import ColumnStatistics, weighted_sum
-from fastem._data.validation import check_sample_weight
+from fastem._data.statistics import ColumnStatistics
 from fastem._data.views import float_type
 from fastem._engine import driver
 from fastem._engine.driver import Fit, Interrupted, Plan
@@ -32,6 +29,7 @@ from fastem._engine.stepwise import State, Stepwise, Update, take_step
 from fastem._estimators import inputs
 from fastem._estimators.migrations import FORMAT, migrated
 from fastem._estimators.randomness import seeded
+from fastem._estimators.scoring import by_chunk, checked_table, weighted_total
 from fastem._estimators.sklearn_private import check_arguments
 from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
 from fastem._estimators.summary import Summary, summarise
@@ -159,6 +157,7 @@ class Estimator(BaseEstimator):
                 params = self._resume(rows)
             else:
                 first = starting.widened() if rows.dtype == FLOAT64 else starting
+                first = first.with_coding(rows.coding)
                 start = holding_labels(self._first_batch_start(first, rng), first)
                 params = start(self._model(first), first, rng).params
             model = self._stepwise_model(rows, None if is_first else params, state, total)
@@ -233,6 +232,14 @@ class Estimator(BaseEstimator):
         """Whether each row stands for itself over its length."""
         return False
 
+    def _coder(self, is_going_on: bool) -> Coder | None:
+        """For one that takes categories. It may be going on from the current attributes."""
+        return None
+
+    def _coding(self) -> Coding | None:
+        """What that gave for the fit."""
+        return None
+
     def _n_labels(self) -> int:
         """How many components known labels may name."""
         return 0
@@ -288,21 +295,28 @@ class Estimator(BaseEstimator):
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one fitted model, not {callback!r}.")
         data: Dataset
-        limits, n_labels = (self._takes_missing, self._min_rows()), self._count_labels(labels)
+        demands, n_labels = (
+            self._demands(self._min_rows(), self._is_warm()),
+            self._count_labels(labels),
+        )
         if (source := open_source(X, sample_weight)) is None:
-            data, head = inputs.rows_to_fit(X, sample_weight, type(self).__name__, *limits)
+            data, head = inputs.rows_to_fit(X, sample_weight, demands)
             data = inputs.with_labels(data, labels, n_labels)
             if self._fits_directions():
                 is_in_place = is_fitted_in_place(data, self._start_size(data.n_features))
                 data = data.directions(may_copy=not is_in_place)
         else:
             source = source.with_extra(KNOWN, labels)
-            data, head = inputs.chunks_to_fit(source, *limits, self._fits_directions(), n_labels)
+            data, head = inputs.chunks_to_fit(source, demands, self._fits_directions(), n_labels)
         columns = inputs.column_attributes(head)
         if self._is_warm() and columns.keys() & vars(self).keys() - {"n_features_in_"}:
             inputs.check_names(self, head)
         self._check(data)
         return data.widened() if self._always_float64 else data, columns
+
+    def _demands(self, min_rows: int, is_going_on: bool = False) -> inputs.Demands:
+        name, coder = type(self).__name__, self._coder(is_going_on)
+        return inputs.Demands(name, self._takes_missing, min_rows, coder)
 
     def _count_labels(self, labels: Any) -> int:
         if labels is None:
@@ -319,15 +333,12 @@ class Estimator(BaseEstimator):
         """A checked batch, its columns' attributes, and the state before it."""
         check_arguments(self)
         if is_first:
-            batch, head = inputs.rows_to_fit(
-                X, sample_weight, type(self).__name__, self._takes_missing, 1
-            )
+            batch, head = inputs.rows_to_fit(X, sample_weight, self._demands(1))
             columns = inputs.column_attributes(head)
         else:
-            table, has_missing = self._checked_table(X)
-            weights = check_sample_weight(sample_weight, len(table))
-            dtype = float_type(table, np.asarray(getattr(self, self._parameter_attributes[0])))
-            batch = InMemory.of(table, weights, dtype, has_missing)
+            batch = inputs.later_rows(self, X, sample_weight, self._demands(1, True), self._width())
+            dtype = float_type(batch.X, np.asarray(getattr(self, self._parameter_attributes[0])))
+            batch = batch if dtype == batch.dtype else batch.widened()
             columns = {
                 name: value for name, value in vars(self).items() if name in _COLUMN_ATTRIBUTES
             }
@@ -357,53 +368,11 @@ class Estimator(BaseEstimator):
         opening, rows = opening.including(batch, self._start_size(batch.n_features), state.columns)
         return state.with_running(opening=opening), rows
 
-    def _checked_table(self, X: Any) -> tuple[Array, bool]:
-        """X for a fitted model, and whether it has missing values."""
-        self._check_is_fitted()
-        return inputs.table_to_score(self, X, self._width(), self._takes_missing)
-
     def _check_is_fitted(self) -> None:
         if not hasattr(self, self._parameter_attributes[0]):  # the general check is slow
             check_is_fitted(self, self._parameter_attributes[0])
 
-    # Scoring rows from any source
-
-    def _by_chunk(self, method: Callable[[Any, Any], Array], X: Any) -> Any:
-        """The results of `method(estimator, rows)` for every row. For Dask, they are lazy."""
-        source = None if isinstance(X, np.ndarray) else open_source(X)  # a memmap is read in place
-        if source is None:
-            return method(self, X)
-        twin, reader = self._for_chunks(source)
-        function = functools.partial(method, twin)
-        # One row, which nearly any density can score, tells Dask the result's shape and type.
-        example = np.full((1, *reader.row_shape), 0.5, float_type(np.asarray(source.head)))
-        return source.map(function, reader, functools.partial(function, example))
-
-    def _weighted_total(
-        self, method: Callable[[Any, Any], Array], X: Any, sample_weight: ArrayLike | None
-    ) -> tuple[float, float]:
-        """The weighted sum of those results, and the sum of the weights."""
-        source = open_source(X, sample_weight)
-        if source is None:
-            values = method(self, X)
-            weights = check_sample_weight(sample_weight, len(values))
-            return weighted_sum(values, weights), len(values) if weights is None else float(
-                weights.sum()
-            )
-        twin, reader = self._for_chunks(source)
-        found = scan(
-            source, reader, lambda chunk: weighted_sum(method(twin, chunk.X), chunk.weights)
-        )
-        return found.value, found.totals.weight
-
-    def _for_chunks(self, source: Source) -> tuple[Self, Reader]:
-        """A copy that expects no names, is light to send and will not change; and its reader."""
-        self._check_is_fitted()
-        inputs.check_names(self, source.head)
-        twin = without(self, "feature_names_in_", "labels_", "init_params", "running_statistics_")
-        return copy.deepcopy(twin), source.reader(
-            takes_missing=self._takes_missing, gives_directions=self._fits_directions()
-        )
+    _checked_table, _by_chunk, _weighted_total = checked_table, by_chunk, weighted_total
 
     # Attributes out
 
@@ -448,14 +417,6 @@ class Estimator(BaseEstimator):
 
 
 _COLUMN_ATTRIBUTES = "n_features_in_", "feature_names_in_", "column_labels_"
-
-
-def without(estimator: BaseEstimator, *names: str) -> Any:
-    """A shallow copy that lacks these attributes."""
-    twin = copy.copy(estimator)
-    for name in names:
-        vars(twin).pop(name, None)
-    return twin
 
 
 def _check_step(step_size: float | None, total_weight: float | None) -> None:

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 
 from fastem._data.block import KNOWN
+from fastem._data.coding import Coder, Coding
 from fastem._data.in_memory import InMemory
 from fastem._data.opening import open_source
 from fastem._data.targets import read_classes
@@ -84,9 +85,7 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
         template = self._template()
         if open_source(X) is not None and not isinstance(X, np.ndarray):
             raise ValueError("MixtureClassifier.fit needs X in memory, as an array or a frame.")
-        rows, head = inputs.rows_to_fit(
-            X, sample_weight, type(self).__name__, self._takes_missing, 2
-        )
+        rows, head = inputs.rows_to_fit(X, sample_weight, self._demands(2))
         classes, known = read_classes(y, rows.n_rows, rows.relative_weights)
         rows, columns = rows.with_extra(KNOWN, known), inputs.column_attributes(head)
         seed = template._seed if isinstance(template, MixtureSelector) else template.random_state
@@ -140,6 +139,12 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
     @property
     def _takes_missing(self) -> bool:
         return getattr(self.estimator, "_takes_missing", True)
+
+    def _coder(self, is_going_on: bool) -> Coder | None:
+        return self._template()._coder(False)
+
+    def _coding(self) -> Coding | None:
+        return self.estimators_[0]._coding()
 
     def _has_partial_fit(self) -> bool:
         return False
@@ -195,7 +200,7 @@ def _own_rows(rows: InMemory, label: int, model: Estimator, columns: Attributes)
     """
     some = merged(of_class(rows, label), 1)  # so that weights and copies give the same fit
     has_missing = rows.has_missing and bool(np.isnan(some.X).any())
-    own = InMemory.of(some.X, some.weights, rows.dtype, has_missing)
+    own = InMemory.of(some.X, some.weights, rows.dtype, has_missing).with_coding(rows.coding)
     if own.n_rows < model._min_rows() and own.total_weight < 2 * own.row_weight:
         raise ValueError("It has 1 sample, which shows no spread. Drop it, or join it to another.")
     inputs.refuse_unobserved(own.statistics.counts == 0, columns.get("feature_names_in_"), own)

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 
+from fastem import _formulas
+from fastem._data.cells import Cells
 from fastem._data.dataset import Dataset
 from fastem._data.frames import as_frame, with_values
 from fastem._data.in_memory import InMemory
@@ -58,6 +60,7 @@ class DensityEstimator(Estimator):
     _other_attributes: ClassVar[tuple[str, ...]] = RECORD_ATTRIBUTES
     _has_components: ClassVar[bool] = True
     _has_criteria: ClassVar[bool] = True
+    _imputes: ClassVar[bool] = True  # if it takes missing values at all
 
     def fit(
         self,
@@ -134,7 +137,8 @@ class DensityEstimator(Estimator):
         """Rows in random order, and their components. The seed defaults to the estimator's."""
         self._check_is_fitted()
         rng = self._generator(n_samples, random_state)
-        return self._draw(int(n_samples), rng)
+        found, coding = self._draw(int(n_samples), rng), self._coding()
+        return found if coding is None else (coding.rows(found[0]), found[1])
 
     @_if_likelihood
     def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
@@ -147,7 +151,7 @@ class DensityEstimator(Estimator):
         """Akaike's information criterion; lower is better. Weights count as rows."""
         return aic(self._log_likelihood(X, sample_weight)[0], self._n_parameters())
 
-    @available_if(lambda self: self._takes_missing)
+    @available_if(lambda self: self._takes_missing and self._imputes)
     def impute(
         self, X: Any, *, return_std: bool = False, draw: bool = False, random_state: Seed = None
     ) -> Any:
@@ -166,13 +170,16 @@ class DensityEstimator(Estimator):
             The seed of the draws. By default the estimator's.
         """
         table, density = self._checked_table(X)[0], self._density()
-        filled = np.array(table, order="C")
+        filled, coding = np.array(table, order="C"), self._coding()
         deviations = np.zeros(table.shape, float_type(table)) if return_std else None
         if draw and return_std:
             density.impute(filled.copy(), deviations, None)
         rng = self._generator(1, random_state) if draw else None
         density.impute(filled, None if draw else deviations, rng)
-        found = filled if as_frame(X) is None else with_values(X, filled, np.isnan(table))
+        if coding is not None:
+            found = Cells(X).filled(X, filled, np.isnan(table), coding.categories_in(filled))
+        else:
+            found = filled if as_frame(X) is None else with_values(X, filled, np.isnan(table))
         return found if deviations is None else (found, with_values(X, deviations))
 
     def __sklearn_tags__(self) -> Any:
@@ -346,6 +353,20 @@ class DensityEstimator(Estimator):
                 'inference="exact" has no such limit.',
                 ConvergenceWarning,
             )
+
+
+def icl(self: DensityEstimator, X: Any, sample_weight: ArrayLike | None = None) -> float:
+    """The integrated completed likelihood: `bic`, less twice the labels' log probability.
+
+    Lower is better. It favours components that are well apart.
+    """
+    surprise = self._weighted_total(_surprise, X, sample_weight)[0]
+    return _formulas.icl(self.bic(X, sample_weight), surprise)
+
+
+def _surprise(model: DensityEstimator, X: Any) -> Array:
+    table = model._checked_table(X)[0]
+    return model._params().surprise(table, model._precision(table))
 
 
 def _infer_rows(estimator: DensityEstimator, X: Any, wanted: str) -> Array:

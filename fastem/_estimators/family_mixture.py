@@ -18,7 +18,7 @@ from fastem._estimators.sklearn_private import as_for_mixtures, constrained
 from fastem._models.families.user import Family, UserComponents, UserFamily, has_lasting_statistics
 from fastem._models.mixture import Mixture, MixtureParams
 from fastem._models.weights import MaximumLikelihood
-from fastem._starts.family import FamilyStart
+from fastem._starts.family import FamilyBuilder, FamilyStart
 from fastem._typing import FLOAT64, Array, DType, Seed
 
 
@@ -53,6 +53,7 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
     params_: Any
 
     _parameter_attributes = "weights_", "params_"
+    _imputes = False
 
     def __init__(
         self,
@@ -81,12 +82,16 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
         self.refine = refine
         self.accelerate = accelerate
 
+    @property
+    def _takes_missing(self) -> bool:
+        return getattr(self.family, "takes_missing", False)
+
     def _model(self, data: Dataset) -> Mixture[UserComponents]:
         return Mixture(UserFamily(self.family, data.n_features), MaximumLikelihood.for_data(data))
 
     def _starts(self, data: Dataset, rng: np.random.RandomState) -> Sequence[Start]:
         split = self._split(data)
-        return self._restarts(FamilyStart(split), split)
+        return self._restarts(FamilyStart(split, FamilyBuilder.of), split)
 
     def _loop(self, data: Dataset) -> Loop:
         return replace(super()._loop(data), fall_tol=usual_fall_tol(data.dtype))

@@ -29,6 +29,16 @@ from fastem._starts.gaussian import GaussianStart, overall_covariance
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
 
+def warn_of_raise(gaussians: Gaussians) -> None:
+    if largest := gaussians.raised.largest:
+        warn(
+            f"A covariance was singular, so reg_covar was raised by up to {largest:.0e} of "
+            "each variance. Some columns may be redundant, or a component may have fewer rows "
+            "than there are features.",
+            RuntimeWarning,
+        )
+
+
 class GaussianEstimator(DensityEstimator):
     """Goes before one of scikit-learn's mixtures among a class's bases."""
 
@@ -93,13 +103,7 @@ class GaussianEstimator(DensityEstimator):
         return bound / self._bound_unit(data.total_weight)
 
     def _warn_of_params(self, params: GaussianParams) -> None:
-        if largest := params.components.raised.largest:
-            warn(
-                f"A covariance was singular, so reg_covar was raised by up to {largest:.0e} of "
-                "each variance. Some columns may be redundant, or a component may have fewer rows "
-                "than there are features.",
-                RuntimeWarning,
-            )
+        warn_of_raise(params.components)
 
     # Attributes
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn import mixture
 
-from fastem import _formulas
 from fastem._data.dataset import Dataset
 from fastem._data.frames import in_order
 from fastem._data.in_memory import InMemory
@@ -24,7 +23,7 @@ from fastem._estimators.conditionals import (
     is_table_of,
     ppf,
 )
-from fastem._estimators.density import RECORD_ATTRIBUTES
+from fastem._estimators.density import RECORD_ATTRIBUTES, icl
 from fastem._estimators.gaussian import GaussianEstimator
 from fastem._estimators.sklearn_private import (
     as_for_mixtures,
@@ -251,15 +250,7 @@ running_statistics_
         found.covariance_type = covariance_type
         return found
 
-    def icl(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
-        """The integrated completed likelihood: `bic`, less twice the labels' log probability.
-
-        Lower is better. It favours components that are well apart.
-        """
-        surprise = self._weighted_total(_surprise, X, sample_weight)[0]
-        return _formulas.icl(self.bic(X, sample_weight), surprise)
-
-    marginal, conditional, cdf, ppf = marginal, conditional, cdf, ppf
+    icl, marginal, conditional, cdf, ppf = icl, marginal, conditional, cdf, ppf
 
     @classmethod
     def _of(cls, params: GaussianParams, names: Array | None = None) -> Self:
@@ -398,11 +389,6 @@ running_statistics_
         if hasattr(self, "background_weight_"):
             shared["background_weight"] = np.asarray(self.background_weight_)
         return own, shared
-
-
-def _surprise(model: GaussianMixture, X: Any) -> Array:
-    table = model._checked_table(X)[0]
-    return model._params().surprise(table, model._precision(table))
 
 
 def _check_spreads(

@@ -1,6 +1,6 @@
 """Users' X, checked and made into a dataset or a table; and the names of its columns."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,14 +8,31 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from fastem._data.block import KNOWN
-from fastem._data.chunked import Chunked
+from fastem._data.cells import Cells
+from fastem._data.chunked import Chunked, survey
+from fastem._data.coding import Coder, Coding
 from fastem._data.dataset import Dataset
 from fastem._data.frames import column_names
 from fastem._data.in_memory import InMemory
 from fastem._data.missing import first_observed
 from fastem._data.sources import Source
-from fastem._data.validation import as_table, check_cells, check_known_labels, check_sample_weight
+from fastem._data.validation import (
+    as_table,
+    check_cells,
+    check_known_labels,
+    check_sample_weight,
+    check_width,
+)
 from fastem._typing import Array
+
+
+class Demands(NamedTuple):
+    """What an estimator asks of the rows that it is fitted to."""
+
+    name: str  # the estimator's, for errors
+    takes_missing: bool
+    min_rows: int
+    coder: Coder | None  # with none, it takes only numbers
 
 
 def column_attributes(X: Any) -> dict[str, Any]:
@@ -51,17 +68,37 @@ def check_names(estimator: BaseEstimator, X: Any) -> None:
         raise
 
 
-def rows_to_fit(
-    X: Any, sample_weight: ArrayLike | None, name: str, takes_missing: bool, min_rows: int
-) -> tuple[InMemory, Any]:
-    """The dataset, and something that has its columns. `name` is the estimator's, for errors."""
+def rows_to_fit(X: Any, sample_weight: ArrayLike | None, demands: Demands) -> tuple[InMemory, Any]:
+    """The dataset, and something that has its columns."""
+    rows = _rows(X, sample_weight, demands)
+    if rows.has_missing:
+        is_unobserved = np.isnan(first_observed(rows.X, rows.relative_weights))
+        refuse_unobserved(is_unobserved, column_names(X), rows)
+    return rows, rows.X if column_names(X) is None else X
+
+
+def later_rows(
+    estimator: BaseEstimator, X: Any, sample_weight: ArrayLike | None, demands: Demands, width: int
+) -> InMemory:
+    """A batch for a model that is already fitted."""
+    _check_frame(estimator, X)
+    rows = _rows(X, sample_weight, demands)
+    _check_array(estimator, X, rows.X, width)
+    return rows
+
+
+def _rows(X: Any, sample_weight: ArrayLike | None, demands: Demands) -> InMemory:
+    name, takes_missing, min_rows, coder = demands
+    coding = None
+    if coder is not None:
+        cells = Cells(X, name)
+        weights = check_sample_weight(sample_weight, cells.n_rows)
+        coding = coder.survey(cells, weights).settled(coder.earlier)
+        X = coding.table(cells)
     table = as_table(X, name, min_rows)
     has_missing = check_cells(table, takes_missing)
-    rows = InMemory.of(table, check_sample_weight(sample_weight, len(table)), None, has_missing)
-    if has_missing:
-        is_unobserved = np.isnan(first_observed(table, rows.relative_weights))
-        refuse_unobserved(is_unobserved, column_names(X), rows)
-    return rows, table if column_names(X) is None else X
+    weights = check_sample_weight(sample_weight, len(table))
+    return InMemory.of(table, weights, None, has_missing).with_coding(coding)
 
 
 def with_labels(rows: InMemory, labels: Any, n_labels: int) -> InMemory:
@@ -73,19 +110,20 @@ def with_labels(rows: InMemory, labels: Any, n_labels: int) -> InMemory:
 
 
 def chunks_to_fit(
-    source: Source, takes_missing: bool, min_rows: int, gives_directions: bool, n_labels: int
+    source: Source, demands: Demands, gives_directions: bool, n_labels: int
 ) -> tuple[Chunked, Any]:
-    """Likewise for a source, which this reads once."""
-    shape = np.shape(source.head)
+    """Likewise for a source, which this reads once; or twice, if it must first find categories."""
+    shape, (_, takes_missing, min_rows, coder) = np.shape(source.head), demands
     if len(shape) != 2 or shape[1] == 0:
         raise ValueError(f"Expected 2D chunks of rows, but a row has shape {shape[1:]}.")
     column_attributes(source.head)  # some names are refused, which need not wait for the reading
-    data = Chunked.of(
-        source,
-        source.reader(
-            takes_missing=takes_missing, gives_directions=gives_directions, n_labels=n_labels
-        ),
+    reader = source.reader(
+        takes_missing=takes_missing,
+        gives_directions=gives_directions,
+        n_labels=n_labels,
+        coding=coder and survey(source, coder).settled(coder.earlier),
     )
+    data = Chunked.of(source, reader)
     if data.n_rows < min_rows:
         raise ValueError(f"X has {data.n_rows} sample, and a minimum of {min_rows} is required.")
     refuse_unobserved(data.statistics.counts == 0, column_names(source.head), data)
@@ -100,21 +138,27 @@ def refuse_unobserved(is_unobserved: Array, names: Any, data: Dataset) -> None:
 
 
 def table_to_score(
-    estimator: BaseEstimator, X: Any, width: int, takes_missing: bool
+    estimator: BaseEstimator, X: Any, width: int, takes_missing: bool, coding: Coding | None = None
 ) -> tuple[Array, bool]:
     """X for a fitted model, and whether it has missing values. A `width` of 0 is unknown."""
-    name, is_frame = type(estimator).__name__, column_names(X) is not None
-    if is_frame:
-        check_names(estimator, X)
-    table = as_table(X, name)
+    _check_frame(estimator, X)
+    name = type(estimator).__name__
+    table = as_table(X, name) if coding is None else coding.table(Cells(X, name))
     has_missing = check_cells(table, takes_missing)
-    if not is_frame and hasattr(estimator, "feature_names_in_"):
-        check_names(estimator, table)
-    if width and table.shape[1] != width:
-        raise ValueError(
-            f"X has {table.shape[1]} features, but {name} is expecting {width} features as input."
-        )
+    _check_array(estimator, X, table, width)
     return table, has_missing
+
+
+def _check_frame(estimator: BaseEstimator, X: Any) -> None:
+    if column_names(X) is not None:
+        check_names(estimator, X)
+
+
+def _check_array(estimator: BaseEstimator, X: Any, table: Array, width: int) -> None:
+    if hasattr(estimator, "feature_names_in_") and column_names(X) is None:
+        check_names(estimator, table)
+    if width:
+        check_width(table.shape[1], width, type(estimator).__name__)
 
 
 def check_same_size(names: str, current: tuple[int, ...], wanted: tuple[int, ...]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from numbers import Integral
 from typing import Any, Self
@@ -16,6 +16,7 @@ from sklearn.utils.metaestimators import available_if
 from tqdm.auto import tqdm
 
 from fastem._data.block import KNOWN
+from fastem._data.coding import Coder
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._engine.driver import Fit, Interrupted
@@ -241,6 +242,9 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
             return check_mixture(self.estimator, "estimator")
         return GaussianMixture(**{name: getattr(self, name) for name in (*_AS_MIXTURE, "max_iter")})
 
+    def _coder(self, is_going_on: bool) -> Coder | None:
+        return None if self.estimator is None else self._template()._coder(False)
+
     def _has_partial_fit(self) -> bool:
         return False  # a choice of size needs whole fits
 
@@ -260,6 +264,10 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         return self._asked_sizes()[-1]
 
     def _asked_sizes(self) -> list[int]:
+        if isinstance(self.n_components, Iterator):
+            raise ValueError(
+                "n_components is an iterator, which can be read only once. Pass a list."
+            )
         sizes = _listed(self.n_components)
         if not 0 < len(sizes) <= _MOST_CANDIDATES or not all(
             isinstance(size, Integral) and int(size) > 0 for size in sizes

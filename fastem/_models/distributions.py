@@ -27,6 +27,17 @@ def digamma(x: float) -> float:
     return special.digamma(x)
 
 
+@jitable
+def trigamma(x: float) -> float:
+    """For positive x. It is the derivative of `_digamma`, term by term."""
+    found = series = 0.0
+    while 0 < x < 20:
+        found, x = found + 1 / (x * x), x + 1
+    for i, term in enumerate(_DIGAMMA_SERIES):
+        series = (series - 2 * (len(_DIGAMMA_SERIES) - i) * term) / (x * x)
+    return found + (1 + 0.5 / x + series) / x
+
+
 @compiled_as(lambda x: math.lgamma(x))
 def log_gamma(x: float) -> float:
     return special.gammaln(x)

@@ -57,13 +57,20 @@ class Components(ABC):
         """What each adds to its log weight. In variational Bayes, uncertain parameters cost."""
         return 0.0
 
+    def row_terms(self, X: Array) -> Array | None:
+        """The part of log p(x | k) that no parameter changes, if the scorer leaves one out."""
+        return None
+
     # Only for families that take missing values.
 
     def infer_incomplete(
         self, mixture: Any, X: Array, wanted: str, cutoff: float, out: Array
     ) -> bool:
-        """Write `MixtureParams.infer`'s answer for rows with NaN. Say if any got no density."""
-        raise NotImplementedError
+        """Write `MixtureParams.infer`'s answer for rows with NaN. Say if any got no density.
+
+        A scorer that takes NaN as it comes has already given all that there is to give.
+        """
+        return True
 
     def impute(
         self, mixture: Any, X: Array, deviations: Array | None, rng: np.random.Generator | None
@@ -83,6 +90,7 @@ class ComponentFamily(ABC, Generic[C]):
     """
 
     by_row = False  # whether its stages read one row at a time, so that packing would not help
+    takes_nan = False  # whether its stages take NaN as it comes, so that rows need not be parted
     implies_statistics = False  # whether it has `implied_statistics`
     has_prior = False  # which those would then include
 
@@ -140,7 +148,7 @@ class WeightedSums:
     @classmethod
     def of(cls, raw: RawSums, block: Block) -> Self:
         sums = np.hstack([each.reshape(len(each), -1) for each in raw.values])
-        return cls(raw.objective, raw.counts, sums).scaled(block.weight_unit)
+        return cls(raw.objective + block.row_terms, raw.counts, sums).scaled(block.weight_unit)
 
     def __add__(self, other: Self) -> Self:
         objective = self.objective + other.objective

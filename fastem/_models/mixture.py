@@ -11,7 +11,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from fastem._data.block import Block
+from fastem._data.block import ROW_TERMS, Block
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.views import readable_type, views
@@ -76,6 +76,8 @@ class MixtureParams(Generic[C]):
             has_failed, has_missing = has_failed or flags[0], has_missing or flags[1]
         if wanted == "scores":
             found += scorer.offset
+        if wanted in ("scores", "evidence") and (terms := self.components.row_terms(X)) is not None:
+            found.T[...] += terms
         if has_missing:
             has_failed |= self.components.infer_incomplete(self, X, wanted, cutoff, found)
         if has_failed and dtype == FLOAT32:
@@ -142,12 +144,20 @@ class Mixture(Stepwise[MixtureParams[C]]):
     is_averaged = takes_samples = True
 
     def arrange(self, data: Dataset, params: MixtureParams[C], is_once: bool = False) -> Dataset:
-        if self.family.by_row:
-            return data.unconverted()
-        if is_once:
+        data = data.prepared(functools.partial(self.readable, params.components))
+        if is_once or self.family.by_row:
             return data
         labeller = functools.partial(params.rough_labels, dtype=data.dtype)
         return data.ordered_by(labeller if len(params.weights) > 1 else None)
+
+    def readable(self, components: C | None, rows: InMemory) -> InMemory:
+        """The rows as the family's stages take them, and with any of the components' row terms."""
+        rows = rows.unparted() if self.family.takes_nan else rows
+        rows = rows.unconverted() if self.family.by_row else rows
+        terms = (
+            components.row_terms(rows.X) if components and ROW_TERMS not in rows.extras else None
+        )
+        return rows if terms is None else rows.with_extra(ROW_TERMS, terms)
 
     def e_step(self, params: MixtureParams[C], block: Block) -> Any:
         statistics = pruned_e_step(self.family, params, block)
@@ -188,8 +198,7 @@ class Mixture(Stepwise[MixtureParams[C]]):
 
     def shortlisted(self, data: InMemory, params: MixtureParams[C]) -> InMemory:
         labeller = functools.partial(params.rough_labels, dtype=data.dtype)
-        rows = data.unconverted() if self.family.by_row else data
-        return rows.shortlisted(labeller, params.weights)
+        return self.readable(params.components, data).shortlisted(labeller, params.weights)
 
     def rarity(self, params: MixtureParams[C], X: Array, dtype: DType) -> Array:
         return params.rarity(X, dtype)

@@ -108,6 +108,8 @@ def _gains(parts: Parts, tables: Array, variance: Array, like: Sample) -> Array:
             like.block,
             like.size,
             like.is_built_in,
+            like.has_peaks,
+            like.is_fitted,
             like.build_steps,
             like.steps_left,
             like.draws,

@@ -1,7 +1,7 @@
 """How any kind of mixture takes part in the search for a start."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +16,8 @@ from fastem._engine.protocol import Initial
 from fastem._formulas import per_count
 from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._policy import POLICY
+from fastem._starts.samples import mean_filled
+from fastem._starts.split import Split
 from fastem._starts.trials import Sample, Trial
 from fastem._typing import Array
 
@@ -27,13 +29,28 @@ class Builder(ABC):
     """
 
     model: Any
-    # False for a user's family. Its code may assume one size, and its rows may not be points.
-    is_built_in: ClassVar[bool] = True
+    is_built_in: ClassVar[bool] = True  # False for a user's family, whose code may assume one size
+    has_peaks: ClassVar[bool] = True  # whether it has a density on the way between `points`
+    is_fitted: ClassVar[bool] = True  # whether what it builds is the best fit to the labelled rows
 
     @property
     def layout(self) -> Layout:
         """That of the Gaussians which are most like its components."""
         return LAYOUTS["diag"]
+
+    def outline(self, rows: InMemory) -> InMemory:
+        """Complete rows in place of these, by which to choose a sample of them."""
+        return mean_filled(rows)
+
+    def points(self, rows: InMemory, rng: np.random.RandomState) -> InMemory:
+        """A complete point for each row, such that rows which are alike lie near one another."""
+        return self.outline(rows)
+
+    def other_labels(
+        self, split: Split, sample: Sample, rng: np.random.RandomState
+    ) -> Iterator[Array]:
+        """For a search to try, besides those that k-means gives the points."""
+        return iter(())
 
     @abstractmethod
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial: ...

@@ -58,7 +58,7 @@ def try_moves(fitter: Any, sample: Sample, best: Trial) -> tuple[Trial, bool, bo
     """One round. Also say whether a move gained, and whether any was worth trying."""
     drawn = _draw(fitter, sample, best.params)
     joining = _joining_costs(fitter, sample, drawn, _neighbours(drawn, sample.weights))
-    is_moved, gains = _splits(fitter, sample, drawn.labels)
+    is_moved, gains = _splits(fitter, sample, drawn)
     promise = _promise(costs_of_loss(drawn.table, sample.weights), joining, gains)
     for n_tried in range(POLICY.moves_each_round):
         labels = _next_move(promise, drawn, is_moved, sample.draws)
@@ -146,19 +146,23 @@ def _neighbours(drawn: _Drawn, weights: Array) -> Array:
 
 
 @jitable
-def _splits(fitter: Any, sample: Sample, labels: Array) -> tuple[Array, Array]:
+def _splits(fitter: Any, sample: Sample, now: _Drawn) -> tuple[Array, Array]:
     """Which half of its component each row would go to, and what each split would gain a row.
 
     All the halves are fitted at once. A split's gain is what would be lost if it alone were undone.
     """
-    size, halves = sample.size, _halves(sample, labels)
+    size, halves = sample.size, _halves(sample, now.labels)
     if not sample.is_built_in:  # so a guess must do
-        return _parted(halves, size)[0], _guessed_gains(sample, labels)
+        return _parted(halves, size)[0], _guessed_gains(sample, now.labels)
     halved = fitter.run(halves, 2 * size, POLICY.halving_steps, -math.inf)
     sample.steps_left[0] -= 2 * sample.build_steps + POLICY.halving_steps + halved.n_steps
     drawn = _draw(fitter, sample, halved.params)
     is_moved, wholes, partners = _parted(drawn.labels, size)
-    gains = _joining_costs(fitter, sample, drawn, partners)
+    if sample.is_fitted:
+        gains = _joining_costs(fitter, sample, drawn, partners)
+    else:  # beside a component that was only built, any split would seem to gain
+        everyone = _pairs(drawn.labels, partners)[0]
+        gains = _costs(drawn, partners, sample.weights, everyone, now.table, now.evidence)
     return is_moved, plus(gains, -1.0, fitter.noise(wholes, size))
 
 

@@ -82,10 +82,16 @@ def sample_size(n_rows: int, n_clusters: int, rows_per_cluster: int) -> int:
 
 
 def standing_for(
-    rows: InMemory, units: Array, n_clusters: int, rows_per_cluster: int, rng: np.random.RandomState
+    rows: InMemory,
+    units: Array,
+    n_clusters: int,
+    rows_per_cluster: int,
+    rng: np.random.RandomState,
+    outline: InMemory | None = None,
 ) -> InMemory:
-    """The `representatives` of these rows, when distances are measured in these units."""
-    chosen = representatives(mean_filled(rows).rescaled(units), n_clusters, rows_per_cluster, rng)
+    """The `representatives` of these rows, or of any `outline`, with distances in these units."""
+    points = (outline or mean_filled(rows)).rescaled(units)
+    chosen = representatives(points, n_clusters, rows_per_cluster, rng)
     return rows if chosen is None else rows.subset(chosen[0], chosen[1] * rows.weight_unit)
 
 

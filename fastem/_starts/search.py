@@ -27,19 +27,35 @@ _SOFTMAX_WORK, _STEP_WORK = 20, 1.2e7
 
 
 def search(builder: Builder, split: Split, rows: InMemory, rng: np.random.RandomState) -> Any:
-    """The best parameters that were found on a sample of these complete rows."""
+    """The best parameters that were found on a sample of these rows."""
     size = split.n_components
-    units = natural_units(builder.layout, rows.statistics.scale.variance)
-    some = standing_for(rows, units, size, _rows_each(builder, size, rows), rng)
+    some = _sample_of(builder, size, rows, rng)
     some = some.widened() if rows.statistics.are_remote() else some
-    fitter, sample = Fitter(builder, rows, some), as_sample(builder, size, rows, some, rng)
+    points = builder.points(some, rng)
+    fitter, sample = Fitter(builder, rows, some), as_sample(builder, size, rows, points, rng)
 
-    labels = split.labels(some, builder.layout, rng)[0].astype(np.intp)
+    labels = split.labels(points, builder.layout, rng)[0].astype(np.intp)
     best = run_trial(fitter, sample, labels, -math.inf)
     with contextlib.suppress(*INVALID):  # only the plain split may decide that a fit fails
         for other in _other_labels(builder, split, sample, labels, rng):
-            best = better(fitter, sample, best, other)[0]
+            if builder.is_fitted or not _have_same_cells(labels, other, size):
+                best = better(fitter, sample, best, other)[0]
     return after_moves(fitter, sample, best).params
+
+
+def _have_same_cells(first: Array, second: Array, size: int) -> bool:
+    """Nearly, and in any order. EM would then take both to one optimum."""
+    both = np.bincount(first * size + second, minlength=size * size).reshape(size, size)
+    larger = np.maximum(both.sum(axis=0), both.sum(axis=1)[:, None])
+    return np.count_nonzero(both > POLICY.same_cell * larger) == size
+
+
+def _sample_of(builder: Builder, size: int, rows: InMemory, rng: np.random.RandomState) -> InMemory:
+    if _n_sampled(builder, size, rows) == rows.n_rows:
+        return rows
+    outline = builder.outline(rows)
+    units = natural_units(builder.layout, outline.statistics.scale.variance)
+    return standing_for(rows, units, size, _rows_each(builder, size, rows), rng, outline)
 
 
 def _rows_each(builder: Builder, size: int, rows: InMemory) -> int:
@@ -74,16 +90,18 @@ def is_searched(builder: Builder, split: Split, rows: InMemory) -> bool:
 def as_sample(
     builder: Builder, size: int, rows: InMemory, some: InMemory, rng: np.random.RandomState
 ) -> Sample:
-    """`some` of the rows, with a budget that follows the cost of a pass over all."""
+    """The points of `some` of the rows, with a budget that follows the cost of a pass over all."""
     layout, n_features = builder.layout, rows.n_features
     budget, step_work = _work(builder, size, rows, some.n_rows)
     return Sample(
         *as_arrays(some),
-        centre=rows.statistics.scale.centre,
-        units=natural_units(layout, rows.statistics.scale.variance),
-        block=layout.block_shape(layout.dimensions(1, n_features))[1:],
+        centre=some.statistics.scale.centre,
+        units=natural_units(layout, some.statistics.scale.variance),
+        block=layout.block_shape(layout.dimensions(1, some.n_features))[1:],
         size=size,
         is_built_in=builder.is_built_in,
+        has_peaks=builder.has_peaks,
+        is_fitted=builder.is_fitted,
         build_steps=2 + size * builder.extra_work(n_features) / step_work,
         steps_left=np.array([budget / step_work]),
         draws=draws_from(rng),
@@ -114,5 +132,4 @@ def _other_labels(
     if len(Z := whitened_for_split(sample, labels)):
         again = replace(split, units=np.ones(Z.shape[1]))
         yield again.labels(InMemory.of(Z, sample.weights), builder.layout, rng)[0].astype(np.intp)
-    for _ in range(0 if builder.is_built_in else POLICY.random_splits):
-        yield rng.permutation(len(labels)) % split.n_components
+    yield from builder.other_labels(split, sample, rng)

@@ -38,6 +38,8 @@ class Sample(NamedTuple):
     block: tuple[int, ...]  # the shape of the covariances that are most like its components'
     size: int  # the number of components
     is_built_in: bool
+    has_peaks: bool
+    is_fitted: bool
     build_steps: float  # what it costs to make parameters from labels
     steps_left: Array  # one number: the budget, in steps of EM
     draws: Draws
@@ -65,7 +67,7 @@ def better(fitter: Any, sample: Sample, best: Trial, labels: Array) -> tuple[Tri
         return found, True
     # Tails that are not quite Gaussian can be worth a little more than a whole cluster is.
     is_spoilt = (
-        sample.is_built_in
+        sample.has_peaks
         and _is_clustering(fitter, sample, best.params)
         and not _is_clustering(fitter, sample, found.params)
     )

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from scipy import ndimage, stats
 
-from fastem._estimators.base import without
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.linear import LinearEstimator
+from fastem._estimators.scoring import without
 from fastem._models.gaussian.background import BackgroundParams
 from fastem._models.linear.sources import IndependentSources
 from fastem._typing import Array

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from fastem._errors import NaNError
 from fastem._kernels.micro.shortlists import count_listed, listed_at
-from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer
+from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer, flush_nothing
 from fastem._kernels.runtime.compiler import Compiled, closure_stage, inlined, user_function
 from fastem._kernels.runtime.elementary import exp_limit
 from fastem._kernels.runtime.processor import aligned, strip_rows
@@ -119,7 +119,7 @@ class RowFunctions:
         width = -(-self.n_statistics // _LANES) * _LANES
         return Accumulator(
             add=self._add,
-            flush=_flush_nothing,
+            flush=flush_nothing,
             tile=1,
             tables=_realigned(params) if self.needs_params else None,
             scratch=Room((_LANES, width)),
@@ -183,11 +183,6 @@ def _realigned(params: Any) -> Any:
     copy = aligned(params.shape, params.dtype)
     copy[...] = params
     return copy
-
-
-@inlined
-def _flush_nothing(strips: Array, params: Any, table: Array, sums: tuple[Array, Array]) -> None:
-    pass
 
 
 def _scoring_stage(log_density: Compiled, n_features: int) -> Compiled:

@@ -81,6 +81,11 @@ def score_nothing(
     return 0
 
 
+@inlined
+def flush_nothing(strips: Array, tables: Any, scratch: Any, sums: Any) -> None:
+    """For an accumulator that adds each strip as it comes."""
+
+
 def no_scorer(n_components: int, dtype: DType, by_row: bool) -> Scorer:
     """For a pass that is given its responsibilities."""
     return Scorer(score_nothing, None, np.full(n_components, -1, dtype), by_row=by_row)

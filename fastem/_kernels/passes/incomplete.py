@@ -33,6 +33,7 @@ from fastem._kernels.micro.scores import DIAGONAL, GaussianTables, score_triangu
 from fastem._kernels.micro.softmax import normalise, softmax
 from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch, write_table
+from fastem._kernels.micro.student import N_SUMS, N_TERMS, Tails, add_incomplete, score_incomplete
 from fastem._kernels.passes.scoring import Outputs, write_outputs
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.runtime.processor import PARTS, QUAD
@@ -70,6 +71,7 @@ class _Work(NamedTuple):
     matrices: Buffer  # (2, a lower triangle)
     vectors: Buffer  # (4, more than D): named by each function that uses them
     masses: Buffer  # (K): the weighted responsibility since the patterns last changed
+    terms: Buffer  # for Student-t components, as `score_incomplete` takes them
     scores: Buffer
     live: Buffer
 
@@ -273,18 +275,20 @@ def _incomplete_pass(
     rows: Strips,
     weights: Array,
     tables: ConditioningTables,
+    tails: Tails | None,
     origins: Array,
     tile_strips: int,
     n_listed: int,
     scratch: tuple[_Work, ActiveLists, Array, Array],
-    sums: tuple[Array, Sums, Array],
+    sums: tuple[Array, Sums, Array, Array],
     outputs: Outputs,
     fills: Fills,
 ) -> None:
     work, active, panels, tile = part_of(scratch, slab.thread)
     components = tables.components
     (n_components, n_features), cutoffs = components.means.shape, components.cutoffs
-    objectives, moments, corrections = part_of(sums, slab.number)
+    objectives, moments, corrections, slopes = part_of(sums, slab.number)
+    sizes = n_features, work.mask[n_features]
     clear(work.masses, n_components)
     n_missing, objective = 0, 0.0
     for s in range(slab.start, slab.stop):
@@ -295,7 +299,12 @@ def _incomplete_pass(
             n_missing = _list_missing(strip, n_features, n_listed, work)
             _factor_missing(tables, n_missing, work)
         for k in range(n_components):
-            store(work.scores, k, _fill_and_score(strip, tables, k, n_missing, work, filled[k]))
+            score = _fill_and_score(strip, tables, k, n_missing, work, filled[k])
+            if tails is not None:
+                matrix = work.factors[_precision_of(tables, k)]
+                peak = load(matrix, len(matrix) - 1) + components.constants[k]
+                score = score_incomplete(tails, k, (score, peak), sizes, work.terms)
+            store(work.scores, k, score)
 
         if len(weights) == 0:
             best = write_outputs(
@@ -315,9 +324,11 @@ def _incomplete_pass(
         for index in range(n_live):
             k = int(np.intp(work.live[index]))
             place = (slot * n_components + k) * tile.shape[1] * PARTS
-            which = _precision_of(tables, k)
-            enlist(work.scores, work.live[index : index + 1], weight * scale, place, active)
+            which, pull = _precision_of(tables, k), weight * scale
             responsibility = load(work.scores, k) * weight * scale
+            if tails is not None:
+                pull *= add_incomplete(tails, k, responsibility, sizes, work.terms, slopes)
+            enlist(work.scores, work.live[index : index + 1], pull, place, active)
             store(work.masses, which, load(work.masses, which) + responsibility)
         if slot == 0 and components.form == DIAGONAL:
             add_squares(tile, origins, (active, panels), moments)
@@ -332,6 +343,7 @@ def incomplete_pass(
     weights: Array,
     most_missing: int,
     tables: ConditioningTables,
+    tails: Tails | None,
     origins: Array,
     kind: int,
     outputs: Outputs,
@@ -339,7 +351,8 @@ def incomplete_pass(
 ) -> RawSums:
     """As `mixture_pass`, in float64. With no `weights`, it writes a view's outputs instead.
 
-    The objective is then −∞ if some row has no finite score.
+    The objective is then −∞ if some row has no finite score. With `tails`, the components are
+    Student-t's, and the sums are as `student_accumulator` gives them.
     """
     (n_components, n_features), n_factors = origins.shape, len(tables.precisions)
     dtype, lanes, is_fit = weights.dtype, weights.shape[1], len(weights) > 0
@@ -370,6 +383,7 @@ def incomplete_pass(
         matrices=vectors(2, triangle + 1),
         vectors=vectors(4, height),
         masses=vectors(n_components),
+        terms=vectors(N_TERMS * n_components * (tails is not None) + 1),
         scores=vectors(n_components),
         live=Room((n_components,), np.uintp),
     )
@@ -380,13 +394,15 @@ def incomplete_pass(
     # The feature that stands for "none" is added to, and must not be subnormal.
     scratch[-1][:, : tile * n_components, n_features] = 0
     moments = moment_rooms(n_components * is_fit, n_features, kind)
-    sums = schedule.accumulators((Room((1,)), moments, Room((n_factors * is_fit, *corrections))))
+    others = Room((n_factors * is_fit, *corrections)), Room((n_components, N_SUMS))
+    sums = schedule.accumulators((Room((1,)), moments, *others))
     rows = as_strips(strips, dtype, schedule, 1)
     schedule.run(
         _incomplete_pass,
         rows,
         weights,
         tables,
+        tails,
         origins,
         tile,
         n_listed,
@@ -395,8 +411,8 @@ def incomplete_pass(
         outputs,
         fills,
     )
-    objective, moments, lower = add_slabs(sums)
+    objective, moments, lower, slopes = add_slabs(sums)
     found = collect_moments(n_features, kind, float(objective[0]), moments)
     lower = lower[:, :n_features, :n_features]
     found.values[1][:] += lower[:, 0] if is_diagonal else lower + np.tril(lower, -1).mT
-    return found
+    return found if tails is None else found._replace(values=(*found.values, slopes))

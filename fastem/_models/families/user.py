@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastem._data.block import Block
+from fastem._data.views import pieces
 from fastem._errors import NaNError
 from fastem._kernels.micro.row_functions import RowFunctions, compile_rows, takes_params
 from fastem._kernels.micro.stages import Accumulator, Scorer
@@ -48,6 +49,12 @@ class Family:
     check_bounds : bool, default=True
         Make a bad index in the compiled functions an error. Without that they may be faster, but
         such an index reads stray memory, and can crash Python.
+    log_base_measure : function (X) -> array, optional
+        In NumPy, for many rows: the part of each one's log density that no parameter changes, such
+        as −log x!. Leave it out of `log_density`, which would find it again for every component in
+        every iteration.
+    takes_missing : bool, default=False
+        Pass NaN in X on to these functions, which must then allow for it.
     """
 
     log_density: Callable[..., float]
@@ -59,6 +66,8 @@ class Family:
     n_parameters: int | Callable[[int], int] | None = None
     natural: Callable[[Any], tuple[Array, Array]] | None = None
     check_bounds: bool = True
+    log_base_measure: Callable[[Array], Array] | None = None
+    takes_missing: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Workers get new copies of a script's functions with each task. Compile them once."""
@@ -119,6 +128,19 @@ class UserComponents(Components):
     def scorer(self, log_weights: Array, cutoffs: Array) -> Scorer:
         return _compiled(self.family, self.n_features).scorer(self.params, log_weights)
 
+    def row_terms(self, X: Array) -> Array | None:
+        if (function := self.family.log_base_measure) is None:
+            return None
+        found = np.empty(len(X))
+        for part in pieces(X):
+            own = function(X[part].astype(np.float64))
+            if np.shape(own) != found[part].shape:
+                raise ValueError("log_base_measure must return one number for each row.")
+            found[part] = own
+        if not (found < np.inf).all():
+            raise NaNError("log_base_measure gave NaN or +inf for some row of X.")
+        return found
+
     def draw_from(self, k: int, n_rows: int, rng: np.random.Generator) -> Array:
         if self.family.draw is None:
             raise ValueError("To sample, give the Family a draw function.")
@@ -130,7 +152,7 @@ class UserFamily(SummedFamily[UserComponents]):
     family: Family
     n_features: int
 
-    by_row = True
+    by_row = takes_nan = True
 
     @property
     def _functions(self) -> RowFunctions:

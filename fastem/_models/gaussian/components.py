@@ -114,6 +114,10 @@ class Gaussians(Components):
         roots = self.layout.roots(self.covariances, self.means.shape)
         return draw_gaussians(weights, self.means, *roots, n_rows, rng)
 
+    def only(self, k: int) -> "Gaussians":
+        own = slice(None) if self.layout.name == "tied" else slice(k, k + 1)
+        return Gaussians(self.layout, self.means[k : k + 1], self.factors[own])
+
     def marginal(self, features: Array) -> "Gaussians":
         covariances = self.layout.select(self.covariances, features)
         return Gaussians.of(self.layout, self.means[:, features], covariances)

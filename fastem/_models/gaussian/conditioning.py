@@ -14,6 +14,7 @@ from fastem._kernels.micro.products import in_quads
 from fastem._kernels.micro.scores import DIAGONAL, ISOTROPIC, GaussianTables
 from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import View
+from fastem._kernels.micro.student import Tails
 from fastem._kernels.passes.incomplete import ConditioningTables, Fills, incomplete_pass
 from fastem._kernels.passes.scoring import Outputs
 from fastem._kernels.runtime.elementary import exp_limit
@@ -24,6 +25,7 @@ from fastem._typing import FLOAT64, Array
 @dataclass(frozen=True)
 class Conditioner:
     tables: ConditioningTables
+    tails: Tails | None = None  # which make Student-t's of the Gaussians, but not for `impute`
 
     @classmethod
     def of(cls, components: GaussianTables, roots: Array, log_priors: Array) -> Self:
@@ -50,7 +52,7 @@ class Conditioner:
         """As the mixture pass gives them for complete rows."""
         nothing = Outputs.allocate(0, len(origins), FLOAT64), self._fills(0, 0, 0)
         rows = block.rows, block.weights, block.most_missing
-        return incomplete_pass(*rows, self.tables, origins, kind, *nothing)
+        return incomplete_pass(*rows, self.tables, self.tails, origins, kind, *nothing)
 
     def score(self, block: Block, outputs: Outputs) -> None:
         """As the scoring pass does for a block of complete rows."""
@@ -108,6 +110,6 @@ class Conditioner:
     def _run(self, rows: Array | View, most_missing: int, outputs: Outputs, fills: Fills) -> bool:
         no_weights, components = np.empty((0, strip_rows(FLOAT64))), self.tables.components
         kind = SQUARES if components.form == DIAGONAL else PRODUCTS
-        block = rows, no_weights, most_missing
-        found = incomplete_pass(*block, self.tables, components.means, kind, outputs, fills)
+        given = rows, no_weights, most_missing, self.tables, self.tails
+        found = incomplete_pass(*given, components.means, kind, outputs, fills)
         return found.objective == -np.inf

@@ -27,9 +27,9 @@ from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import View
 from fastem._kernels.passes.mixture import mixture_pass
 from fastem._kernels.runtime.references import by_reference
-from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.routines import jitable, routine
 from fastem._kernels.runtime.vectors import add_to, dense
-from fastem._models.gaussian.blocks import add_outers, add_variance, blend, diagonal
+from fastem._models.gaussian.blocks import add_outers, add_variance, blend, diagonal, pooled
 from fastem._models.gaussian.conditioning import Conditioner
 from fastem._models.gaussian.layout import Layout
 from fastem._typing import Array
@@ -77,8 +77,8 @@ class Moments:
     objective: float = 0.0
 
     def __add__(self, other: Self) -> "Moments":
-        pooled = self.as_statistics().plus(other.as_statistics())
-        return pooled.as_moments(self.layout, self.objective + other.objective)
+        both = self.as_statistics().plus(other.as_statistics())
+        return both.as_moments(self.layout, self.objective + other.objective)
 
     def as_statistics(self) -> Statistics:
         return Statistics(dense(self.counts), dense(self.means), self.layout.blocks(self.scatter))
@@ -145,6 +145,15 @@ def take_moments(
         if recentre(raw.counts, first.copy(), guess, stack, hidden, eps):
             break
     return Moments(layout, raw.counts, guess, scatter, raw.objective).scaled(block.weight_unit)
+
+
+@jitable
+def hidden_by(floor: Array, counts: Array, stack: Array) -> Array:
+    """For `recentre`: what a floor on each row of a block adds to the scatter."""
+    found, behind = np.zeros(stack.shape[:2]), pooled(counts, stack)
+    for c in range(len(stack)):
+        add_to(found[c], behind[c], floor)
+    return found
 
 
 @routine

@@ -12,9 +12,9 @@ import numpy as np
 from scipy.special import gammaln, logsumexp
 
 from fastem._data.missing import incomplete_parts
-from fastem._kernels.micro.scores import DIAGONAL, gaussian_scorer
+from fastem._kernels.micro.scores import DIAGONAL
 from fastem._kernels.micro.stages import Scorer
-from fastem._kernels.micro.student import StudentTables, score_student, score_student_product
+from fastem._kernels.micro.student import score_student_product, student_scorer
 from fastem._models.family import Components
 from fastem._models.gaussian.bayesian import Posterior
 from fastem._models.mixture import MixtureParams
@@ -40,14 +40,11 @@ class Predictive(Components):
 
     def scorer(self, log_weights: Array, cutoffs: Array) -> Scorer:
         zeros = np.zeros_like(cutoffs)
-        distances = self.posterior.tables(zeros, zeros - np.inf)._replace(constants=zeros)
+        distances = self.posterior.tables(zeros, cutoffs)._replace(offset=0.0, constants=zeros)
         constants, exponents, scales = self._terms(np.array(self.n_features))
         # The Gaussian scores are minus half of each squared distance.
-        tables = StudentTables(distances, log_weights + constants, exponents, 2 * scales)
-        score = score_student_product if distances.form == DIAGONAL else score_student
-        return gaussian_scorer(distances)._replace(
-            score=score, tables=tables, cutoffs=cutoffs, offset=0.0
-        )
+        found = student_scorer(distances, log_weights + constants, exponents, 2 * scales)
+        return found._replace(score=score_student_product) if distances.form == DIAGONAL else found
 
     def infer_incomplete(
         self, mixture: Any, X: Array, wanted: str, cutoff: float, out: Array

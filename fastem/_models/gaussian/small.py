@@ -33,11 +33,11 @@ from fastem._kernels.runtime.closures import run_closure
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable, long_routine
 from fastem._kernels.runtime.vectors import add_to, dense, integers
-from fastem._models.gaussian.blocks import log_determinant, owner, pooled
+from fastem._models.gaussian.blocks import log_determinant, owner
 from fastem._models.gaussian.chart import coefficients, joined, moments_at, position_of, too_far
 from fastem._models.gaussian.components import GaussianParams, Gaussians
 from fastem._models.gaussian.layout import LAYOUTS, Layout
-from fastem._models.gaussian.moments import Moments, Statistics, recentre
+from fastem._models.gaussian.moments import Moments, Statistics, hidden_by, recentre
 from fastem._models.gaussian.rules import Estimate
 from fastem._models.mixture import MixtureParams
 from fastem._models.weights import LEAST_COUNT
@@ -116,7 +116,8 @@ class SmallMixture(NamedTuple):
 
     @jitable
     def evaluate(self, params: Estimate) -> Point:
-        tables = _tables(self.passes, params, self.rules.total_weight / self.rules.weight_unit)
+        n_rows = self.rules.total_weight / self.rules.weight_unit
+        tables = gaussian_tables(self.passes, params, least_cutoff(n_rows))
         objective, statistics = self.moments(tables, self.rows.weights[:0], params.means)
         after = self.rules.m_step(params.covariances, statistics)
         bound = (objective - params.penalty) / self.rules.total_weight
@@ -126,7 +127,7 @@ class SmallMixture(NamedTuple):
     @jitable
     def moments(self, tables: Any, labels: Array, guess: Array) -> tuple[float, Statistics]:
         """The objective, and `take_moments` under the `labels` or else the tables' scores."""
-        passes, value, (size, n_features) = self.passes, self.rules.limits.value, guess.shape
+        passes, value, size = self.passes, self.rules.limits.value, len(guess)
         shape = 1 if passes.is_tied else size, len(value), passes.places.shape[1]
         (slab, strips), means, n_tries = self.rows.whole(), guess.copy(), 0
         while True:
@@ -136,17 +137,8 @@ class SmallMixture(NamedTuple):
             scoring, sums = (tables, tables.cutoffs, 0.0), (objective, Sums(counts, first, second))
             leading = slab, strips, self.rows.weights, labels, None, scoring, means, sums
             run_closure(passes.summing, leading)
-            scatter, hidden = np.zeros(shape), np.zeros(shape[:2])
-            behind = pooled(counts[0], scatter)
-            for c in range(shape[0]):
-                for i in range(n_features):
-                    row = min(i, shape[1] - 1)
-                    hidden[c, row] = value[row] * behind[c]
-                    for j in range(shape[2]):
-                        scatter[c, row, j] += second[0, c, passes.places[i, j]] * (
-                            shape[1] / n_features
-                        )
-            n_tries += 1
+            scatter = as_stack(passes, second[0], shape)
+            hidden, n_tries = hidden_by(value, counts[0], scatter), n_tries + 1
             if recentre(counts[0], first[0], means, scatter, hidden, _EPS) or n_tries == 2:
                 return objective[0, 0], Statistics(counts[0], means, scatter)
 
@@ -167,7 +159,10 @@ class SmallMixture(NamedTuple):
     @jitable
     def infer(self, params: Estimate, rows: Packed) -> tuple[Array, Array]:
         """The responsibilities and the evidence."""
-        tables, (slab, strips) = _tables(self.passes, params, 1.0), rows.whole()
+        tables, (slab, strips) = (
+            gaussian_tables(self.passes, params, least_cutoff(1.0)),
+            rows.whole(),
+        )
         table, evidence = np.zeros((rows.n_rows, len(params.means))), np.zeros(rows.n_rows)
         out, flags = Outputs(integers(0), evidence, table[:0], table), np.zeros(2, np.bool_)
         scoring = tables, tables.cutoffs, 0.0, -math.inf
@@ -180,12 +175,28 @@ class SmallMixture(NamedTuple):
 
 
 @jitable
-def _tables(passes: Passes, params: Estimate, n_rows: float) -> GaussianTables:
-    """Only responsibilities that could not matter even to an empty component are skipped."""
+def as_stack(passes: Passes, second: Array, shape: tuple[int, ...]) -> Array:
+    """From `Sums.second`."""
+    found, n_features = np.zeros(shape), len(passes.places)
+    for c in range(shape[0]):
+        for i in range(n_features):
+            row = min(i, shape[1] - 1)
+            for j in range(shape[2]):
+                found[c, row, j] += second[c, passes.places[i, j]] * (shape[1] / n_features)
+    return found
+
+
+@jitable
+def least_cutoff(n_rows: float) -> float:
+    """It skips only responsibilities that could not matter even to an empty component."""
+    return math.log(_EPS * LEAST_COUNT / n_rows)
+
+
+@jitable
+def gaussian_tables(passes: Passes, params: Estimate, cutoff: float) -> GaussianTables:
     (size, n_features), factors = params.means.shape, params.factors
     constants, cutoffs = params.log_weights.copy(), np.zeros(size)
     entries, width = np.zeros((len(factors), 1, len(passes.order))), factors.shape[2]
-    cutoff = math.log(_EPS * LEAST_COUNT / n_rows)
     for k in range(size):
         constants[k] += log_determinant(factors[owner(factors, k)], n_features)
         constants[k], cutoffs[k] = constants[k] - n_features / 2 * math.log(2 * math.pi), cutoff

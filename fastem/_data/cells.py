@@ -1,0 +1,202 @@
+"""A frame or an array whose columns may hold categories, read one column at a time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from fastem._data.frames import as_frame, frame_values, with_values
+from fastem._data.validation import as_table
+from fastem._typing import Array
+
+_LISTED = nw.Categorical, nw.Enum
+
+
+class Factors(NamedTuple):
+    codes: Array  # for each row, its place among the values; or −1 for a null
+    values: list[Any]  # as `category_of` gives them, so some may be None
+    declared: tuple[Any, ...] = ()  # every category that the dtype lists, in its order
+
+
+def name_of(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+
+
+def category_of(value: Any) -> Any:
+    """Text, a number or a boolean; or None for any library's null.
+
+    Anything else, such as a date or an interval, goes by its text, so that a file can hold it.
+    """
+    value = name_of(value)
+    if type(value) is float and value.is_integer():  # nulls make floats of integers
+        return int(value)
+    if type(value) in (str, int, bool, float) or value is None:
+        return value if value == value else None
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return None if text in ("<NA>", "NaT", "NaN") and not isinstance(value, str | bytes) else text
+
+
+class Cells:
+    def __init__(self, X: Any, estimator_name: str | None = None) -> None:
+        self.estimator_name, self._factors = estimator_name, dict[int, Factors]()
+        self._frame, self._is_boolean, self.library = as_frame(X), False, None
+        if self._frame is not None and all(self._frame.shape):
+            self.names, self.library = (
+                [*map(name_of, self._frame.columns)],
+                str(self._frame.implementation),
+            )
+            self._series = [self._frame.get_column(name) for name in self._frame.columns]
+            self.n_rows = len(self._frame)
+            return
+        self._frame, given = None, np.asarray(X)
+        if given.ndim == 2 and given.size and given.dtype.kind in "OUST":
+            # NumPy would make text of a list's numbers, if some of its cells are text.
+            self._array = given if hasattr(X, "dtype") else np.array(X, object)
+            if np.ma.is_masked(X):
+                self._array = np.where(X.mask, np.array(None), given.astype(object))
+        else:
+            self._array, self._is_boolean = as_table(X, estimator_name), given.dtype == bool
+        self.n_rows, self.names = len(self._array), list(range(self._array.shape[1]))
+
+    def is_categorical(self, j: int) -> bool | None:
+        """Whether it has text, declared categories or booleans; or None, if it has only nulls."""
+        if self._frame is not None and (dtype := self._series[j].dtype) != nw.Object:
+            if dtype in (nw.String, nw.Boolean, nw.Binary, *_LISTED):
+                return True
+            return None if self._series[j].null_count() == self.n_rows else False
+        if self._frame is None and self._array.dtype != object:
+            return self._is_boolean or self._array.dtype.kind in "UST"
+        cells = self._objects(j)
+        kinds = set(map(type, cells))
+        if any(issubclass(kind, str | bytes) for kind in kinds):
+            return True
+        present = (type(name_of(each)) is bool for each in cells if category_of(each) is not None)
+        first = next(present, None)
+        return first and all(present)
+
+    def _objects(self, j: int) -> Array:
+        return self._array[:, j] if self._frame is None else self._series[j].to_numpy()
+
+    def factors(self, j: int) -> Factors:
+        if j not in self._factors:
+            try:
+                codes, values, declared = self._factorise(j)
+            except (TypeError, NotImplementedError) as error:
+                raise ValueError(
+                    f"Column {self.names[j]!r} does not hold categories: {error}"
+                ) from None
+            values = (
+                [*map(bool, values)] if self._is_boolean and not np.isnan(values).any() else values
+            )
+            self._factors[j] = Factors(
+                codes, [*map(category_of, values)], (*map(category_of, declared),)
+            )
+        return self._factors[j]
+
+    def _factorise(self, j: int) -> tuple[Array, list[Any], Sequence[Any]]:
+        if self._frame is None and self._array.dtype != object:
+            values, codes = np.unique(self._array[:, j], return_inverse=True)
+            return codes, values.tolist(), ()
+        if self._frame is None:
+            places: dict[Any, int] = {}
+            found = [places.setdefault(category_of(each), len(places)) for each in self._objects(j)]
+            return np.array(found), list(places), ()
+        series = self._series[j]
+        if series.dtype.is_nested():
+            raise TypeError("its cells are lists or records.")
+        if series.implementation.is_pandas_like():
+            codes, values = (native := series.to_native()).factorize()
+            return codes, values.tolist(), getattr(native.dtype, "categories", ())
+        if series.null_count() == self.n_rows:
+            return np.full(self.n_rows, -1), [], ()
+        declared = series.dtype.categories if series.dtype == nw.Enum else ()
+        series = series.cast(nw.String) if series.dtype in _LISTED else series
+        distinct = series.drop_nulls().unique()
+        codes = series.replace_strict(
+            distinct.to_list(), range(len(distinct)), return_dtype=nw.Int64
+        )
+        return codes.fill_null(-1).to_numpy(), distinct.to_list(), declared
+
+    def numbers(self, skipped: Array) -> Array:
+        """A table of the other columns' numbers. Any that are `skipped` are left to be written."""
+        if not len(skipped) and self._frame is None and self._array.dtype.kind in "biuf":
+            return self._array
+        chosen = np.delete(np.arange(len(self.names)), skipped).tolist()
+        found = np.empty((self.n_rows, len(self.names)), order="F")
+        if self._frame is not None and chosen:
+            found[:, chosen] = frame_values(self._frame[:, chosen])
+        for j in chosen if self._frame is None else ():
+            try:
+                found[:, j] = as_table(self._array[:, j, None])[:, 0]
+            except ValueError as error:
+                raise ValueError(f"Column {j}: {error}") from None
+        return found
+
+    def filled(self, X: Any, table: Array, is_new: Array, categories: dict[int, Array]) -> Any:
+        """A copy of X, whose missing values come from the table or else from those `categories`.
+
+        A category that is new only to the model is no missing value, and stays.
+        """
+        is_new = is_new.copy()
+        for j in categories:
+            codes, values, _ = self.factors(j)
+            is_new[:, j] = np.array([*(each is None for each in values), True])[codes]
+        if self._frame is None:
+            is_text = any(
+                type(each) is str for j, own in categories.items() for each in own[is_new[:, j]]
+            )
+            found = self._array.astype(object if is_text else self._array.dtype)
+            for j in np.flatnonzero(is_new.any(axis=0)):
+                found[is_new[:, j], j] = categories.get(j, table[:, j])[is_new[:, j]]
+            return found
+        is_number = ~np.isin(np.arange(len(self.names)), list(categories))
+        result = with_values(X, table, is_new & is_number)
+        for j, own in categories.items():
+            if is_new[:, j].any():
+                result = _with_categories(result, j, is_new[:, j], own)
+        return result
+
+
+def _with_categories(X: Any, j: int, is_new: Array, categories: Array) -> Any:
+    """X is a copy, which may be changed. The column keeps its dtype if that can hold them."""
+    frame = as_frame(X)
+    old = frame.get_column(frame.columns[j])
+    native, values = old.to_native(), np.fromiter(old.to_list(), object)
+    is_pandas = frame.implementation.is_pandas_like()
+    known = [*getattr(native.dtype, "categories", ())] if is_pandas else []
+    own = {category_of(each): each for each in [*dict.fromkeys(values[~is_new]), *known]}
+    fills = [own.get(each, each) for each in categories[is_new]]
+    values[is_new] = np.fromiter(fills, object)
+    if is_pandas:
+        new = type(native)(values, index=native.index, dtype=object)
+        if known:
+            dtype = type(native.dtype)([*dict.fromkeys(known + fills)], native.dtype.ordered)
+            X.isetitem(j, new.astype(dtype))
+        else:
+            X.isetitem(j, new.infer_objects() if is_new.all() else new.astype(native.dtype))
+        return X
+    new = nw.new_series(old.name, values.tolist(), backend=frame.implementation)
+    is_unlisted = old.dtype == nw.Enum and not {*fills} <= {*old.dtype.categories}
+    is_kept = not (is_new.all() or is_unlisted)
+    return frame.with_columns(new.cast(old.dtype) if is_kept else new).to_native()
+
+
+def table_like(names: Sequence[Any], columns: Sequence[Array], library: str | None) -> Any:
+    """A frame of this library, or else an array. A column of objects gets a dtype if it can."""
+    typed = []
+    for column in columns:
+        kinds = set(map(type, column)) if column.dtype == object else ()
+        typed.append(np.array(column.tolist()) if kinds and str not in kinds else column)
+    if library is None:
+        return np.column_stack(
+            [each.astype(object) for each in typed]
+            if any(each.dtype == object for each in typed)
+            else typed
+        )
+    texts = {
+        str(name): each.tolist() if each.dtype == object else each
+        for name, each in zip(names, typed, strict=True)
+    }
+    found = nw.from_dict(texts, backend=library).to_native()  # type: ignore[arg-type]
+    return found if list(texts) == list(names) else found.set_axis(names, axis=1)

@@ -1,0 +1,202 @@
+"""Columns of any kind as one table of numbers, in which a category is its place in a list."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fastem._data.cells import Cells, Factors, name_of, table_like
+from fastem._data.validation import check_width
+from fastem._policy import POLICY
+from fastem._typing import Array
+
+CATEGORICAL, GAUSSIAN, POISSON = KINDS = "categorical", "gaussian", "poisson"
+AUTO = "auto"
+MOST_CATEGORIES = 100_000  # in one column
+
+
+class Column(NamedTuple):
+    name: Any  # or its position, if it has none
+    kind: str  # it stays `AUTO` until some value is seen
+    categories: tuple[Any, ...] = ()
+    n_values: float = 0  # the rows behind those, where a weight that is a whole number is copies
+    declared: tuple[Any, ...] = ()  # the order that its dtype gives to categories, if it does
+
+    def joined(self, other: "Column") -> "Column":
+        """New categories come last, so that the codes so far keep their meaning."""
+        if AUTO in (self.kind, other.kind):
+            return other._replace(name=self.name) if self.kind == AUTO else self
+        if self.kind != other.kind:
+            raise ValueError(
+                f"Column {self.name!r} holds categories in some rows and numbers in others. Say "
+                "which it is, by columns=."
+            )
+        _check_is_comparable(self, other.categories)
+        categories = tuple(dict.fromkeys(self.categories + other.categories))
+        found = self._replace(categories=categories, n_values=self.n_values + other.n_values)
+        return found._replace(declared=self.declared or other.declared).checked(is_whole=False)
+
+    def checked(self, is_whole: bool = True) -> "Column":
+        size, is_judged = len(self.categories), self.n_values >= POLICY.least_identifier_rows
+        if is_whole and is_judged and size > POLICY.identifier_fraction * self.n_values:
+            raise ValueError(
+                f"Column {self.name!r} has a different value in nearly every row: {size:,} in "
+                f"{self.n_values:,.0f}. Drop it if it is an identifier, or else make numbers of it."
+            )
+        if size > MOST_CATEGORIES:
+            raise ValueError(
+                f"Column {self.name!r} has more categories than the limit of {MOST_CATEGORIES:,}. "
+                "Drop it if it is an identifier, or else group its values."
+            )
+        return self
+
+    def in_order(self) -> "Column":
+        ranks = {each: rank for rank, each in enumerate(self.declared)}
+        order = sorted(
+            self.categories, key=lambda each: (ranks.get(each, math.inf), type(each) is str, each)
+        )
+        return self._replace(categories=tuple(order))
+
+
+def _check_is_comparable(column: Column, values: Sequence[Any]) -> None:
+    """Otherwise "1" for 1 would pass for a new category, and the whole column would be lost."""
+    known, given = ({type(each) is str for each in part} for part in (column.categories, values))
+    if known and given and not known & given and _looks_alike(column.categories, values):
+        now, then = ("text", "numbers") if True in given else ("numbers", "text")
+        raise ValueError(
+            f"Column {column.name!r} holds {now}, but its categories so far are {then}."
+        )
+
+
+def _looks_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    def texts(values: Sequence[Any]) -> set[str]:
+        return {str(each).lower().removesuffix(".0") for each in values}
+
+    return not texts(first).isdisjoint(texts(second))
+
+
+@dataclass(frozen=True)
+class Coding:
+    columns: tuple[Column, ...]
+    library: str | None = None  # of the frame that they came from
+
+    @classmethod
+    def survey(cls, cells: Cells, kinds: Sequence[str], weights: Array | None) -> Self:
+        """With the categories that rows of positive weight have, in no particular order."""
+        columns = []
+        for j, (name, kind) in enumerate(zip(cells.names, kinds, strict=True)):
+            if kind == AUTO and (is_text := cells.is_categorical(j)) is not None:
+                kind = CATEGORICAL if is_text else GAUSSIAN
+            found = _seen(cells.factors(j), weights) if kind == CATEGORICAL else ()
+            columns.append(Column(name, kind, *found))
+        return cls(tuple(columns), cells.library)
+
+    def __add__(self, other: Self) -> Self:
+        return replace(self, columns=tuple(map(Column.joined, self.columns, other.columns)))
+
+    def settled(self, earlier: Self | None) -> Self:
+        """The coding for a fit to the surveyed rows, which may go on from an `earlier` one."""
+        found = replace(self, columns=tuple(each.in_order() for each in self.columns))
+        columns = (earlier + found if earlier else found).columns
+        kinds = (GAUSSIAN if each.kind == AUTO else each.kind for each in columns)
+        checked = (
+            each._replace(kind=kind).checked() for each, kind in zip(columns, kinds, strict=True)
+        )
+        return replace(earlier or self, columns=tuple(checked))
+
+    @property
+    def kinds(self) -> list[str]:
+        return [each.kind for each in self.columns]
+
+    def places(self, kind: str) -> Array:
+        return np.array([j for j, each in enumerate(self.columns) if each.kind == kind], np.intp)
+
+    def table(self, cells: Cells) -> Array:
+        """A category that is not listed is NaN, as a null is."""
+        check_width(len(cells.names), len(self.columns), cells.estimator_name)
+        found = cells.numbers(self.places(CATEGORICAL))
+        for j in self.places(POISSON):
+            _check_counts(found[:, j], self.columns[j].name)
+        for j in self.places(CATEGORICAL):
+            column, (codes, values, _) = self.columns[j], cells.factors(j)
+            places = {each: place for place, each in enumerate(column.categories)}
+            numbers = np.array([*(places.get(each, np.nan) for each in values), np.nan])
+            if np.isnan(numbers[:-1]).any():
+                _check_is_comparable(column, [each for each in values if each is not None])
+            numbers.take(codes, out=found[:, j], mode="wrap")
+        return found
+
+    def categories_in(self, table: Array) -> dict[int, Array]:
+        """The objects that each categorical column of a complete table stands for."""
+        return {
+            j: np.array(self.columns[j].categories, object)[table[:, j].astype(np.intp)]
+            for j in self.places(CATEGORICAL).tolist()
+        }
+
+    def rows(self, table: Array) -> Any:
+        """A complete table in the form of those that were surveyed."""
+        categories = self.categories_in(table)
+        found = [categories.get(j, each) for j, each in enumerate(table.T)]
+        for j in self.places(POISSON):
+            found[j] = found[j].astype(np.int64)
+        return table_like([each.name for each in self.columns], found, self.library)
+
+
+def _seen(
+    factors: Factors, weights: Array | None
+) -> tuple[tuple[Any, ...], float, tuple[Any, ...]]:
+    codes, values, declared = factors
+    copies = weights if weights is None else np.where(weights == weights.round(), weights, 1)
+    counts = np.bincount(codes + 1, copies, len(values) + 1)[1:].tolist()
+    seen = [pair for pair in zip(values, counts, strict=True) if pair[0] is not None and pair[1]]
+    return tuple(dict(seen)), sum(count for _, count in seen), declared
+
+
+def _check_counts(values: Array, name: Any) -> None:
+    if (is_bad := (values < 0) | (values > np.floor(values)) | (values > 2.0**53)).any():
+        raise ValueError(
+            f'Column {name!r} is "poisson", so it must hold whole numbers from 0, but it has '
+            f"{values[is_bad][0]:g}."
+        )
+
+
+class Coder(NamedTuple):
+    """How an estimator asks for its rows to be coded."""
+
+    columns: Any  # one kind for all, or one for each in order, or some by name or position
+    earlier: Coding | None = None  # that of a model which is to go on
+
+    def kinds(self, names: Sequence[Any]) -> list[str]:
+        stated = self.columns
+        if isinstance(stated, Mapping):
+            found = [AUTO] * len(names)
+            for key, kind in stated.items():
+                found[_position(key, names)] = kind
+        else:
+            found = [stated] * len(names) if isinstance(stated, str) else list(stated)
+        if len(found) != len(names):
+            raise ValueError(f"columns gives {len(found)} kinds, but X has {len(names)} columns.")
+        for name, kind in zip(names, found, strict=True):
+            if not isinstance(kind, str) or kind not in (AUTO, *KINDS):
+                raise ValueError(f"Column {name!r} must be one of {(AUTO, *KINDS)}, not {kind!r}.")
+        if self.earlier is None:
+            return found
+        before = self.earlier.kinds
+        if any(now not in (AUTO, then) for now, then in zip(found, before, strict=True)):
+            raise ValueError("A warm_start or partial_fit cannot change the kind of a column.")
+        return before
+
+    def survey(self, cells: Cells, weights: Array | None) -> Coding:
+        if self.earlier is not None:
+            check_width(len(cells.names), len(self.earlier.columns), cells.estimator_name)
+        return Coding.survey(cells, self.kinds(cells.names), weights)
+
+
+def _position(key: Any, names: Sequence[Any]) -> int:
+    if name_of(key) in names:
+        return list(names).index(name_of(key))
+    if isinstance(key, int | np.integer) and -len(names) <= key < len(names):
+        return int(key)
+    raise ValueError(f"columns names {key!r}, which is not a column of X.")
