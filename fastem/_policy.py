@@ -75,10 +75,12 @@ class Policy:
 
     # With fewer degrees of freedom, a component could collapse onto any one of a few dozen rows.
     least_df: float = 0.5
-    # With this many it is a Gaussian to all but the largest tables, and float32 still resolves it.
-    most_df: float = 1000
+    # With this many it falls short of a Gaussian by D (D + 2) / 4e8 nats a row, which is nothing.
+    most_df: float = 10_000
     # A start has this many, so that far rows have little say in its first steps.
-    first_df: float = 4
+    first_df: float = 3
+    # Each of its cells takes this many steps alone, or its tails would hide the next cell.
+    discounting_steps: int = 3
     # Newton's step changes them by at most this factor, within which it does not overshoot.
     most_df_step: float = 2
     # For a start, each feature is cut off where this fraction of its weight lies beyond.
@@ -198,6 +200,8 @@ class Policy:
     moves_each_round: int = 5
     # A move is not tried if its split seems to gain under this fraction of what its removal costs.
     least_promise: float = 0.1
+    # Where built components are rough, any split may gain up to this much for each of its rows.
+    hidden_gain: float = 0.05
     # Halves get this many steps to show what they gain.
     halving_steps: int = 4
     # This fraction of splits part an outlying row, and all that are this far along the way to it.

@@ -19,10 +19,12 @@ from fastem._estimators.classifier import MixtureClassifier
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.independent_factor_analysis import IndependentFactorAnalysis
 from fastem._estimators.kmeans import KMeans
+from fastem._estimators.latent_class_mixture import LatentClassMixture
 from fastem._estimators.mixture_source_ppca import MixtureSourcePPCA
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
 from fastem._estimators.selector import MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
+from fastem._estimators.student_mixture import StudentMixture
 from fastem._kernels.runtime.threads import always_pooled
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._policy import POLICY
@@ -106,6 +108,7 @@ def _use(model: Any, X: Array) -> None:
     if hasattr(model, "sample"):
         model.sample(_FEW_ROWS)
         model.impute(X, return_std=True, draw=True)
+    if hasattr(model, "conditional"):
         others = model.conditional([0], [0.0])
         others.predict(others.sample(_FEW_ROWS)[0])
 
@@ -179,6 +182,8 @@ REHEARSALS: dict[str, list[Callable[[], None]]] = {
         *_in_each_layout(GaussianMixture), GaussianMixture(3, covariance_type="VVE")
     ),
     "BayesianGaussianMixture": _mixture_parts(*_in_each_layout(BayesianGaussianMixture)),
+    "StudentMixture": _mixture_parts(*_in_each_layout(StudentMixture), StudentMixture(3, "VVE")),
+    "LatentClassMixture": _mixture_parts(LatentClassMixture(3)),
     "MixtureSelector": _SELECTIONS,
     "MixtureClassifier": [*_SELECTIONS, _classifier],
     "KMeans": [*_parts(KMeans(3)), functools.partial(_many_centres, KMeans), _codebooks],

@@ -30,7 +30,7 @@ def because(reason, *names):
 
 _POINT = because("it has no posterior over its parameters", "predictive")
 _NO_SOURCES = because("it has no sources or distances to give", "transform")
-_NO_ICL = because("only GaussianMixture's size is chosen by it", "icl")
+_NO_ICL = because("its size is not chosen by it", "icl")
 _GAUSSIAN = _POINT | _NO_SOURCES
 _VARIATIONAL = _NO_SOURCES | because("its bound compares models", "bic", "aic", "icl")
 _LINEAR = _POINT | _NO_ICL
@@ -45,6 +45,12 @@ _SELECTOR = _GAUSSIAN | because("a choice of size needs whole fits", "partial_fi
 _SELECTOR |= because("criteria are compared in float64", "float32")
 _FAMILY = _GAUSSIAN | _NO_ICL | because("a user's functions work in float64", "float32")
 _FAMILY |= because("those take only whole rows", "NaN", "impute", "marginal", "conditional")
+_BEYOND_GAUSSIAN = _GAUSSIAN | because("those are Gaussian mixtures", "marginal", "conditional")
+_CLASSES = _BEYOND_GAUSSIAN | because("its table of categories is in float64", "float32")
+
+
+def _student(**options):
+    return Entry(functools.partial(fastem.StudentMixture, **options), _BEYOND_GAUSSIAN)
 
 
 def _gaussian(**options):
@@ -73,6 +79,10 @@ TABLE = {
     "MAP": _gaussian(prior="auto"),
     "variational": _variational("full"),
     "variational diag": _variational("diag"),
+    "Student": _student(),
+    "Student tied": _student(covariance_type="tied", df="shared"),
+    "Student VEI": _student(covariance_type="VEI", df=5),
+    "latent classes": Entry(fastem.LatentClassMixture, _CLASSES),
     "k-means": Entry(fastem.KMeans, _HARD),
     "soft k-means": Entry(fastem.SoftKMeans, _CENTRES),
     "PPCA": Entry(lambda size: fastem.PPCA(min(2, size - 1)), _ONE_GAUSSIAN),

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 from scipy.special import logsumexp, softmax
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, multivariate_t
 
 SHAPES = ["full", "tied", "diag", "spherical"]
 
@@ -190,3 +190,18 @@ def linear_step(X, model):
     means = grams[:, 0, 1:]
     states = counts / len(X), means, grams[:, 1:, 1:] - means[..., None] * means[:, None]
     return logsumexp(joint, axis=1).mean(), (slopes[:, 0], slopes[:, 1:], noise), states
+
+
+def student_joint(model, X):
+    """By scipy. A row's missing values are left out of each component."""
+    size, n_features = model.means_.shape
+    shape = {3: "full", 1: "spherical", 2: "diag"}[model.scales_.ndim]
+    shape = "tied" if model.covariance_type in ("tied", "EEE") else shape
+    matrices = as_matrices(model.scales_.astype(float), shape, size, n_features)
+    found = np.tile(np.log(model.weights_.astype(float)), (len(X), 1))
+    for seen in filter(any, np.unique(~np.isnan(X), axis=0)):
+        rows = (np.isnan(X) != seen).all(axis=1)
+        for k, (mean, df) in enumerate(zip(model.means_, model.df_.tolist(), strict=True)):
+            own = multivariate_t(mean[seen], matrices[k][np.ix_(seen, seen)], df)
+            found[rows, k] += own.logpdf(X[rows][:, seen])
+    return found

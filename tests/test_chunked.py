@@ -23,12 +23,11 @@ from sklearn.base import clone
 from sklearn.metrics import adjusted_rand_score
 
 import fastem
-from examples.bernoulli_digits import bernoulli
-from examples.student_mixture import StudentMixture
 from fastem._data import opening, sources
 from fastem._policy import POLICY
 from tests.conftest import peak_bytes, unconverged
 from tests.estimators import TABLE, fitted_state, having, make
+from tests.hand_written import Students, bernoulli
 from tests.reference import SHAPES, assert_close, blobs, explicit_start, with_missing
 
 pytestmark = unconverged
@@ -157,7 +156,7 @@ def test_missing_values(name, tmp_path):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_users_own_model(source, tmp_path):
-    model = StudentMixture(3)
+    model = Students(3)
     options = STEPS | {"start": fastem.em.fit(model, X, max_iter=0, random_state=0).params}
     expected = fastem.em.fit(model, X, WEIGHTS, **options)
     found = fastem.em.fit(model, *SOURCES[source](X, WEIGHTS, tmp_path), **options)
@@ -236,7 +235,7 @@ def test_the_next_slice_is_read_while_this_one_is_computed(tmp_path, monkeypatch
         asked[(key.start or 0) // 500].set()
         return read(rows, key)
 
-    class Waiting(StudentMixture):
+    class Waiting(Students):
         def e_step(self, params, block):
             number = int(np.searchsorted(X[:, 0], block.X[0, 0])) // 500
             assert asked[min(number + 1, 5)].wait(20)

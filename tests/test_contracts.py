@@ -5,12 +5,12 @@ import copy
 import numpy as np
 import pytest
 
-from examples import bernoulli_digits, linear_vae, student_mixture
+from examples import linear_vae, regressions
 from fastem import em
 from fastem._data.in_memory import InMemory
 from fastem._engine.nested import numbers_in
 from fastem.contracts import check_model
-from tests import users_model
+from tests import hand_written, users_model
 from tests.estimators import TABLE, having, make
 from tests.reference import blobs, mixed, with_missing
 
@@ -64,6 +64,13 @@ def test_gaussian_mixtures(name, shape, fraction):
     check(estimator, with_missing(X, fraction), follows_units=name == "full", tol=1e-12)
 
 
+@pytest.mark.parametrize("name", ["Student", "Student tied", "Student VEI", "latent classes"])
+@pytest.mark.parametrize("fraction", [0, 0.2])
+def test_other_families(name, fraction):
+    estimator = make(name, reg_covar=0, refine=False)
+    check(estimator, with_missing(X, fraction), follows_units=name == "Student", tol=1e-10)
+
+
 LINEAR = [name for name in TABLE if "noise" in make(name).get_params()]
 
 
@@ -92,9 +99,10 @@ def test_a_start_and_a_step_leave_the_dataset_as_it_was(name):
     np.testing.assert_equal({key: vars(data)[key] for key in before}, before)
 
 
-def test_the_examples():
-    check(make("family", family=bernoulli_digits.bernoulli), X > 0)
-    check_model(student_mixture.StudentMixture(3), X, follows_units=True)
+def test_models_that_users_write():
+    check(make("family", family=regressions.regression), X)
+    check(make("family", family=hand_written.bernoulli), X > 0)
+    check_model(hand_written.Students(3), X, follows_units=True)
     check_model(linear_vae.LinearVAE(2), X - X.mean(axis=0))
 
 

@@ -9,8 +9,9 @@ from scipy import stats
 from sklearn.datasets import load_wine
 from sklearn.decomposition import PCA
 
-from examples import linear_vae, student_mixture
+from examples import linear_vae
 from fastem import em
+from tests import hand_written
 from tests.users_model import TRUTH, Means, X, altered
 
 
@@ -147,8 +148,8 @@ def test_bad_arguments(model, options, error, cause):
 
 
 def test_the_student_example_finds_its_degrees_of_freedom():
-    data = student_mixture.make_data(4000)
-    result = em.fit(student_mixture.StudentMixture(2), data, tol=1e-7, max_iter=999, random_state=0)
+    data = hand_written.make_data(4000)
+    result = em.fit(hand_written.Students(2), data, tol=1e-7, max_iter=999, random_state=0)
     np.testing.assert_allclose(np.sort(result.params.dofs), [2, 6], rtol=0.15)
 
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numba
 import numpy as np
 import pytest
+from scipy import special, stats
 from scipy.special import logsumexp, softmax
 from sklearn.base import clone
 
-from examples.bernoulli_digits import bernoulli
-from fastem import Family, FamilyMixture, GaussianMixture, em
+from fastem import Family, FamilyMixture, GaussianMixture, LatentClassMixture, em
 from tests.conftest import unconverged
+from tests.hand_written import bernoulli
 from tests.reference import assert_close, blobs, m_step, same_partition
 
 X, LABELS = blobs(30_001, 37, 5, separation=6)
@@ -181,3 +182,48 @@ def test_a_wrong_m_step_is_caught():
 
     with pytest.warns(em.FallingBoundWarning):
         FamilyMixture(replace(bernoulli, m_step=wrong), 5, init_params=LABELS, tol=100).fit(BITS)
+
+
+def count_density(x, k, rates):
+    total = 0.0
+    for j in range(len(x)):
+        if not np.isnan(x[j]):
+            total += x[j] * rates[1][k, j] - rates[0][k, j]
+    return total
+
+
+def count_statistics(x, out):
+    for j in range(len(x)):
+        if not np.isnan(x[j]):
+            out[j], out[len(x) + j] = x[j], 1
+
+
+def count_m_step(counts, averages, params):
+    rates = np.divide(*np.split(averages, 2, axis=1))
+    return rates, np.log(rates)
+
+
+@pytest.mark.parametrize("form", [np.asarray, lambda X: np.array_split(X, 3)])
+def test_a_term_of_the_row_alone_is_not_found_in_each_iteration_and_nan_passes_through(form):
+    rng, calls = np.random.default_rng(0), []
+    rows = rng.poisson(np.repeat([[1, 5, 9], [4, 2, 12]], 1500, axis=0)).astype(float)
+    rows[rng.random(rows.shape) < 0.2] = np.nan
+
+    def log_base_measure(X):
+        calls.append(len(X))
+        return -np.nansum(special.gammaln(X + 1), axis=1)
+
+    options = {"log_base_measure": log_base_measure, "takes_missing": True}
+    family = Family(count_density, count_statistics, 6, count_m_step, **options)
+    steps = {"tol": 1e-13, "init_params": np.arange(3000) // 1500}
+    model = FamilyMixture(family, 2, **steps).fit(form(rows))
+    assert model.n_iter_ > 10
+    assert calls == [3000] or form is not np.asarray
+    joint = np.nansum(stats.poisson.logpmf(rows[:, None], model.params_[0]), axis=2)
+    expected = logsumexp(joint, 1, model.weights_)
+    np.testing.assert_allclose(model.score_samples(form(rows)), expected, 1e-12, 1e-12)
+    assert model.lower_bound_ == pytest.approx(expected.mean(), rel=1e-10)
+    assert FamilyMixture(family, 2).fit(rows).score(rows) > expected.mean() - 1e-4
+    built_in = LatentClassMixture(2, "poisson", **steps).fit(rows)
+    assert built_in.score(rows) == pytest.approx(expected.mean(), rel=1e-10)
+    assert not hasattr(model, "impute")

@@ -179,3 +179,16 @@ def test_fourteen_curves_can_be_told_apart(ax):
     curves = plot.selection(selector, ax=ax).lines[:-1]
     assert len({(line.get_color(), line.get_linestyle()) for line in curves}) == 14
     assert legend_of(ax)[:3] == ["EII (off scale)", "VII (off scale)", "EEI"]
+
+
+def test_profiles_show_each_classs_parameters_under_the_users_names():
+    frame = pd.DataFrame({"$a$": np.where(X[:, 0] > 0, "$\\yes", "no"), "b": X[:, 1]})
+    model, figure = fastem.LatentClassMixture(2, random_state=0).fit(frame), Figure()
+    first, second = plot.profiles(model, figure=figure)
+    figure.draw_without_rendering()  # which would fail if a name were read as mathematics
+    assert [each.get_text() for each in first.get_yticklabels()] == ["$\\yes", "no"]
+    chances = [*model.probabilities_["$a$"].values()]
+    np.testing.assert_allclose([line.get_xdata() for line in first.lines], np.transpose(chances))
+    np.testing.assert_allclose([line.get_xdata()[1] for line in second.lines], model.means_["b"])
+    with pytest.raises(TypeError, match="no latent classes"):
+        plot.profiles(make("full").fit(X))

@@ -6,10 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
+from scipy import stats
 from scipy.special import logsumexp
 
 from tests.estimators import CLASSES, having, outputs, small
-from tests.reference import assert_close, blobs, condition, dense_mixture, squared_distances
+from tests.reference import (
+    assert_close,
+    blobs,
+    condition,
+    dense_mixture,
+    squared_distances,
+    student_joint,
+)
 
 pytestmark = [
     pytest.mark.parametrize("name", CLASSES),
@@ -64,6 +72,13 @@ def expected_scores(model, X):
     if hasattr(model, "params_"):
         heads = model.params_.heads[:, None]
         return logsumexp(np.log(np.where(X > 0, heads, 1 - heads)).sum(2).T, 1, model.weights_)
+    if hasattr(model, "kinds_"):
+        means, variances = (np.array([*each.values()]) for each in (model.means_, model.variances_))
+        logs = stats.norm.logpdf(X[..., None], means, np.sqrt(variances))
+        return logsumexp(np.nansum(logs, axis=1), 1, model.weights_)
+    if hasattr(model, "df_"):
+        assume(np.linalg.cond(model.scales_).max() < 1e9)
+        return logsumexp(student_joint(model, X), 1)
     weights, means, matrices = dense_mixture(getattr(model, "best_estimator_", model))
     assume(np.linalg.cond(matrices).max() < 1e9)  # or scipy takes them for singular
     components = list(zip(means, matrices, strict=True))

@@ -127,8 +127,11 @@ class Cells:
         if self._frame is not None and chosen:
             found[:, chosen] = frame_values(self._frame[:, chosen])
         for j in chosen if self._frame is None else ():
+            cells = self._array[:, j]
+            if cells.dtype == object:  # NumPy does not know every library's null
+                cells = np.where([category_of(each) is None for each in cells], np.nan, cells)
             try:
-                found[:, j] = as_table(self._array[:, j, None])[:, 0]
+                found[:, j] = as_table(cells[:, None])[:, 0]
             except ValueError as error:
                 raise ValueError(f"Column {j}: {error}") from None
         return found
@@ -147,7 +150,7 @@ class Cells:
                 type(each) is str for j, own in categories.items() for each in own[is_new[:, j]]
             )
             found = self._array.astype(object if is_text else self._array.dtype)
-            for j in np.flatnonzero(is_new.any(axis=0)):
+            for j in np.flatnonzero(is_new.any(axis=0)).tolist():
                 found[is_new[:, j], j] = categories.get(j, table[:, j])[is_new[:, j]]
             return found
         is_number = ~np.isin(np.arange(len(self.names)), list(categories))

@@ -44,7 +44,7 @@ class StudentMixture(DensityEstimator, DensityMixin, BaseEstimator):
         That of the scale matrices: any that `GaussianMixture` takes.
     df : "estimate", "shared", float or array of shape (n_components,), default="estimate"
         The degrees of freedom: estimated for each component, estimated as one for all, or given.
-        Estimates lie from 0.5 to 1000, where a component is all but Gaussian.
+        Estimates lie from 0.5 to 10,000, where a component is all but Gaussian.
     tol, reg_covar, max_iter, n_init, init_params, random_state, warm_start, verbose, refine, \
 accelerate
         As for `GaussianMixture`.

@@ -44,8 +44,8 @@ class CentredSums(NamedTuple):
     moments: Statistics  # with counts of their own, one for each mean
 
     def __add__(self, other: "CentredSums") -> "CentredSums":  # type: ignore[override]
-        plain = (mine + theirs for mine, theirs in zip(self[:3], other[:3], strict=True))
-        return CentredSums(*plain, self.moments.plus(other.moments))  # type: ignore[call-arg]
+        plain = self.objective + other.objective, self.counts + other.counts, self.sums + other.sums
+        return CentredSums(*plain, self.moments.plus(other.moments))
 
     def scaled(self, factor: float) -> "CentredSums":
         (objective, counts, sums, (behind, means, scatter)) = self

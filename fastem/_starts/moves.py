@@ -158,12 +158,16 @@ def _splits(fitter: Any, sample: Sample, now: _Drawn) -> tuple[Array, Array]:
     sample.steps_left[0] -= 2 * sample.build_steps + POLICY.halving_steps + halved.n_steps
     drawn = _draw(fitter, sample, halved.params)
     is_moved, wholes, partners = _parted(drawn.labels, size)
+    noise = fitter.noise(wholes, size)
     if sample.is_fitted:
-        gains = _joining_costs(fitter, sample, drawn, partners)
-    else:  # beside a component that was only built, any split would seem to gain
-        everyone = _pairs(drawn.labels, partners)[0]
-        gains = _costs(drawn, partners, sample.weights, everyone, now.table, now.evidence)
-    return is_moved, plus(gains, -1.0, fitter.noise(wholes, size))
+        return is_moved, plus(_joining_costs(fitter, sample, drawn, partners), -1.0, noise)
+    # Beside a component that was only built, any split would seem to gain. Beside the fitted one,
+    # its halves' few steps may hide a gain.
+    everyone, guesses = _pairs(drawn.labels, partners)[0], _guessed_gains(sample, wholes)
+    gains = _costs(drawn, partners, sample.weights, everyone, now.table, now.evidence)
+    for k in range(size):
+        gains[k] = max(gains[k] - noise[k], POLICY.hidden_gain * guesses[k])
+    return is_moved, gains
 
 
 @routine

@@ -9,6 +9,8 @@ from scipy.stats import rankdata
 
 from fastem._data.in_memory import InMemory
 from fastem._engine.protocol import Initial
+from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.vectors import add_to, dense, sums_by_label
 from fastem._models.gaussian.layout import Layout
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
@@ -55,12 +57,40 @@ class StudentBuilder(Builder):
         yield split.labels(InMemory.of(ranks, sample.weights), self.layout, rng)[0].astype(np.intp)
 
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
-        family = self.model.family
-        clipped = self.outline(rows).with_statistics(rows.statistics)
-        moments = viable(cell_moments(clipped, self.layout, labels, size).moments, None, clipped)
+        family, (X, labels) = self.model.family, (self.outline(rows).X, labels.astype(np.intp))
+        weights = _discounted(dense(X), dense(rows.weights), labels, size)
+        clipped = InMemory.of(X, weights, rows.dtype).with_statistics(rows.statistics)
+        moments = viable(cell_moments(clipped, self.layout, labels, size).moments, None, rows)
         components = family.around(family.gaussian.update(None, moments))
         proportions = self.model.weights.update(None, moments.counts)
         return Initial(MixtureParams(proportions, components), None, True)
 
     def component_size(self, n_features: int) -> int:
         return n_features + self.layout.n_parameters(1, n_features) + 1
+
+
+@routine
+def _discounted(X: Array, weights: Array, labels: Array, size: int) -> Array:
+    """Each row's weight in the moments of a diagonal Student-t that is fitted to its cell alone.
+
+    A cell keeps its total weight.
+    """
+    (n_rows, n_features), found, df = X.shape, weights.copy(), float(POLICY.first_df)
+    counts = sums_by_label(labels, weights, size)
+    for _ in range(POLICY.discounting_steps):
+        means, variances = np.zeros((size, n_features)), np.zeros((size, n_features))
+        for i in range(n_rows):
+            add_to(means[labels[i]], found[i] / max(counts[labels[i]], 1e-300), X[i])
+        for i in range(n_rows):
+            k, share = labels[i], found[i] / max(counts[labels[i]], 1e-300)
+            for j in range(n_features):
+                variances[k, j] += share * (X[i, j] - means[k, j]) ** 2
+        for i in range(n_rows):
+            k, distance = labels[i], 0.0
+            for j in range(n_features):
+                distance += (X[i, j] - means[k, j]) ** 2 / max(variances[k, j], 1e-300)
+            found[i] = weights[i] / (df + min(distance, 1e9))
+        totals = sums_by_label(labels, found, size)
+        for i in range(n_rows):
+            found[i] *= counts[labels[i]] / max(totals[labels[i]], 1e-300)
+    return found

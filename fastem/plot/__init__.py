@@ -7,5 +7,15 @@ and the other columns are integrated out.
 from fastem.plot._components import components, pairs, uncertainty
 from fastem.plot._densities import density, sources
 from fastem.plot._fits import bound, selection
+from fastem.plot._profiles import profiles
 
-__all__ = ["bound", "components", "density", "pairs", "selection", "sources", "uncertainty"]
+__all__ = [
+    "bound",
+    "components",
+    "density",
+    "pairs",
+    "profiles",
+    "selection",
+    "sources",
+    "uncertainty",
+]

@@ -21,7 +21,7 @@ from fastem._kernels.micro.scores import (
     score_whitened,
 )
 from fastem._kernels.micro.shortlists import count_listed, listed_at
-from fastem._kernels.micro.stages import Accumulator, Scorer
+from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
 from fastem._kernels.runtime.elementary import log
 from fastem._kernels.runtime.scratch import Room
@@ -177,7 +177,7 @@ def flush_products(strips: Array, tables: tuple, scratch: Scratch, sums: tuple) 
 def student_accumulator(moments: Accumulator, tails: Tails) -> Accumulator:
     """From the Gaussians' own. The sums of `_add_slopes` come last among its `values`."""
 
-    def collect(objective: float, sums: tuple[Sums, Array]) -> tuple:
+    def collect(objective: float, sums: tuple[Sums, Array]) -> RawSums:
         found = moments.collect(objective, sums[0])
         return found._replace(values=(*found.values, sums[1]))
 

@@ -386,7 +386,7 @@ class LatentClass(CentredFamily[LatentClasses]):
     ) -> CentredSums:
         stages = self._stages(components, log_weights, cutoffs, origins)
         raw = mixture_pass(block.rows, block.weights, *stages, labels, block.shortlists)
-        return self.rules.columns.collect(raw.objective, raw.values)
+        return self.rules.columns.collect(raw.objective, ColumnSums(*raw.values))
 
     def update(self, components: LatentClasses | None, statistics: CentredSums) -> LatentClasses:
         earlier = components or self.blank(len(statistics.counts))

@@ -133,7 +133,7 @@ class StudentRules(NamedTuple):
     def moments(self, statistics: CentredSums) -> Statistics:
         """Those from which a Gaussian's M-step finds the means and scales.
 
-        If `is_expanded`, the scatter is divided by the precisions' mean, which takes far fewer steps
+        If `is_expanded`, the scatter is divided by the precisions' mean, which saves many steps
         (Kent, Tyler and Vardi 1994, "A curious likelihood identity for the multivariate
         t-distribution").
         """

@@ -1,12 +1,32 @@
-"""A mixture of Student-t's, whose degrees of freedom have no closed-form M-step."""
+"""Models as a user would write them, which are also built in."""
 
 from typing import NamedTuple
 
-import matplotlib.pyplot as plt
 import numpy as np
 from scipy import optimize, special, stats
 
 import fastem
+
+
+def log_density(x, k, params):
+    log_odds, log_all_off = params
+    total = log_all_off[k]
+    for j in range(len(x)):
+        total += x[j] * log_odds[k, j]
+    return total
+
+
+def statistics(x, out):
+    for j in range(len(x)):
+        out[j] = x[j]
+
+
+def m_step(counts, averages, params):
+    chances = averages.clip(1e-6, 1 - 1e-6)
+    return np.log(chances / (1 - chances)), np.log(1 - chances).sum(axis=1)
+
+
+bernoulli = fastem.Family(log_density, statistics, lambda n_features: n_features, m_step)
 
 
 class Params(NamedTuple):
@@ -16,7 +36,7 @@ class Params(NamedTuple):
     dofs: np.ndarray
 
 
-class StudentMixture(fastem.em.Model):
+class Students(fastem.em.Model):
     """Each row has a hidden precision u ~ Gamma(dof/2, dof/2), which discounts outliers."""
 
     def __init__(self, n_components):
@@ -72,28 +92,3 @@ def make_data(n_each=1500):
         stats.multivariate_t([5, 0], 0.5, 6),
     ]
     return np.vstack([part.rvs(n_each, random_state=k) for k, part in enumerate(parts)])
-
-
-if __name__ == "__main__":
-    X = make_data()
-    result = fastem.em.fit(StudentMixture(2), X, tol=1e-7, max_iter=1000, random_state=0)
-    gaussian = fastem.GaussianMixture(2, random_state=0).fit(X)
-
-    grid = np.stack(np.mgrid[-8:12:0.05, -7:7:0.05], axis=-1)
-    student = sum(
-        w * stats.multivariate_t(*rest).pdf(grid) for w, *rest in zip(*result.params, strict=True)
-    )
-    dofs = np.sort(result.params.dofs).round(1)
-    densities = {
-        f"Student-t, degrees of freedom {dofs}; truly 2 and 6": np.log(student),
-        "Gaussian": gaussian.score_samples(grid.reshape(-1, 2)).reshape(student.shape),
-    }
-    figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-    for axis, (title, log_density) in zip(axes, densities.items(), strict=True):
-        axis.scatter(*X.T, s=2, color="grey")
-        axis.contour(
-            *grid.transpose(2, 0, 1), log_density, levels=range(-9, -1), linestyles="solid"
-        )
-        axis.set(title=title, xlim=(-8, 12), ylim=(-7, 7), aspect="equal")
-    figure.savefig("student_mixture.png", dpi=90)
-    print(f"Stopped ({result.stop_reason}) at {result.bound:.4f}. Wrote student_mixture.png.")
