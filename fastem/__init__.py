@@ -66,7 +66,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 
 def _rebuild(name: str, is_called: bool, *arguments: _Any) -> _Any:

@@ -152,3 +152,8 @@ def test_a_class_that_the_first_batch_lacked_is_learnt_when_it_comes():
     )
     assert_close(model.weights_, np.bincount(TRUTH) / len(X), 0.5)
     assert np.mean(model.predict(X) == TRUTH) > 0.95
+
+
+def test_a_selector_reads_a_generator_of_sizes_only_once():
+    selector = MixtureSelector(iter([2, 3]), "diag", random_state=0).fit(X, labels=KNOWN)
+    assert selector.results_["n_components"].tolist() == [3]

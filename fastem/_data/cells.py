@@ -103,11 +103,15 @@ class Cells:
             found = [places.setdefault(category_of(each), len(places)) for each in self._objects(j)]
             return np.array(found), list(places), ()
         series = self._series[j]
+        if series.implementation.is_pandas_like():
+            array = series.to_native().array
+            if hasattr(array, "categories"):
+                declared = array.categories.tolist()
+                return array.codes.astype(np.intp), declared, declared
+            codes, values = array.factorize()
+            return codes, values.tolist(), ()
         if series.dtype.is_nested():
             raise TypeError("its cells are lists or records.")
-        if series.implementation.is_pandas_like():
-            codes, values = (native := series.to_native()).factorize()
-            return codes, values.tolist(), getattr(native.dtype, "categories", ())
         if series.null_count() == self.n_rows:
             return np.full(self.n_rows, -1), [], ()
         declared = series.dtype.categories if series.dtype == nw.Enum else ()

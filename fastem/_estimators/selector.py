@@ -261,13 +261,11 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
             )
 
     def _n_labels(self) -> int:
+        if isinstance(self.n_components, Iterator):  # it must be left for the search to read
+            return np.iinfo(np.int32).max
         return self._asked_sizes()[-1]
 
     def _asked_sizes(self) -> list[int]:
-        if isinstance(self.n_components, Iterator):
-            raise ValueError(
-                "n_components is an iterator, which can be read only once. Pass a list."
-            )
         sizes = _listed(self.n_components)
         if not 0 < len(sizes) <= _MOST_CANDIDATES or not all(
             isinstance(size, Integral) and int(size) > 0 for size in sizes

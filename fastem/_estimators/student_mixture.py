@@ -18,7 +18,8 @@ from fastem._estimators.density import DensityEstimator, icl
 from fastem._estimators.gaussian import warn_of_raise
 from fastem._estimators.remembering import remembered
 from fastem._estimators.sklearn_private import MIXTURE, constrained, one_of
-from fastem._models.families.student import Student, Students, kind_of
+from fastem._models.families.degrees_of_freedom import kind_of
+from fastem._models.families.student import Student, Students
 from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.floor import fits_float32

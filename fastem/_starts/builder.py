@@ -52,6 +52,9 @@ class Builder(ABC):
         """For a search to try, besides those that k-means gives the points."""
         return iter(())
 
+    def trial_loop(self, rows: InMemory, n_steps: int, goal: float) -> Loop:
+        return Loop(n_steps, POLICY.trial_tol, goal=goal)
+
     @abstractmethod
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial: ...
 
@@ -75,7 +78,7 @@ class Fitter:
 
     def run(self, labels: Array, size: int, n_steps: int, goal: float) -> Trial:
         initial = self.builder.build(self.sample, labels, size)
-        loop = Loop(n_steps, POLICY.trial_tol, goal=goal)
+        loop = self.builder.trial_loop(self.sample, n_steps, goal)
         result = run(self.builder.model, self.sample, initial, loop)
         return Trial(result.params, result.bound, len(result.bounds))
 

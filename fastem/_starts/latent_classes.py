@@ -8,6 +8,7 @@ import numpy as np
 
 from fastem._data.block import Block
 from fastem._data.in_memory import InMemory
+from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
 from fastem._models.centred import CentredSums
 from fastem._models.gaussian.layout import LAYOUTS, Layout
@@ -48,6 +49,12 @@ class ClassBuilder(FamilyBuilder):
             units = natural_units(LAYOUTS["diag"], variance)
             found[:, width:] = np.nan_to_num((X[:, numeric] - centre) / units)
         return InMemory.of(found * (rows.weights > 0)[:, None], rows.weights)
+
+    def trial_loop(self, rows: InMemory, n_steps: int, goal: float) -> Loop:
+        """Classes overlap, so short runs misjudge close optima. On few rows, long ones are cheap."""
+        if n_steps < POLICY.trial_steps or rows.n_rows > POLICY.most_rows_to_merge:
+            return super().trial_loop(rows, n_steps, goal)
+        return Loop(POLICY.sample_steps, "auto")
 
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
         cells = self.model.readable(None, rows.widened().with_extra(CELL, labels))

@@ -17,6 +17,12 @@ from fastem._models.distributions import digamma, log_gamma, trigamma
 from fastem._policy import POLICY
 from fastem._typing import Array
 
+GIVEN, SHARED, EACH = range(3)  # how they are found
+
+
+def kind_of(df: object) -> int:
+    return GIVEN if not isinstance(df, str) else SHARED if df == "shared" else EACH
+
 
 @routine
 def tails_of(df: Array, n_features: int, most_missing: int) -> Tails:
