@@ -110,9 +110,13 @@ def make(name, size=3, **options):
     )
 
 
-def small(name):
+def small(name, **options):
     """The selector must be able to fall back on one component, since larger ones may collapse."""
-    return make(name, (1, 2), covariance_type="diag") if name == "selector" else make(name, 2)
+    return (
+        make(name, (1, 2), covariance_type="diag")
+        if name == "selector"
+        else make(name, 2, **options)
+    )
 
 
 # The first entry of each class, for tests that would learn nothing more from the others.

@@ -111,7 +111,10 @@ MODELS = {
 
 def flat(value):
     if isinstance(value, dict | tuple):
-        return np.concatenate([*map(flat, value.values() if isinstance(value, dict) else value)])
+        parts = value.values() if isinstance(value, dict) else value
+        return np.concatenate([[0], *map(flat, parts)])
+    if value is None or isinstance(value, str):
+        value = list(str(value).encode())
     return np.ravel(np.asarray(value, float))
 
 

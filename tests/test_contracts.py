@@ -7,6 +7,7 @@ import pytest
 
 from examples import linear_vae, regressions
 from fastem import em
+from fastem._data.coding import Coding, Column
 from fastem._data.in_memory import InMemory
 from fastem._engine.nested import numbers_in
 from fastem.contracts import check_model
@@ -21,7 +22,8 @@ MIXED = mixed(500, 5, 3, noise=0.3)[0]
 
 
 def dataset(rows, weights):
-    return InMemory.of(rows, weights, has_missing=bool(np.isnan(rows).any()))
+    coding = Coding(tuple(Column(j, "gaussian") for j in range(rows.shape[1])))
+    return InMemory.of(rows, weights, has_missing=bool(np.isnan(rows).any())).with_coding(coding)
 
 
 class Exposed:

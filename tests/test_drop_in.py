@@ -58,7 +58,7 @@ class TestEveryEstimator:
     def test_frames(self, name, library):
         columns = dict(zip(COLUMNS, X.T, strict=True))
         frame = library.DataFrame(columns)
-        model = small(name).fit(frame)
+        model = small(name, columns="gaussian").fit(frame)
         assert model.feature_names_in_.tolist() == COLUMNS
         assert model.score(frame) == pytest.approx(small(name).fit(X).score(X), rel=1e-9)
         with pytest.raises(ValueError, match=r"same order.*\nColumn 1 is 'c', not 'b'"):

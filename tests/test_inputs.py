@@ -25,6 +25,7 @@ from tests.estimators import CLASSES, fitted_state, make
 from tests.reference import blobs
 
 X = np.round(blobs(700, 3, 3, separation=8)[0] * 8 + 120)
+OPTIONS = {"tol": 1e-2, "columns": "gaussian"}  # or latent classes would take text as categories
 
 pytestmark = pytest.mark.quick
 
@@ -36,12 +37,12 @@ def name(request):
 
 @pytest.fixture
 def model(name):
-    return make(name, tol=1e-2)
+    return make(name, **OPTIONS)
 
 
 @functools.cache
 def fitted_once(name, n_features):
-    return make(name, tol=1e-2).fit(X[:, :n_features])
+    return make(name, **OPTIONS).fit(X[:, :n_features])
 
 
 def apply(model, data):
@@ -76,10 +77,21 @@ FORMS = {
 }
 
 
+def by_position(state):
+    """Latent classes give their results under the columns' names."""
+    if "kinds_" in state:
+        del state["frame_library_"]
+        for own in state, state["running_statistics_"]["parameters"]:
+            own |= {key: [*own[key].values()] for key in ("kinds_", "means_", "variances_")}
+    return state
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_bits_and_is_left_alone(name, model, form):
     data, expected = FORMS[form], fitted_once(name, 3)
-    np.testing.assert_equal(fitted_state(model.fit(data)), fitted_state(expected))
+    np.testing.assert_equal(
+        *(by_position(fitted_state(each)) for each in (model.fit(data), expected))
+    )
     np.testing.assert_array_equal(apply(model, data), apply(expected, X))
     assert model.score(data) == expected.score(X)
     np.testing.assert_array_equal(np.asarray(data), X)

@@ -154,6 +154,7 @@ def test_a_class_that_the_first_batch_lacked_is_learnt_when_it_comes():
     assert np.mean(model.predict(X) == TRUTH) > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:The best n_components")
 def test_a_selector_reads_a_generator_of_sizes_only_once():
-    selector = MixtureSelector(iter([2, 3]), "diag", random_state=0).fit(X, labels=KNOWN)
+    selector = fastem.MixtureSelector(iter([2, 3]), "diag", random_state=0).fit(X, labels=KNOWN)
     assert selector.results_["n_components"].tolist() == [3]

@@ -30,7 +30,9 @@ def public(model):
 
 
 @pytest.mark.filterwarnings("ignore:The best n_components")
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.2.1", "0.3.0", "0.4.0", "0.6.0", "0.7.0"])
+@pytest.mark.parametrize(
+    "release", ["0.1.0", "0.2.0", "0.2.1", "0.3.0", "0.4.0", "0.6.0", "0.7.0", "0.8.0"]
+)
 def test_old_pickles_score_and_refit(release):
     saved = unpickled(release)
     for model, score in zip(saved["models"], saved["scores"], strict=True):

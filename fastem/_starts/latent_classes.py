@@ -51,7 +51,7 @@ class ClassBuilder(FamilyBuilder):
         return InMemory.of(found * (rows.weights > 0)[:, None], rows.weights)
 
     def trial_loop(self, rows: InMemory, n_steps: int, goal: float) -> Loop:
-        """Classes overlap, so short runs misjudge close optima. On few rows, long ones are cheap."""
+        """Short runs misjudge classes that overlap, and on few rows long ones are cheap."""
         if n_steps < POLICY.trial_steps or rows.n_rows > POLICY.most_rows_to_merge:
             return super().trial_loop(rows, n_steps, goal)
         return Loop(POLICY.sample_steps, "auto")
