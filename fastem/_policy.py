@@ -79,6 +79,8 @@ class Policy:
     most_df: float = 10_000
     # A start has this many, so that far rows have little say in its first steps.
     first_df: float = 3
+    # A search keeps to that on fewer rows than this, where it would find spikes with long tails.
+    least_df_rows: int = 100
     # Each of its cells takes this many steps alone, or its tails would hide the next cell.
     discounting_steps: int = 3
     # Newton's step changes them by at most this factor, within which it does not overshoot.

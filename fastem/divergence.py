@@ -69,9 +69,13 @@ def _sampled(q: Any, p: Any, n_samples: int, random_state: Seed) -> Estimate:
         raise ValueError("n_samples must be at least 2.")
     # Samples have no column names, so compare the models' own and then set them aside.
     q_names, p_names = (getattr(model, "feature_names_in_", None) for model in (q, p))
-    q, p = without(q, "feature_names_in_"), without(p, "feature_names_in_")
+    q, p = (without(getattr(each, "best_estimator_", each), "feature_names_in_") for each in (q, p))
     if q_names is not None and p_names is not None and list(q_names) != list(p_names):
         raise ValueError("q and p were fitted to different columns, or in another order.")
+    q_coding, p_coding = (getattr(model, "_coding", lambda: None)() for model in (q, p))
+    if q_coding and p_coding and q_coding.unlisted_in(p_coding):
+        return Estimate(math.inf, 0.0)  # p would score such a category as missing
+    q = without(q, "frame_library_")
     if "random_state" in inspect.signature(q.sample).parameters:
         drawn = q.sample(n_samples, random_state=random_state)
     else:  # scikit-learn's mixtures use their own

@@ -131,6 +131,9 @@ def bootstrap(
     estimates = {name: np.array(each, np.float64) for name, each in (own | shared).items()}
     rows, columns = _rows(mixture, X, sample_weight, labels, n_resamples)
     mixture._checked_table(X)
+    if rows.coding and (coding := mixture._coding()):
+        for name in rows.coding.unlisted_in(coding) | coding.unlisted_in(rows.coding):
+            raise ValueError(f"Column {name!r} has other categories than the model was fitted to.")
     if n_resamples * sum(each.size for each in estimates.values()) > MOST_ENTRIES:
         raise ValueError("The resamples' estimates would be over the limit of 2**28 numbers.")
 

@@ -81,8 +81,7 @@ def by_position(state):
     """Latent classes give their results under the columns' names."""
     if "kinds_" in state:
         del state["frame_library_"]
-        for own in state, state["running_statistics_"]["parameters"]:
-            own |= {key: [*own[key].values()] for key in ("kinds_", "means_", "variances_")}
+        state |= {key: [*state[key].values()] for key in ("kinds_", "means_", "variances_")}
     return state
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from decimal import Decimal
 
 import dask.dataframe as dd
 import numpy as np
@@ -340,10 +341,76 @@ def test_rows_to_score_are_checked_too():
     with pytest.raises(ValueError, match="'visits'"):
         fitted().predict(FRAME.assign(visits=-1))
     codes = np.arange(60).reshape(30, 2) % 3
-    with pytest.raises(ValueError, match="Column 0 holds text, but"):
+    with pytest.raises(ValueError, match="Column 0 has the category 0, and also the text '0'"):
         fitted(codes, 1, columns="categorical").score(codes.astype(str))
 
 
 def test_too_many_categories_are_refused():
     with pytest.raises(ValueError, match="limit of 100,000"):
         fitted(np.arange(300_000)[:, None] // 2, columns="categorical")
+
+
+@pytest.mark.filterwarnings("ignore:The best n_components")
+def test_held_out_rows_choose_a_size():
+    template = LatentClassMixture(columns=KINDS, random_state=0)
+    selector = fastem.MixtureSelector((1, 3), criterion="heldout", estimator=template).fit(FRAME)
+    assert selector.best_params_ == {"n_components": 3}
+
+
+@pytest.mark.parametrize("kind", [float, Decimal])
+def test_leading_nulls_do_not_decide_a_kind(kind):
+    frame = pd.DataFrame({"a": pd.Series([None] * 150 + [*map(kind, range(150))], dtype=object)})
+    for X in frame, [frame[:150], frame[150:]]:
+        assert LatentClassMixture().fit(X).means_["a"] == pytest.approx([74.5])
+
+
+def test_a_category_is_the_same_in_any_dtype():
+    model = fitted(pd.DataFrame({"a": [0.1, 0.1, 0.1, 1]}), 1, columns="categorical")
+    for values in np.float32([0.1, 1]), [Decimal("0.10"), Decimal("1.0")]:
+        for library in pd, pl:
+            found = model.score_samples(library.DataFrame({"a": values}))
+            assert_close(found, np.log([0.75, 0.25]), 1e-12)
+
+
+@pytest.mark.parametrize("fill", [2.5, 3, "unsure"])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pd.DataFrame({"a": [None, 1]}),
+        pd.DataFrame({"a": [None, 1]}, dtype="Int64"),
+        pd.DataFrame({"a": pd.Categorical([None, 1])}),
+        pl.DataFrame({"a": [None, 1]}),
+        pl.DataFrame({"a": [None, 1.0]}),
+        pa.table({"a": [None, 1]}),
+    ],
+)
+def test_a_column_widens_to_hold_its_fills(frame, fill):
+    model = fitted(pd.DataFrame({"a": [1, fill, fill]}), 1, columns="categorical")
+    first, second = np.asarray(model.impute(frame)["a"]).tolist()
+    assert (first, float(second)) == (fill, 1)
+
+
+def test_divergence_is_infinite_where_p_lacks_a_category():
+    q, p, other = (
+        LatentClassMixture().fit(pd.DataFrame({"a": [*each]})) for each in ("xy", "xyyy", "xz")
+    )
+    assert fastem.kl_divergence(q, p).value == pytest.approx(np.log(4 / 3) / 2, abs=0.01)
+    assert fastem.kl_divergence(q, other).value == np.inf
+    with pytest.raises(ValueError, match="'a' has other categories"):
+        fastem.bootstrap(q, pd.DataFrame({"a": [*"xyz"]}))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_small_batches_come_near_the_whole_fit(seed):
+    frame, model = patients(12_000, seed=seed)[0], LatentClassMixture(3, KINDS, random_state=seed)
+    for start in range(0, 12_000, 60):
+        model.partial_fit(frame[start : start + 60])
+    assert model.score(frame) > fitted(frame).score(frame) - 0.02
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_category_of_one_row_does_not_stall_a_large_fit(seed):
+    frame = patients(300)[0].sample(150_000, replace=True, random_state=seed, ignore_index=True)
+    frame["age"] += np.random.default_rng(seed).normal(size=len(frame))
+    frame.loc[77, "town"] = "Derry"
+    assert fitted([frame[:70_000], frame[70_000:]], 4, max_iter=150).converged_

@@ -192,3 +192,15 @@ def test_the_bootstrap_gives_the_standard_error_of_theory():
 def test_a_bad_df_is_refused(df):
     with pytest.raises(ValueError, match="df"):
         StudentMixture(3, df=df).fit(X)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_small_batches_come_near_the_whole_fit(seed):
+    rng = np.random.default_rng(seed)
+    rows = stats.multivariate_t([0, 0], df=3).rvs(12_000, rng) + 9 * rng.integers(
+        2, size=(12_000, 1)
+    )
+    model = StudentMixture(2, random_state=seed)
+    for batch in np.split(rows, 600):
+        model.partial_fit(batch)
+    assert model.score(rows) > StudentMixture(2).fit(rows).score(rows) - 0.01

@@ -1,6 +1,8 @@
 """A frame or an array whose columns may hold categories, read one column at a time."""
 
 from collections.abc import Sequence
+from decimal import Decimal
+from enum import Enum
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -10,7 +12,7 @@ from fastem._data.frames import as_frame, frame_values, with_values
 from fastem._data.validation import as_table
 from fastem._typing import Array
 
-_LISTED = nw.Categorical, nw.Enum
+_LISTED, _UNTYPED = (nw.Categorical, nw.Enum), (nw.Object, nw.Unknown)
 
 
 class Factors(NamedTuple):
@@ -19,22 +21,32 @@ class Factors(NamedTuple):
     declared: tuple[Any, ...] = ()  # every category that the dtype lists, in its order
 
 
-def name_of(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+def name_of(label: Any) -> Any:
+    """A column's label as a file can hold it. A date, for one, goes by its text."""
+    if isinstance(label, tuple):
+        return tuple(map(name_of, label))
+    return label if type(label) in (str, int) or label is None else category_of(label)
 
 
 def category_of(value: Any) -> Any:
-    """Text, a number or a boolean; or None for any library's null.
+    """Text, a number or a boolean, whatever dtype it came in; or None for any library's null.
 
     Anything else, such as a date or an interval, goes by its text, so that a file can hold it.
     """
-    value = name_of(value)
-    if type(value) is float and value.is_integer():  # nulls make floats of integers
-        return int(value)
-    if type(value) in (str, int, bool, float) or value is None:
-        return value if value == value else None
+    if type(value) in (str, int, bool) or value is None:
+        return value
+    if isinstance(value, Enum):
+        return category_of(value.value)
+    if isinstance(value, np.bool_ | np.integer):
+        return value.item()
+    if isinstance(value, float | np.floating | Decimal):
+        number = float(value)
+        if number.is_integer() or number != number:  # nulls make floats of integers
+            return int(value) if number == number else None
+        # float32's 0.1 is another number than float64's, but has the same digits.
+        return float(str(np.float32(number))) if float(np.float32(number)) == number else number
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    return None if text in ("<NA>", "NaT", "NaN") and not isinstance(value, str | bytes) else text
+    return None if text in ("<NA>", "NaT") and not isinstance(value, str | bytes) else text
 
 
 class Cells:
@@ -50,7 +62,8 @@ class Cells:
             self.n_rows = len(self._frame)
             return
         self._frame, given = None, np.asarray(X)
-        if given.ndim == 2 and given.size and given.dtype.kind in "OUST":
+        if given.size and given.ndim and given.dtype.kind in "OUST":
+            as_table(np.broadcast_to(0.0, given.shape), estimator_name)  # which checks the shape
             # NumPy would make text of a list's numbers, if some of its cells are text.
             self._array = given if hasattr(X, "dtype") else np.array(X, object)
             if np.ma.is_masked(X):
@@ -61,22 +74,18 @@ class Cells:
 
     def is_categorical(self, j: int) -> bool | None:
         """Whether it has text, declared categories or booleans; or None, if it has only nulls."""
-        if self._frame is not None and (dtype := self._series[j].dtype) != nw.Object:
-            if dtype in (nw.String, nw.Boolean, nw.Binary, *_LISTED):
-                return True
-            return None if self._series[j].null_count() == self.n_rows else False
         if self._frame is None and self._array.dtype != object:
             return self._is_boolean or self._array.dtype.kind in "UST"
-        cells = self._objects(j)
-        kinds = set(map(type, cells))
-        if any(issubclass(kind, str | bytes) for kind in kinds):
+        if self._frame is not None and not _holds_objects(series := self._series[j]):
+            if series.dtype in (nw.String, nw.Boolean, nw.Binary, *_LISTED):
+                return True
+            return None if series.null_count() == self.n_rows else False
+        cells = self._array[:, j] if self._frame is None else np.asarray(series.to_native(), object)
+        if any(issubclass(kind, str | bytes | Enum) for kind in set(map(type, cells))):
             return True
-        present = (type(name_of(each)) is bool for each in cells if category_of(each) is not None)
+        present = (type(each) is bool for each in map(category_of, cells) if each is not None)
         first = next(present, None)
         return first and all(present)
-
-    def _objects(self, j: int) -> Array:
-        return self._array[:, j] if self._frame is None else self._series[j].to_numpy()
 
     def factors(self, j: int) -> Factors:
         if j not in self._factors:
@@ -86,9 +95,8 @@ class Cells:
                 raise ValueError(
                     f"Column {self.names[j]!r} does not hold categories: {error}"
                 ) from None
-            values = (
-                [*map(bool, values)] if self._is_boolean and not np.isnan(values).any() else values
-            )
+            if self._is_boolean:  # a mask has made them numbers
+                values = [bool(each) if each == each else None for each in values]
             self._factors[j] = Factors(
                 codes, [*map(category_of, values)], (*map(category_of, declared),)
             )
@@ -100,7 +108,9 @@ class Cells:
             return codes, values.tolist(), ()
         if self._frame is None:
             places: dict[Any, int] = {}
-            found = [places.setdefault(category_of(each), len(places)) for each in self._objects(j)]
+            found = [
+                places.setdefault(category_of(each), len(places)) for each in self._array[:, j]
+            ]
             return np.array(found), list(places), ()
         series = self._series[j]
         if series.implementation.is_pandas_like():
@@ -116,6 +126,7 @@ class Cells:
             return np.full(self.n_rows, -1), [], ()
         declared = series.dtype.categories if series.dtype == nw.Enum else ()
         series = series.cast(nw.String) if series.dtype in _LISTED else series
+        series = series.cast(nw.Float64) if series.dtype == nw.Decimal else series
         distinct = series.drop_nulls().unique()
         codes = series.replace_strict(
             distinct.to_list(), range(len(distinct)), return_dtype=nw.Int64
@@ -150,9 +161,8 @@ class Cells:
             codes, values, _ = self.factors(j)
             is_new[:, j] = np.array([*(each is None for each in values), True])[codes]
         if self._frame is None:
-            is_text = any(
-                type(each) is str for j, own in categories.items() for each in own[is_new[:, j]]
-            )
+            fills = (each for j, own in categories.items() for each in own[is_new[:, j]])
+            is_text = any(type(each) is str for each in fills)
             found = self._array.astype(object if is_text else self._array.dtype)
             for j in np.flatnonzero(is_new.any(axis=0)).tolist():
                 found[is_new[:, j], j] = categories.get(j, table[:, j])[is_new[:, j]]
@@ -165,28 +175,48 @@ class Cells:
         return result
 
 
+def _holds_objects(series: Any) -> bool:
+    """Narwhals would judge such a pandas column by its first few cells."""
+    stored = getattr(series.to_native(), "dtype", None)
+    return (isinstance(stored, np.dtype) and stored.kind == "O") or series.dtype in _UNTYPED
+
+
 def _with_categories(X: Any, j: int, is_new: Array, categories: Array) -> Any:
     """X is a copy, which may be changed. The column keeps its dtype if that can hold them."""
     frame = as_frame(X)
-    old = frame.get_column(frame.columns[j])
+    old, is_pandas = frame.get_column(frame.columns[j]), frame.implementation.is_pandas_like()
     native, values = old.to_native(), np.fromiter(old.to_list(), object)
-    is_pandas = frame.implementation.is_pandas_like()
-    known = [*getattr(native.dtype, "categories", ())] if is_pandas else []
-    own = {category_of(each): each for each in [*dict.fromkeys(values[~is_new]), *known]}
-    fills = [own.get(each, each) for each in categories[is_new]]
-    values[is_new] = np.fromiter(fills, object)
+    listed = [*getattr(getattr(native, "dtype", None), "categories", ())]
+    own = {category_of(each): each for each in [*dict.fromkeys(values[~is_new]), *listed]}
+    values[is_new] = np.fromiter((own.get(each, each) for each in categories[is_new]), object)
+    strangers = [each for each in dict.fromkeys(categories[is_new]) if each not in own]
+    is_held = bool(own) and {*map(type, strangers)} <= {*map(type, own.values()), *_plain(own)}
     if is_pandas:
         new = type(native)(values, index=native.index, dtype=object)
-        if known:
-            dtype = type(native.dtype)([*dict.fromkeys(known + fills)], native.dtype.ordered)
-            X.isetitem(j, new.astype(dtype))
-        else:
-            X.isetitem(j, new.infer_objects() if is_new.all() else new.astype(native.dtype))
+        dtype = native.dtype
+        if hasattr(dtype, "categories"):
+            dtype, is_held = type(dtype)(listed + strangers, dtype.ordered), True
+        X.isetitem(j, new.astype(dtype) if is_held else new.infer_objects())
         return X
-    new = nw.new_series(old.name, values.tolist(), backend=frame.implementation)
-    is_unlisted = old.dtype == nw.Enum and not {*fills} <= {*old.dtype.categories}
-    is_kept = not (is_new.all() or is_unlisted)
-    return frame.with_columns(new.cast(old.dtype) if is_kept else new).to_native()
+    cells = values.tolist() if is_held else _of_one_type([*map(category_of, values)])
+    if is_held and old.dtype.is_float():
+        cells = [*map(float, cells)]
+    new = nw.new_series(old.name, cells, backend=frame.implementation)
+    is_unlisted = old.dtype == nw.Enum and not {*strangers} <= {*listed}
+    return frame.with_columns(
+        new.cast(old.dtype) if is_held and not is_unlisted else new
+    ).to_native()
+
+
+def _plain(cells: dict[Any, Any]) -> set[type]:
+    """Beyond its cells' own types, a column of floats can hold integers."""
+    return {int} if any(isinstance(each, float) for each in cells.values()) else set()
+
+
+def _of_one_type(categories: list[Any]) -> list[Any]:
+    """For a library whose columns cannot mix them."""
+    kinds = set(map(type, categories))
+    return categories if len(kinds) == 1 else [*map(str if str in kinds else float, categories)]
 
 
 def table_like(names: Sequence[Any], columns: Sequence[Array], library: str | None) -> Any:

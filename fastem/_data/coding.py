@@ -15,13 +15,14 @@ from fastem._typing import Array
 CATEGORICAL, GAUSSIAN, POISSON = KINDS = "categorical", "gaussian", "poisson"
 AUTO = "auto"
 MOST_CATEGORIES = 100_000  # in one column
+_MOST_COUNT = 1e10  # beyond which rounding costs a row's log density over 1e-4
 
 
 class Column(NamedTuple):
     name: Any  # or its position, if it has none
     kind: str  # it stays `AUTO` until some value is seen
     categories: tuple[Any, ...] = ()
-    n_values: float = 0  # the rows behind those, where a weight that is a whole number is copies
+    n_values: int = 0  # the rows behind those
     declared: tuple[Any, ...] = ()  # the order that its dtype gives to categories, if it does
 
     def joined(self, other: "Column") -> "Column":
@@ -33,7 +34,6 @@ class Column(NamedTuple):
                 f"Column {self.name!r} holds categories in some rows and numbers in others. Say "
                 "which it is, by columns=."
             )
-        _check_is_comparable(self, other.categories)
         categories = tuple(dict.fromkeys(self.categories + other.categories))
         found = self._replace(categories=categories, n_values=self.n_values + other.n_values)
         return found._replace(declared=self.declared or other.declared).checked(is_whole=False)
@@ -43,8 +43,10 @@ class Column(NamedTuple):
         if is_whole and is_judged and size > POLICY.identifier_fraction * self.n_values:
             raise ValueError(
                 f"Column {self.name!r} has a different value in nearly every row: {size:,} in "
-                f"{self.n_values:,.0f}. Drop it if it is an identifier, or else make numbers of it."
+                f"{self.n_values:,}. Drop it if it is an identifier, or else make numbers of it."
             )
+        if is_whole:
+            _refuse_twins(self.name, self.categories)
         if size > MOST_CATEGORIES:
             raise ValueError(
                 f"Column {self.name!r} has more categories than the limit of {MOST_CATEGORIES:,}. "
@@ -60,21 +62,15 @@ class Column(NamedTuple):
         return self._replace(categories=tuple(order))
 
 
-def _check_is_comparable(column: Column, values: Sequence[Any]) -> None:
-    """Otherwise "1" for 1 would pass for a new category, and the whole column would be lost."""
-    known, given = ({type(each) is str for each in part} for part in (column.categories, values))
-    if known and given and not known & given and _looks_alike(column.categories, values):
-        now, then = ("text", "numbers") if True in given else ("numbers", "text")
-        raise ValueError(
-            f"Column {column.name!r} holds {now}, but its categories so far are {then}."
-        )
-
-
-def _looks_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    def texts(values: Sequence[Any]) -> set[str]:
-        return {str(each).lower().removesuffix(".0") for each in values}
-
-    return not texts(first).isdisjoint(texts(second))
+def _refuse_twins(name: Any, categories: Sequence[Any]) -> None:
+    """Otherwise "1" for 1 would pass for another category, and a whole column could be lost."""
+    texts = {each.lower().removesuffix(".0"): each for each in categories if type(each) is str}
+    for each in categories:
+        if type(each) is not str and each is not None and str(each).lower() in texts:
+            raise ValueError(
+                f"Column {name!r} has the category {each!r}, and also the text "
+                f"{texts[str(each).lower()]!r}. Make them all text, or all not."
+            )
 
 
 @dataclass(frozen=True)
@@ -110,6 +106,14 @@ class Coding:
     def kinds(self) -> list[str]:
         return [each.kind for each in self.columns]
 
+    def unlisted_in(self, other: Self) -> dict[Any, set[Any]]:
+        """Those of each column's categories that another coding of the same columns lacks."""
+        if self.kinds != other.kinds:
+            raise ValueError(f"The kinds of the columns differ: {self.kinds} and {other.kinds}.")
+        pairs = zip(self.columns, other.columns, strict=True)
+        found = {mine.name: {*mine.categories} - {*theirs.categories} for mine, theirs in pairs}
+        return {name: own for name, own in found.items() if own}
+
     def places(self, kind: str) -> Array:
         return np.array([j for j, each in enumerate(self.columns) if each.kind == kind], np.intp)
 
@@ -124,7 +128,7 @@ class Coding:
             places = {each: place for place, each in enumerate(column.categories)}
             numbers = np.array([*(places.get(each, np.nan) for each in values), np.nan])
             if np.isnan(numbers[:-1]).any():
-                _check_is_comparable(column, [each for each in values if each is not None])
+                _refuse_twins(column.name, [*column.categories, *values])
             numbers.take(codes, out=found[:, j], mode="wrap")
         return found
 
@@ -144,21 +148,19 @@ class Coding:
         return table_like([each.name for each in self.columns], found, self.library)
 
 
-def _seen(
-    factors: Factors, weights: Array | None
-) -> tuple[tuple[Any, ...], float, tuple[Any, ...]]:
+def _seen(factors: Factors, weights: Array | None) -> tuple[tuple[Any, ...], int, tuple[Any, ...]]:
     codes, values, declared = factors
-    copies = weights if weights is None else np.where(weights == weights.round(), weights, 1)
-    counts = np.bincount(codes + 1, copies, len(values) + 1)[1:].tolist()
+    used = codes if weights is None else codes[weights > 0]
+    counts = np.bincount(used + 1, minlength=len(values) + 1)[1:].tolist()
     seen = [pair for pair in zip(values, counts, strict=True) if pair[0] is not None and pair[1]]
     return tuple(dict(seen)), sum(count for _, count in seen), declared
 
 
 def _check_counts(values: Array, name: Any) -> None:
-    if (is_bad := (values < 0) | (values > np.floor(values)) | (values > 2.0**53)).any():
+    if (is_bad := (values < 0) | (values > np.floor(values)) | (values > _MOST_COUNT)).any():
         raise ValueError(
-            f'Column {name!r} is "poisson", so it must hold whole numbers from 0, but it has '
-            f"{values[is_bad][0]:g}."
+            f'Column {name!r} is "poisson", so it must hold whole numbers from 0 to '
+            f"{_MOST_COUNT:.0e}, but it has {values[is_bad][0]:g}."
         )
 
 

@@ -105,7 +105,7 @@ class InMemory(Dataset):
         return np.ones(len(self.X)) if self.relative_weights is None else self.relative_weights
 
     @functools.cached_property
-    def derived(self) -> dict[str, Self]:
+    def derived(self) -> dict[str, Any]:
         """A place to keep other datasets that were made from this one."""
         return {}
 

@@ -79,16 +79,25 @@ def without_repeats(data: Dataset) -> Dataset:
     """Each distinct row with the weight of all its copies, where that pays or the rows are few."""
     if not isinstance(data, InMemory) or data.extras.keys() - {WEIGHTS}:
         return data
-    if data.n_rows < _LEAST_ROWS_TO_TALLY:  # leaps magnify rounding, so the order matters too
+    # Rows of categories and counts repeat so often that it always pays to look.
+    least = POLICY.most_rows_to_merge + 1 if data.coding else _LEAST_ROWS_TO_TALLY
+    if data.n_rows < least:  # leaps magnify rounding, so the order matters too
         return merged(data, 1)
+    if "distinct" not in data.derived:  # a fit and its start may both ask for this
+        data.derived["distinct"] = _distinct(data)
+    return data.derived["distinct"] or data
+
+
+def _distinct(data: InMemory) -> InMemory | None:
+    """None unless at least half of the rows are repeats."""
     # If half of N rows are repeats, then at least 32 of 8 √N drawn at random are expected to be.
     n_drawn = int(8 * data.n_rows**0.5)
     drawn = np.random.default_rng(0).choice(data.n_rows, n_drawn, replace=False)
     if tallied(data.X[drawn], None, n_drawn - 16) is None:
-        return data
+        return None
     found = tallied(data.X, data.extras.get(WEIGHTS), data.n_rows // 2)
     if found is None:
-        return data
+        return None
     rows = InMemory.of(*found, data.dtype, data.has_missing).with_coding(data.coding)
     return rows.with_statistics(data.statistics)
 

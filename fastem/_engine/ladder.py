@@ -174,6 +174,8 @@ def _corrected_steps(
         found, has_risen = leap(whole, here, end.target - here.target)
         if not has_risen:
             return whole.em_step(here, tol)
+        # A rare statistic may be too far out to correct, and then the sample hopes for too little.
+        hoped = max(hoped, here.em_gain() / 2)
         n_letdowns += found.point.bound - here.point.bound < POLICY.retry_fraction * hoped
         curvature.learn(here, found)
         here = found

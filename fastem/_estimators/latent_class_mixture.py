@@ -109,7 +109,7 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
         return Coder(self.columns, self._coding() if is_going_on else None)
 
     def _coding(self) -> Coding:
-        seen = float(getattr(self, "weight_seen_", 0))
+        seen = getattr(self, "n_samples_seen_", 0)
         columns = (
             Column(
                 name, kind, tuple(self.probabilities_[name]) if kind == CATEGORICAL else (), seen
@@ -171,12 +171,7 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
 
     def _params(self, coding: Coding | None = None) -> Params:
         """A `coding` may have other categories than the attributes do."""
-        own, size = self._coding(), np.size(self.weights_)
-        coding = coding or own
-        if coding.kinds != own.kinds:
-            raise ValueError(
-                f"The columns are {coding.kinds}, but those of the fit were {own.kinds}."
-            )
+        coding, size = coding or self._coding(), np.size(self.weights_)
         pairs = zip(self.kinds_, coding.columns, strict=True)
         by_column = [self._parameters_of(name, column, size) for name, column in pairs]
         weights = check_mixing_weights(self.weights_, size)

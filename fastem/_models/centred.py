@@ -82,6 +82,7 @@ class CentredFamily(ComponentFamily[C]):
     """
 
     rules: Any
+    implies_statistics = True
 
     @abstractmethod
     def values(self, components: C) -> Values: ...

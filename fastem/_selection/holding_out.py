@@ -37,4 +37,5 @@ def hold_out(
 def _with_weights(rows: InMemory, weights: Array) -> InMemory:
     """Unlike a subset, it has statistics of its own."""
     extras = {name: each[weights > 0] for name, each in {**rows.extras, WEIGHTS: weights}.items()}
-    return InMemory(rows.X[weights > 0], extras, dtype=FLOAT64, has_missing=rows.has_missing)
+    found = InMemory(rows.X[weights > 0], extras, dtype=FLOAT64, has_missing=rows.has_missing)
+    return found.with_coding(rows.coding)

@@ -52,6 +52,10 @@ class Builder(ABC):
         """For a search to try, besides those that k-means gives the points."""
         return iter(())
 
+    def loosened(self, params: Any, rows: InMemory) -> Any:
+        """What a search found on these rows, made fit to go on from on others."""
+        return params
+
     def trial_loop(self, rows: InMemory, n_steps: int, goal: float) -> Loop:
         return Loop(n_steps, POLICY.trial_tol, goal=goal)
 

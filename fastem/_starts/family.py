@@ -9,6 +9,7 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.thinning import without_repeats
 from fastem._engine.protocol import Initial
 from fastem._models.family import SummedFamily, WeightedSums
 from fastem._models.mixture import Mixture, MixtureParams
@@ -27,7 +28,8 @@ class FamilyStart:
 
     def __call__(self, model: Mixture[Any], data: Dataset, rng: np.random.RandomState) -> Initial:
         split = self.split
-        rows = split.rows(data, rng)
+        distinct = without_repeats(data) if data.coding and split.is_random else data
+        rows = split.rows(distinct if distinct.n_weighted >= split.n_components else data, rng)
         rows = rows.widened() if model.family.by_row else rows
         builder = self.builder(model, rows, split.is_random or split.is_guessed)
         if split.is_searched:

@@ -50,11 +50,21 @@ class ClassBuilder(FamilyBuilder):
             found[:, width:] = np.nan_to_num((X[:, numeric] - centre) / units)
         return InMemory.of(found * (rows.weights > 0)[:, None], rows.weights)
 
+    def loosened(self, params: Any, rows: InMemory) -> Any:
+        """As for a soft start: a category that a class lacks here may be common in other rows."""
+        family = self.model.family
+        found = family.implied_statistics(params.components, params.weights)
+        least = found.sums.sum(axis=0) / rows.n_weighted  # what one average row would add
+        found = found._replace(sums=np.maximum(found.sums, least))
+        others = family.update(params.components, found).values.others
+        components = family.components(params.components.values._replace(others=others))
+        return MixtureParams(params.proportions, components)
+
     def trial_loop(self, rows: InMemory, n_steps: int, goal: float) -> Loop:
         """Short runs misjudge classes that overlap, and on few rows long ones are cheap."""
         if n_steps < POLICY.trial_steps or rows.n_rows > POLICY.most_rows_to_merge:
             return super().trial_loop(rows, n_steps, goal)
-        return Loop(POLICY.sample_steps, "auto")
+        return Loop(POLICY.sample_steps, "auto", slack=1 / POLICY.convergence_margin)
 
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
         cells = self.model.readable(None, rows.widened().with_extra(CELL, labels))

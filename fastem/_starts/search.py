@@ -40,7 +40,7 @@ def search(builder: Builder, split: Split, rows: InMemory, rng: np.random.Random
         for other in _other_labels(builder, split, sample, labels, rng):
             if builder.is_fitted or not _have_same_cells(labels, other, size):
                 best = better(fitter, sample, best, other)[0]
-    return after_moves(fitter, sample, best).params
+    return builder.loosened(after_moves(fitter, sample, best).params, some)
 
 
 def _have_same_cells(first: Array, second: Array, size: int) -> bool:

@@ -11,6 +11,7 @@ from fastem._data.in_memory import InMemory
 from fastem._engine.protocol import Initial
 from fastem._kernels.runtime.routines import routine
 from fastem._kernels.runtime.vectors import add_to, dense, sums_by_label
+from fastem._models.families.degrees_of_freedom import GIVEN
 from fastem._models.gaussian.layout import Layout
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
@@ -35,6 +36,9 @@ class StudentBuilder(Builder):
         some, fraction = mean_filled(rows.subset(used, rows.weights[used])), POLICY.clipped_fraction
         options: Any = {"method": "inverted_cdf", "weights": some.weights}
         hasty = replace(model.family, rules=model.family.rules._replace(is_expanded=True))
+        if rows.n_weighted < POLICY.least_df_rows and hasty.given_df is None:
+            rules = hasty.rules._replace(df_kind=GIVEN)
+            hasty = replace(hasty, rules=rules, given_df=np.array(POLICY.first_df))
         return cls(
             replace(model, family=hasty),
             np.quantile(some.X, [fraction, 1 - fraction], 0, **options),

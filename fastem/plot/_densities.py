@@ -43,6 +43,8 @@ def density(
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features)
+    if set(getattr(model, "kinds_", {}).values()) - {"gaussian"}:
+        raise ValueError("Categories and counts have no density to draw. Use profiles.")
     points = None if X is None else some_rows(model, X)[1][:, columns]
     mixture = gaussian_marginal(model, columns)
     if mixture is not None and mixture.background and len(columns) == 2:
@@ -103,6 +105,7 @@ def sources(model: LinearEstimator, *, ax: "Axes | None" = None, **style: Any) -
 
 
 def _samples(model: Any, columns: Array, n_batches: int) -> Array:
+    model = without(model, "frame_library_")
     drawn = (model.sample(MOST_POINTS, random_state=seed) for seed in range(n_batches))
     return np.concatenate(
         [(each[0] if isinstance(each, tuple) else each)[:, columns] for each in drawn]

@@ -36,7 +36,8 @@ def some_rows(model: Any, X: Any) -> tuple[Any, Array]:
     """A random part of X, as it was given and as a checked array."""
     if len(X) > MOST_POINTS:
         X = take_rows(X, np.sort(np.random.default_rng(0).choice(len(X), MOST_POINTS, False)))
-    return X, table_to_score(model, X, model.n_features_in_, takes_missing=True)[0].astype(float)
+    coding = getattr(model, "_coding", lambda: None)()
+    return X, table_to_score(model, X, model.n_features_in_, True, coding)[0].astype(float)
 
 
 def gaussian_marginal(model: Any, columns: Array) -> GaussianMixture | None:

@@ -10,6 +10,7 @@ any statistics do, and the M-step is Newton's. That form is fastem's own.
 import math
 
 import numpy as np
+from scipy.special import polygamma
 
 from fastem._kernels.micro.student import Tails
 from fastem._kernels.runtime.routines import routine
@@ -70,3 +71,15 @@ def stepped(df: Array, sums: Array, is_shared: bool) -> Array:
         inverse += slope / max(a, abs(slope) / reach, 1e-300)
         found[k] = min(max(1 / inverse, float(POLICY.least_df)), float(POLICY.most_df))
     return found
+
+
+def expected_parabolas(df: Array, n_features: int) -> Array:
+    """For one row of each component, on average. So a is Fisher's information about η.
+
+    Lange, Little and Taylor (1989), "Robust statistical modeling using the t distribution".
+    """
+    own = np.minimum(df, 1000)  # it is level from there, and its terms would cancel
+    both = own + n_features
+    information = (polygamma(1, own / 2) - polygamma(1, both / 2)) / 4
+    information -= n_features * (both + 4) / (2 * own * both * (both + 2))
+    return (own**4 * information * [np.ones(len(df)), 1 / df]).T

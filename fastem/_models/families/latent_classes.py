@@ -32,6 +32,7 @@ from fastem._models.families.class_rules import ClassRules, Columns
 from fastem._models.family import Components
 from fastem._models.gaussian.floor import Floor
 from fastem._models.gaussian.layout import LAYOUTS
+from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.taper import Limits, charges
 from fastem._models.mixture import responsibilities_in_parts
 from fastem._models.small_centred import run_centred
@@ -206,6 +207,15 @@ class LatentClass(CentredFamily[LatentClasses]):
     def update(self, components: LatentClasses | None, statistics: CentredSums) -> LatentClasses:
         earlier = components or self.blank(len(statistics.counts))
         return self.components(self.rules.update(earlier.values, statistics))
+
+    def implied_statistics(self, components: LatentClasses, weights: Array) -> CentredSums:
+        (_, _, n_categories, n_gaussian), values = self.rules.columns, components.values
+        means = np.exp(values.others)  # each probability; and then 1 and the rate, for each count
+        means[:, n_categories::2] = 1
+        behind, floors = np.tile(weights, n_gaussian), self.rules.limits.value.repeat(len(weights))
+        variances = np.maximum(values.covariances.ravel() - floors, 0)  # the M-step adds them again
+        moments = Statistics(behind, values.means, (behind * variances).reshape(-1, 1, 1))
+        return CentredSums(0.0, weights, weights[:, None] * means, moments)
 
     def begin(self, components: LatentClasses) -> LatentClasses:
         values = components.values

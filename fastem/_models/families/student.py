@@ -25,6 +25,7 @@ from fastem._kernels.runtime.vectors import dense
 from fastem._models.centred import CentredFamily, CentredSums, Values
 from fastem._models.families.degrees_of_freedom import (
     SHARED,
+    expected_parabolas,
     kind_of,
     parabolas,
     stepped,
@@ -163,6 +164,12 @@ class Student(CentredFamily[Students]):
         found = self.gaussian.update(components.gaussians, moments.as_moments(self.gaussian.layout))
         is_shared = self.rules.df_kind == SHARED
         return self.around(found, stepped(components.df, statistics.sums, is_shared))
+
+    def implied_statistics(self, components: Students, weights: Array) -> CentredSums:
+        """The expected precision is 1, so the moments are a Gaussian's."""
+        moments = self.gaussian.implied_statistics(components.gaussians, weights).as_statistics()
+        sums = weights[:, None] * expected_parabolas(components.df, components.n_features)
+        return CentredSums(0.0, weights, dense(sums), moments)
 
     def begin(self, components: Students) -> Students:
         return self.around(self.gaussian.begin(components.gaussians), components.df)
