@@ -203,7 +203,7 @@ class Policy:
     # A move is not tried if its split seems to gain under this fraction of what its removal costs.
     least_promise: float = 0.1
     # Where built components are rough, any split may gain up to this much for each of its rows.
-    hidden_gain: float = 0.05
+    hidden_gain: float = 0.025
     # Halves get this many steps to show what they gain.
     halving_steps: int = 4
     # This fraction of splits part an outlying row, and all that are this far along the way to it.
