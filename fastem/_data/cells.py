@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from fastem._data.frames import as_frame, frame_values, with_values
+from fastem._data.frames import as_frame, frame_values
 from fastem._data.validation import as_table
 from fastem._typing import Array
 
@@ -65,22 +65,22 @@ class Cells:
         if given.size and given.ndim and given.dtype.kind in "OUST":
             as_table(np.broadcast_to(0.0, given.shape), estimator_name)  # which checks the shape
             # NumPy would make text of a list's numbers, if some of its cells are text.
-            self._array = given if hasattr(X, "dtype") else np.array(X, object)
+            self.array = given if hasattr(X, "dtype") else np.array(X, object)
             if np.ma.is_masked(X):
-                self._array = np.where(X.mask, np.array(None), given.astype(object))
+                self.array = np.where(X.mask, np.array(None), given.astype(object))
         else:
-            self._array, self._is_boolean = as_table(X, estimator_name), given.dtype == bool
-        self.n_rows, self.names = len(self._array), list(range(self._array.shape[1]))
+            self.array, self._is_boolean = as_table(X, estimator_name), given.dtype == bool
+        self.n_rows, self.names = len(self.array), list(range(self.array.shape[1]))
 
     def is_categorical(self, j: int) -> bool | None:
         """Whether it has text, declared categories or booleans; or None, if it has only nulls."""
-        if self._frame is None and self._array.dtype != object:
-            return self._is_boolean or self._array.dtype.kind in "UST"
+        if self._frame is None and self.array.dtype != object:
+            return self._is_boolean or self.array.dtype.kind in "UST"
         if self._frame is not None and not _holds_objects(series := self._series[j]):
             if series.dtype in (nw.String, nw.Boolean, nw.Binary, *_LISTED):
                 return True
             return None if series.null_count() == self.n_rows else False
-        cells = self._array[:, j] if self._frame is None else np.asarray(series.to_native(), object)
+        cells = self.array[:, j] if self._frame is None else np.asarray(series.to_native(), object)
         if any(issubclass(kind, str | bytes | Enum) for kind in set(map(type, cells))):
             return True
         present = (type(each) is bool for each in map(category_of, cells) if each is not None)
@@ -103,14 +103,12 @@ class Cells:
         return self._factors[j]
 
     def _factorise(self, j: int) -> tuple[Array, list[Any], Sequence[Any]]:
-        if self._frame is None and self._array.dtype != object:
-            values, codes = np.unique(self._array[:, j], return_inverse=True)
+        if self._frame is None and self.array.dtype != object:
+            values, codes = np.unique(self.array[:, j], return_inverse=True)
             return codes, values.tolist(), ()
         if self._frame is None:
             places: dict[Any, int] = {}
-            found = [
-                places.setdefault(category_of(each), len(places)) for each in self._array[:, j]
-            ]
+            found = [places.setdefault(category_of(each), len(places)) for each in self.array[:, j]]
             return np.array(found), list(places), ()
         series = self._series[j]
         if series.implementation.is_pandas_like():
@@ -135,14 +133,14 @@ class Cells:
 
     def numbers(self, skipped: Array) -> Array:
         """A table of the other columns' numbers. Any that are `skipped` are left to be written."""
-        if not len(skipped) and self._frame is None and self._array.dtype.kind in "biuf":
-            return self._array
+        if not len(skipped) and self._frame is None and self.array.dtype.kind in "biuf":
+            return self.array
         chosen = np.delete(np.arange(len(self.names)), skipped).tolist()
         found = np.empty((self.n_rows, len(self.names)), order="F")
         if self._frame is not None and chosen:
             found[:, chosen] = frame_values(self._frame[:, chosen])
         for j in chosen if self._frame is None else ():
-            cells = self._array[:, j]
+            cells = self.array[:, j]
             if cells.dtype == object:  # NumPy does not know every library's null
                 cells = np.where([category_of(each) is None for each in cells], np.nan, cells)
             try:
@@ -151,89 +149,8 @@ class Cells:
                 raise ValueError(f"Column {j}: {error}") from None
         return found
 
-    def filled(self, X: Any, table: Array, is_new: Array, categories: dict[int, Array]) -> Any:
-        """A copy of X, whose missing values come from the table or else from those `categories`.
-
-        A category that is new only to the model is no missing value, and stays.
-        """
-        is_new = is_new.copy()
-        for j in categories:
-            codes, values, _ = self.factors(j)
-            is_new[:, j] = np.array([*(each is None for each in values), True])[codes]
-        if self._frame is None:
-            fills = (each for j, own in categories.items() for each in own[is_new[:, j]])
-            is_text = any(type(each) is str for each in fills)
-            found = self._array.astype(object if is_text else self._array.dtype)
-            for j in np.flatnonzero(is_new.any(axis=0)).tolist():
-                found[is_new[:, j], j] = categories.get(j, table[:, j])[is_new[:, j]]
-            return found
-        is_number = ~np.isin(np.arange(len(self.names)), list(categories))
-        result = with_values(X, table, is_new & is_number)
-        for j, own in categories.items():
-            if is_new[:, j].any():
-                result = _with_categories(result, j, is_new[:, j], own)
-        return result
-
 
 def _holds_objects(series: Any) -> bool:
     """Narwhals would judge such a pandas column by its first few cells."""
     stored = getattr(series.to_native(), "dtype", None)
     return (isinstance(stored, np.dtype) and stored.kind == "O") or series.dtype in _UNTYPED
-
-
-def _with_categories(X: Any, j: int, is_new: Array, categories: Array) -> Any:
-    """X is a copy, which may be changed. The column keeps its dtype if that can hold them."""
-    frame = as_frame(X)
-    old, is_pandas = frame.get_column(frame.columns[j]), frame.implementation.is_pandas_like()
-    native, values = old.to_native(), np.fromiter(old.to_list(), object)
-    listed = [*getattr(getattr(native, "dtype", None), "categories", ())]
-    own = {category_of(each): each for each in [*dict.fromkeys(values[~is_new]), *listed]}
-    values[is_new] = np.fromiter((own.get(each, each) for each in categories[is_new]), object)
-    strangers = [each for each in dict.fromkeys(categories[is_new]) if each not in own]
-    is_held = bool(own) and {*map(type, strangers)} <= {*map(type, own.values()), *_plain(own)}
-    if is_pandas:
-        new = type(native)(values, index=native.index, dtype=object)
-        dtype = native.dtype
-        if hasattr(dtype, "categories"):
-            dtype, is_held = type(dtype)(listed + strangers, dtype.ordered), True
-        X.isetitem(j, new.astype(dtype) if is_held else new.infer_objects())
-        return X
-    cells = values.tolist() if is_held else _of_one_type([*map(category_of, values)])
-    if is_held and old.dtype.is_float():
-        cells = [*map(float, cells)]
-    new = nw.new_series(old.name, cells, backend=frame.implementation)
-    is_unlisted = old.dtype == nw.Enum and not {*strangers} <= {*listed}
-    return frame.with_columns(
-        new.cast(old.dtype) if is_held and not is_unlisted else new
-    ).to_native()
-
-
-def _plain(cells: dict[Any, Any]) -> set[type]:
-    """Beyond its cells' own types, a column of floats can hold integers."""
-    return {int} if any(isinstance(each, float) for each in cells.values()) else set()
-
-
-def _of_one_type(categories: list[Any]) -> list[Any]:
-    """For a library whose columns cannot mix them."""
-    kinds = set(map(type, categories))
-    return categories if len(kinds) == 1 else [*map(str if str in kinds else float, categories)]
-
-
-def table_like(names: Sequence[Any], columns: Sequence[Array], library: str | None) -> Any:
-    """A frame of this library, or else an array. A column of objects gets a dtype if it can."""
-    typed = []
-    for column in columns:
-        kinds = set(map(type, column)) if column.dtype == object else ()
-        typed.append(np.array(column.tolist()) if kinds and str not in kinds else column)
-    if library is None:
-        return np.column_stack(
-            [each.astype(object) for each in typed]
-            if any(each.dtype == object for each in typed)
-            else typed
-        )
-    texts = {
-        str(name): each.tolist() if each.dtype == object else each
-        for name, each in zip(names, typed, strict=True)
-    }
-    found = nw.from_dict(texts, backend=library).to_native()  # type: ignore[arg-type]
-    return found if list(texts) == list(names) else found.set_axis(names, axis=1)

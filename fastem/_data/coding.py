@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastem._data.cells import Cells, Factors, name_of, table_like
+from fastem._data.cells import Cells, Factors, name_of
+from fastem._data.decoding import table_like
 from fastem._data.validation import check_width
 from fastem._policy import POLICY
 from fastem._typing import Array

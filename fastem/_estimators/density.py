@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 
 from fastem import _formulas
-from fastem._data.cells import Cells
+from fastem._data import decoding
 from fastem._data.dataset import Dataset
 from fastem._data.frames import as_frame, with_values
 from fastem._data.in_memory import InMemory
@@ -177,7 +177,7 @@ class DensityEstimator(Estimator):
         rng = self._generator(1, random_state) if draw else None
         density.impute(filled, None if draw else deviations, rng)
         if coding is not None:
-            found = Cells(X).filled(X, filled, np.isnan(table), coding.categories_in(filled))
+            found = decoding.filled(X, filled, np.isnan(table), coding.categories_in(filled))
         else:
             found = filled if as_frame(X) is None else with_values(X, filled, np.isnan(table))
         return found if deviations is None else (found, with_values(X, deviations))
