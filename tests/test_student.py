@@ -204,3 +204,13 @@ def test_small_batches_come_near_the_whole_fit(seed):
     for batch in np.split(rows, 600):
         model.partial_fit(batch)
     assert model.score(rows) > StudentMixture(2).fit(rows).score(rows) - 0.01
+
+
+@pytest.mark.parametrize("far", [15, 1e4])
+def test_a_small_remote_cluster_is_found_and_is_kept_from_its_labels(far):
+    rng, means = np.random.default_rng(0), np.array([[0, 0], [7, 0], [far, far]])
+    truth = rng.choice(3, 4000, p=[0.59, 0.4, 0.01])
+    rows = means[truth] + stats.multivariate_t([0, 0], df=4).rvs(4000, rng)
+    for start in "kmeans", truth:
+        model = StudentMixture(3, init_params=start, random_state=0).fit(rows)
+        assert np.abs(model.means_[model.weights_.argmin()] - far).max() < 1

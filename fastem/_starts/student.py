@@ -19,7 +19,7 @@ from fastem._starts.builder import Builder
 from fastem._starts.samples import mean_filled
 from fastem._starts.split import Split, cell_moments, viable
 from fastem._starts.trials import Sample
-from fastem._typing import Array
+from fastem._typing import FLOAT64, Array
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class StudentBuilder(Builder):
         yield split.labels(InMemory.of(ranks, sample.weights), self.layout, rng)[0].astype(np.intp)
 
     def build(self, rows: InMemory, labels: Array, size: int) -> Initial:
-        family, (X, labels) = self.model.family, (self.outline(rows).X, labels.astype(np.intp))
+        family, X, labels = self.model.family, mean_filled(rows).X, labels.astype(np.intp)
         weights = _discounted(dense(X), dense(rows.weights), labels, size)
-        clipped = InMemory.of(X, weights, rows.dtype).with_statistics(rows.statistics)
-        moments = viable(cell_moments(clipped, self.layout, labels, size).moments, None, rows)
+        cells = InMemory.of(X, weights, FLOAT64).with_statistics(rows.statistics)
+        moments = viable(cell_moments(cells, self.layout, labels, size).moments, None, rows)
         components = family.around(family.gaussian.update(None, moments))
         proportions = self.model.weights.update(None, moments.counts)
         return Initial(MixtureParams(proportions, components), None, True)
@@ -80,21 +80,27 @@ def _discounted(X: Array, weights: Array, labels: Array, size: int) -> Array:
     A cell keeps its total weight.
     """
     (n_rows, n_features), found, df = X.shape, weights.copy(), float(POLICY.first_df)
-    counts = sums_by_label(labels, weights, size)
-    for _ in range(POLICY.discounting_steps):
+    counts, earlier = sums_by_label(labels, weights, size), np.zeros((size, n_features))
+    for step in range(POLICY.discounting_steps):
         means, variances = np.zeros((size, n_features)), np.zeros((size, n_features))
         for i in range(n_rows):
             add_to(means[labels[i]], found[i] / max(counts[labels[i]], 1e-300), X[i])
         for i in range(n_rows):
             k, share = labels[i], found[i] / max(counts[labels[i]], 1e-300)
-            for j in range(n_features):
+            for j in range(n_features * (share > 0)):
                 variances[k, j] += share * (X[i, j] - means[k, j]) ** 2
+        is_settled = step > 0
+        for k in range(size):
+            for j in range(n_features):
+                is_settled &= variances[k, j] >= POLICY.settled_variance * earlier[k, j]
+        if is_settled:
+            break
         for i in range(n_rows):
             k, distance = labels[i], 0.0
             for j in range(n_features):
                 distance += (X[i, j] - means[k, j]) ** 2 / max(variances[k, j], 1e-300)
-            found[i] = weights[i] / (df + min(distance, 1e9))
-        totals = sums_by_label(labels, found, size)
+            found[i] = weights[i] / (df + distance)
+        totals, earlier = sums_by_label(labels, found, size), variances
         for i in range(n_rows):
             found[i] *= counts[labels[i]] / max(totals[labels[i]], 1e-300)
     return found
