@@ -125,11 +125,9 @@ class Cells:
         declared = series.dtype.categories if series.dtype == nw.Enum else ()
         series = series.cast(nw.String) if series.dtype in _LISTED else series
         series = series.cast(nw.Float64) if series.dtype == nw.Decimal else series
-        distinct = series.drop_nulls().unique()
-        codes = series.replace_strict(
-            distinct.to_list(), range(len(distinct)), return_dtype=nw.Int64
-        )
-        return codes.fill_null(-1).to_numpy(), distinct.to_list(), declared
+        distinct = series.drop_nulls().unique().to_list()
+        codes = series.replace_strict(distinct, [*range(len(distinct))], return_dtype=nw.Int64)
+        return codes.fill_null(-1).to_numpy(), distinct, declared
 
     def numbers(self, skipped: Array) -> Array:
         """A table of the other columns' numbers. Any that are `skipped` are left to be written."""
