@@ -366,7 +366,7 @@ def test_leading_nulls_do_not_decide_a_kind(kind):
 
 def test_a_category_is_the_same_in_any_dtype():
     model = fitted(pd.DataFrame({"a": [0.1, 0.1, 0.1, 1]}), 1, columns="categorical")
-    for values in np.float32([0.1, 1]), [Decimal("0.10"), Decimal("1.0")]:
+    for values in np.float32([0.1, 1]), [Decimal("0.10"), Decimal("1.00")]:
         for library in pd, pl:
             found = model.score_samples(library.DataFrame({"a": values}))
             assert_close(found, np.log([0.75, 0.25]), 1e-12)
