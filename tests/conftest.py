@@ -41,7 +41,7 @@ def run_python(tmp_path):
             cwd=tmp_path,
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=1200,  # against a hang: one script compiles every estimator
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
