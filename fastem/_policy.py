@@ -81,8 +81,8 @@ class Policy:
     first_df: float = 3
     # A search keeps to that on fewer rows than this, where it would find spikes with long tails.
     least_df_rows: int = 100
-    # Each of its cells takes steps alone, or its tails would hide the next cell: at most this many,
-    # and until every variance keeps this fraction of its last value.
+    # A start's cells each take steps alone, or their tails would hide one another: at most this
+    # many, and until every variance keeps this fraction of its last value.
     discounting_steps: int = 12
     settled_variance: float = 0.8
     # Newton's step changes them by at most this factor, within which it does not overshoot.

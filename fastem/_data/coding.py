@@ -97,11 +97,8 @@ class Coding:
         """The coding for a fit to the surveyed rows, which may go on from an `earlier` one."""
         found = replace(self, columns=tuple(each.in_order() for each in self.columns))
         columns = (earlier + found if earlier else found).columns
-        kinds = (GAUSSIAN if each.kind == AUTO else each.kind for each in columns)
-        checked = (
-            each._replace(kind=kind).checked() for each, kind in zip(columns, kinds, strict=True)
-        )
-        return replace(earlier or self, columns=tuple(checked))
+        typed = (each._replace(kind=GAUSSIAN) if each.kind == AUTO else each for each in columns)
+        return replace(earlier or self, columns=tuple(each.checked() for each in typed))
 
     @property
     def kinds(self) -> list[str]:

@@ -80,11 +80,7 @@ def table_like(names: Sequence[Any], columns: Sequence[Array], library: str | No
         kinds = set(map(type, column)) if column.dtype == object else ()
         typed.append(np.array(column.tolist()) if kinds and str not in kinds else column)
     if library is None:
-        return np.column_stack(
-            [each.astype(object) for each in typed]
-            if any(each.dtype == object for each in typed)
-            else typed
-        )
+        return np.column_stack(typed)
     texts = {
         str(name): each.tolist() if each.dtype == object else each
         for name, each in zip(names, typed, strict=True)

@@ -18,6 +18,7 @@ from fastem._estimators.base import Attributes
 from fastem._estimators.density import RECORD_ATTRIBUTES, DensityEstimator, icl
 from fastem._estimators.inputs import check_same_size
 from fastem._estimators.sklearn_private import MIXTURE, constrained, one_of
+from fastem._estimators.summary import feature_names
 from fastem._models.families.latent_classes import LatentClass, LatentClasses
 from fastem._models.gaussian.layout import MOST_ENTRIES
 from fastem._models.mixture import Mixture, MixtureParams
@@ -190,12 +191,7 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
                 raise ValueError(
                     f"{title} must be positive or zero, and add up to 1 in each class."
                 )
-            is_same = tuple(known) == column.categories
-            return (
-                whole
-                if is_same
-                else np.array([known.get(each, zeros) for each in column.categories])
-            ).T
+            return np.array([known.get(each, zeros) for each in column.categories], float).T
         titles = ("means_", "variances_") if column.kind == GAUSSIAN else ("rates_",)
         found = np.transpose(
             [
@@ -214,12 +210,8 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
 
     def _profile(self) -> dict[str, Array]:
         found = {"weights": self.weights_}
-        for name, kind in self.kinds_.items():
-            title = (
-                name
-                if hasattr(self, "feature_names_in_") or hasattr(self, "column_labels_")
-                else f"feature {name}"
-            )
+        titles = feature_names(self, self._width())
+        for title, (name, kind) in zip(titles, self.kinds_.items(), strict=True):
             if kind == CATEGORICAL:
                 found |= {f"{title} = {key}": own for key, own in self.probabilities_[name].items()}
             elif kind == GAUSSIAN:

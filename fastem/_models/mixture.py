@@ -125,6 +125,12 @@ class MixtureParams(Generic[C]):
         self.components.impute(self, X, deviations, rng)
 
 
+def draw_labels(responsibilities: Array, rng: np.random.Generator) -> Array:
+    """A component for each row of the table (N, K)."""
+    edges = responsibilities.cumsum(axis=1)[:, :-1]
+    return (edges < rng.random((len(edges), 1))).sum(axis=1)
+
+
 def responsibilities_in_parts(
     params: Any, X: Array, dtype: DType = FLOAT64
 ) -> Iterator[tuple[slice, Array]]:

@@ -18,6 +18,7 @@ from fastem._data.coding import CATEGORICAL, GAUSSIAN, POISSON, Coding
 from fastem._data.dataset import Dataset
 from fastem._data.views import pieces
 from fastem._engine.protocol import Outcome, Stop
+from fastem._formulas import mixture_moments
 from fastem._kernels.micro.columns import (
     WIDTH,
     ColumnSums,
@@ -34,7 +35,7 @@ from fastem._models.gaussian.floor import Floor
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.taper import Limits, charges
-from fastem._models.mixture import responsibilities_in_parts
+from fastem._models.mixture import draw_labels, responsibilities_in_parts
 from fastem._models.small_centred import run_centred
 from fastem._policy import POLICY
 from fastem._typing import Array
@@ -115,7 +116,7 @@ class LatentClasses(Components):
         for part, shares in responsibilities_in_parts(mixture, X[incomplete]):
             indices = incomplete[part]
             if rng is not None:
-                picks = (shares.cumsum(axis=1)[:, :-1] < rng.random((len(shares), 1))).sum(axis=1)
+                picks = draw_labels(shares, rng)
             for j, (column, own) in enumerate(
                 zip(self.coding.columns, self.by_column, strict=True)
             ):
@@ -134,8 +135,7 @@ def _conditional(kind: str, own: Array, shares: Array) -> tuple[Array, Array | f
     if kind == CATEGORICAL:
         parts = np.array_split(shares, 1 + len(shares) * own.shape[1] // 2**20)
         return np.concatenate([(each @ own).argmax(axis=1) for each in parts]), np.nan
-    mean = shares @ own[:, 0]
-    variance = (shares * (own[:, -1] + (own[:, 0] - mean[:, None]) ** 2)).sum(axis=1)
+    mean, variance = mixture_moments(shares.T, own[:, :1], own[:, -1:])
     return mean if kind == GAUSSIAN else mean.round(), np.sqrt(variance)
 
 

@@ -38,6 +38,7 @@ from fastem._models.gaussian.conditioning import Conditioner
 from fastem._models.gaussian.family import Gaussian
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.small import passes_for
+from fastem._models.mixture import draw_labels
 from fastem._models.small_centred import run_centred
 from fastem._policy import POLICY
 from fastem._typing import Array
@@ -102,7 +103,7 @@ class Students(Components):
                 between = np.einsum("kn,knd->nd", shares, (means - found) ** 2)
                 deviations[indices] = np.where(is_missing, np.sqrt(within + between), 0)
             if rng is not None:
-                picks = (shares.cumsum(axis=0)[:-1] < rng.random(len(rows))).sum(axis=0)
+                picks = draw_labels(shares.T, rng)
                 for k, own in enumerate(each):
                     own.impute(drawn := rows[at := picks == k], None, rng)
                     stretch = np.sqrt(sums[k, at] / rng.chisquare(df[k, at]))[:, None]
