@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from fastem._kernels.runtime import processor
-from fastem._kernels.runtime.elementary import exp, exp_limit, log
+from fastem._kernels.runtime.elementary import exp2, exp_limit, log, vanishing_power
 from fastem._kernels.runtime.simd import (
     add_totals,
     any_lane,
+    fill,
     fma,
     load,
     smallest,
@@ -21,7 +22,7 @@ from fastem._kernels.runtime.simd import (
 @numba.njit
 def apply_exp_and_log(x, y):
     for s in range(len(x)):
-        store(x, s, exp(load(x, s)))
+        store(x, s, exp2(load(x, s) * (1 / np.log(2))))
         store(y, s, log(load(y, s)))
 
 
@@ -35,6 +36,12 @@ def test_exp_and_log_are_accurate_over_their_whole_range(dtype):
     assert (np.abs(powers / np.exp(x.astype(float)) - 1) <= (4 - x) * info.eps).all()
     np.testing.assert_allclose(logs, np.log(y.astype(float)), rtol=3 * info.eps)
     assert (powers[0, 0], logs[0, 0]) == (1, 0)
+
+
+def test_the_vanishing_power_gives_exactly_zero(dtype):
+    powers = np.ones(processor.strip_rows(dtype), dtype)
+    numba.njit(lambda x: store(x, 0, exp2(fill(x, vanishing_power(x)))))(powers)
+    assert not powers.any()
 
 
 @numba.njit

@@ -184,8 +184,8 @@ def _narrow_scorer(n_features: int) -> Compiled:
     ) -> None:
         _, _, constants, means, factors, _, _ = components
         for index in range(count_listed(listed, len(means))):
-            k = listed_at(listed, index)
-            factor = factors[np.uintp(k * (len(factors) > 1)), 0]
+            k = np.uintp(listed_at(listed, index))
+            factor = factors[k * np.uintp(len(factors) > 1), 0]
             y = _project_head(strip, means[k], factor, n_features, None, None)
             distance = y[0] * y[0]
             for j in range(1, n_features):

@@ -1,12 +1,16 @@
 """The one softmax."""
 
+import math
+
 import numpy as np
 
 from fastem._kernels.micro.shortlists import count_listed, listed_at
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
-from fastem._kernels.runtime.elementary import exp, log
+from fastem._kernels.runtime.elementary import exp2, log, vanishing_power
 from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, store, where
 from fastem._typing import Array, Vector
+
+_LOG2_E = 1 / math.log(2)
 
 
 @micro_kernel
@@ -17,28 +21,31 @@ def exponentiate(
 
     The odds are exp(score − the row's best), or 0 if that exponent is not above `cutoffs[k]`, which
     must lie from `exp_limit` to below 0. Components with odds in some row are listed in `live`;
-    the scores of the others are left as they were. Only those that are `listed` take part.
+    the scores of the others are lost. Only those that are `listed` take part.
 
     Returns how many are live, each row's best score, and its mass: the total of its odds.
     """
     best, n_listed = fill(scores, -np.inf), count_listed(listed, len(cutoffs))
     for index in range(n_listed):
         best = maximum(load(scores, listed_at(listed, index)), best)
+    # Cutting off and exponentiating are two loops. A step of one loop would be so long that the
+    # processor could not begin the next while it waited for the polynomial.
     n_live = 0
     for index in range(n_listed):
-        k = listed_at(listed, index)
-        live[n_live] = k
-        n_live += any_lane(load(scores, k) - best > cutoffs[k])
+        k = np.uintp(listed_at(listed, index))
+        exponent = load(scores, k) - best
+        is_kept = exponent > cutoffs[k]
+        store(scores, k, where(is_kept, exponent * _LOG2_E, vanishing_power(scores)))
+        live[np.uintp(n_live)] = k
+        n_live += any_lane(is_kept)
     mass = fill(scores, 0)
     if n_live == 1:  # it is every row's best
         mass = where(best > -np.inf, fill(scores, 1), 0)
         store(scores, live[0], mass)
         return n_live, best, mass
     for index in range(n_live):
-        k = live[index]
-        exponent = load(scores, k) - best
-        odds = where(exponent > cutoffs[k], exp(exponent), 0)
-        store(scores, k, odds)
+        odds = exp2(load(scores, live[index]))
+        store(scores, live[index], odds)
         mass += odds
     return n_live, best, mass
 

@@ -1,4 +1,4 @@
-"""exp and log on vectors. Their errors are no more than rounding the argument would cause."""
+"""exp2 and log on vectors. Their errors are no more than rounding the argument would cause."""
 
 import math
 from typing import Any
@@ -9,11 +9,13 @@ from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 from numpy.typing import DTypeLike
 
+from fastem._kernels.runtime.compiler import inlined
 from fastem._kernels.runtime.simd import Typed, emit_fma
+from fastem._typing import Array
 
 
 def exp_limit(dtype: DTypeLike) -> float:
-    """The least argument that `exp` takes: the result is then just above the subnormals."""
+    """The least exponent that a softmax keeps. Its odds are just above the subnormals."""
     return math.log(np.finfo(dtype).tiny) + 1
 
 
@@ -54,20 +56,26 @@ def _economised(taylor: list[float], low: float, high: float, terms: int) -> lis
     return list((Polynomial(taylor[:terms]) + tail.truncate(terms).convert(kind=Polynomial)).coef)
 
 
+@inlined
+def vanishing_power(like: Array) -> float:
+    """The one argument for which `exp2` gives zero, in this array's precision."""
+    return -127.0 if like.itemsize == 4 else -1023.0
+
+
 @intrinsic
-def exp(_: Any, x: Any) -> Typed:
-    """exp(x) for `exp_limit` ≤ x ≤ 0. Other lanes get rubbish, which the caller masks."""
+def exp2(_: Any, x: Any) -> Typed:
+    """2^x, where x log 2 is from `exp_limit` to 0. Other lanes get rubbish."""
     taylor = [math.log(2) ** n / math.factorial(n) for n in range(1, 17)]  # of (2^r − 1) / r
     series = [1.0, *_economised(taylor, -0.5, 0.5, 6 if x.dtype.bitwidth == 32 else 10)]
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        # x / log 2 = octaves + r, with r between −½ and ½
+        # x = octaves + r, with r between −½ and ½
         make = _Emitter(builder, values[0].type)
-        log2_e = make.constant(1 / math.log(2))
-        rounded = emit_fma(builder, values[0], log2_e, make.rounder)
-        r = emit_fma(builder, values[0], log2_e, builder.fsub(make.rounder, rounded))
-        exponent = builder.shl(make.to_bits(rounded), make.mantissa_bits)
-        return make.from_bits(builder.add(make.to_bits(make.polynomial(series, r)), exponent))
+        rounder = make.constant(1.5 * 2.0**make.info.nmant + make.info.maxexp - 1)  # with the bias
+        rounded = builder.fadd(values[0], rounder)
+        r = builder.fsub(values[0], builder.fsub(rounded, rounder))
+        power = make.from_bits(builder.shl(make.to_bits(rounded), make.mantissa_bits))
+        return builder.fmul(make.polynomial(series, r), power)
 
     return x(x), emit
 
