@@ -14,7 +14,7 @@ from fastem._typing import FLOAT32, FLOAT64, Array, DType
 _MOST_LONE_ROWS, _LEAST_LONE_WORK = 6, 2**14
 # A screen pays only for so many rows and features, and for centres that take so many bytes.
 # Rows that must first be copied need four times as many.
-_LEAST_SCREENED = 256, 32, 2**16
+_LEAST_SCREENED = 256, 48, 2**17
 
 
 def _screen(rows: InMemory, centres: Array, n: int) -> ScreeningPass:

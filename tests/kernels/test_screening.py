@@ -7,7 +7,7 @@ from fastem._kernels.micro.rows import STORED_TYPES, as_rows, padded
 from fastem._kernels.passes.clusters import ClusterMeans, halve_clusters, joining_cost
 from fastem._kernels.passes.packing import copy_rows
 from fastem._kernels.passes.screening import Nearest, ScreeningPass, nearest_few
-from tests.reference import assert_close, squared_distances
+from tests.reference import assert_close, blobs, squared_distances
 
 
 def assert_nearest(X, centres, n, dtype):
@@ -136,3 +136,17 @@ def test_joining_and_halving_change_the_inertia_as_they_say(is_spherical, dtype,
     gains, are_parted = halve_clusters(as_rows(X), *clusters, rng.random(60), 0.1, is_spherical)
     assert gains[0] == pytest.approx(change, rel=float(tolerance))
     assert len(set(zip(are_parted, np.arange(60) < 45, strict=True))) == 2
+
+
+def test_rows_go_to_the_few_centres_that_jump_while_the_others_creep(dtype):
+    rng = np.random.default_rng(0)
+    X = blobs(6000, 40, 50, separation=12)[0].astype(dtype)
+    found, before, centres = Nearest.allocate(len(X), 1, dtype, has_rivals=True), None, X[:80]
+    for _ in range(8):
+        ScreeningPass(centres, dtype, as_rows(X), 1)(as_rows(X), found, before)
+        squares = squared_distances(X, centres)
+        np.testing.assert_array_equal(found.labels[:, 0], squares.argmin(axis=1))
+        assert (found.rivals <= np.sqrt(np.sort(squares, axis=1)[:, 1])).all()
+        steps = rng.normal(0, 0.01, centres.shape) * rng.integers(2, size=(80, 1))
+        before, centres = centres, (centres + steps).astype(dtype)
+        centres[rng.integers(80, size=6)] = X[rng.integers(len(X), size=6)]

@@ -54,18 +54,26 @@ def _settle_ties(
                     ranks[0, lane], least = k, distance
 
 
+@inlined
+def enter_rank(
+    ranks: tuple[Vector, Vector, Vector], k: int, distance: Vector
+) -> tuple[Vector, Vector, Vector]:
+    """The nearest centre so far, its distance and the runner-up's, with centre k among them."""
+    label, best, second = ranks
+    label = where(distance < best, k, label)
+    return label, minimum(distance, best), minimum(maximum(distance, best), second)
+
+
 @micro_kernel
 def rank(strip: Array, centres: Array, candidates: Array, distances: Array, ranks: Array) -> None:
     """Find each row's nearest among the measured `candidates`; the lowest number wins a tie.
 
     Writes ranks (3, lanes): the nearest centre, its squared distance, and the runner-up's.
     """
-    label, best, second = fill(strip, 0), fill(strip, np.inf), fill(strip, np.inf)
+    found = fill(strip, 0), fill(strip, np.inf), fill(strip, np.inf)
     for index in range(len(candidates)):
-        distance = load(distances, candidates[index])
-        second = minimum(maximum(distance, best), second)
-        label = where(distance < best, np.intp(candidates[index]), label)
-        best = minimum(distance, best)
+        found = enter_rank(found, np.intp(candidates[index]), load(distances, candidates[index]))
+    label, best, second = found
     store(ranks, 0, label)
     store(ranks, 1, best)
     store(ranks, 2, second)

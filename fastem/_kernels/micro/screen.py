@@ -132,18 +132,20 @@ def bound_distances(
         store(least[r], 0, fill(least, np.inf))
     for p in range(len(words)):
         panel, own = words[p], terms[p]
-        for r in range(0, len(codes), QUAD):
-            c0, c1, c2, c3 = codes[r], codes[r + 1], codes[r + 2], codes[r + 3]
+        for quad in range(len(codes) // QUAD):
+            r = quad * QUAD  # unsigned indices need no test for a negative one
+            r0, r1, r2, r3 = np.uintp(r), np.uintp(r + 1), np.uintp(r + 2), np.uintp(r + 3)
+            c0, c1, c2, c3 = codes[r0], codes[r1], codes[r2], codes[r3]
             s0 = s1 = s2 = s3 = fill(panel, 0)
             for j in range(n_words):
                 prefetch(coming, ahead)
                 word, ahead = load(panel, j), ahead + stride
                 s0, s1 = add_word_products(s0, word, c0, j), add_word_products(s1, word, c1, j)
                 s2, s3 = add_word_products(s2, word, c2, j), add_word_products(s3, word, c3, j)
-            _store_bounds(s0, codes, own, factors[r], p, bounds[r], least[r])
-            _store_bounds(s1, codes, own, factors[r + 1], p, bounds[r + 1], least[r + 1])
-            _store_bounds(s2, codes, own, factors[r + 2], p, bounds[r + 2], least[r + 2])
-            _store_bounds(s3, codes, own, factors[r + 3], p, bounds[r + 3], least[r + 3])
+            _store_bounds(s0, codes, own, factors[r0], p, bounds[r0], least[r0])
+            _store_bounds(s1, codes, own, factors[r1], p, bounds[r1], least[r1])
+            _store_bounds(s2, codes, own, factors[r2], p, bounds[r2], least[r2])
+            _store_bounds(s3, codes, own, factors[r3], p, bounds[r3], least[r3])
 
 
 @micro_kernel

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastem._kernels.micro.product_ranking import ProductTables, measure_own, rank_by_products
 from fastem._kernels.micro.ranking import measure, rank
 from fastem._kernels.micro.strips import (
     MOVE_WORK,
@@ -15,10 +16,16 @@ from fastem._kernels.micro.strips import (
     write_table,
 )
 from fastem._kernels.runtime.compiler import kernel
+from fastem._kernels.runtime.processor import strip_rows
 from fastem._kernels.runtime.scratch import Room, only_wanted, part_of, vectors
 from fastem._kernels.runtime.simd import load, sqrt, store
 from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array, DType
+
+# The product form pays from so many rows and centres, and one more centre for so many features.
+_LEAST_PRODUCT_ROWS, _LEAST_PRODUCT_CENTRES, _FEATURES_PER_CENTRE = 2048, 7, 16
+# A slab gives up the product form once about a third of its strips have been left in doubt.
+_FIRST_CREDIT = 16
 
 
 class Neighbours(NamedTuple):
@@ -41,15 +48,22 @@ def _nearest_pass(
     view: View,
     centres: Array,
     everyone: Array,
-    scratch: tuple[Array, Array, Array],
+    products: ProductTables,
+    scratch: tuple[Array, Array, Array, Array],
     out: Neighbours,
 ) -> None:
-    strip, table, ranks = part_of(scratch, slab.thread)
-    lanes = strip.shape[1]
+    strip, spare, table, ranks = part_of(scratch, slab.thread)
+    lanes, credit = strip.shape[1], _FIRST_CREDIT * (len(products.quads) > 0)
     for start in range(slab.start * lanes, slab.stop * lanes, lanes):
         stop = start + read_strip(view, start, strip)
-        measure(strip, centres, everyone, table, 0)
-        rank(strip, centres, everyone, table, ranks)
+        if credit > 0 and rank_by_products(strip, centres, products, spare, ranks):
+            credit += 1
+            if len(out.errors):
+                store(ranks, 1, measure_own(strip, centres, ranks[0], spare))
+        else:
+            credit -= 2
+            measure(strip, centres, everyone, table, 0)
+            rank(strip, centres, everyone, table, ranks)
         write_column(load(ranks, 0), strip, out.labels[start:stop])
         write_column(load(ranks, 1), strip, out.errors[start:stop])
         write_column(load(ranks, 2), strip, out.runner_up[start:stop])
@@ -59,15 +73,27 @@ def _nearest_pass(
             write_table(table, out.distances[start:stop])
 
 
+def _takes_products(centres: Array, n_rows: int, out: Neighbours) -> bool:
+    """They give only labels. An exact error then costs about as much as a centre for each lane."""
+    least = _LEAST_PRODUCT_CENTRES + centres.shape[1] // _FEATURES_PER_CENTRE
+    least += strip_rows(centres.dtype) * (len(out.errors) > 0)
+    is_enough = len(centres) >= least and n_rows >= _LEAST_PRODUCT_ROWS
+    return is_enough and not (len(out.runner_up) or len(out.distances))
+
+
 def nearest_pass(view: View, centres: Array, out: Neighbours) -> None:
     """Measure rows, where they lie, against every centre."""
-    n_centres, n_features = centres.shape
+    (n_centres, n_features), dtype = centres.shape, centres.dtype
     row_work = n_centres * (n_features + 4) + (n_features + out.distances[:1].size) * MOVE_WORK
-    schedule = Schedule(count_strips(view, centres.dtype), view.n_rows * row_work)
-    scratch = schedule.scratch(
-        [vectors(n, dtype=centres.dtype) for n in (n_features, n_centres, 3)]
+    schedule = Schedule(count_strips(view, dtype), view.n_rows * row_work)
+    rooms = tuple(vectors(n, dtype=dtype) for n in (n_features, n_features, n_centres, 3))
+    is_by_products = _takes_products(centres, view.n_rows, out)
+    products = ProductTables.of(centres) if is_by_products else ProductTables.blank(centres)
+    everyone, scratch = (
+        np.arange(n_centres, dtype=np.uintp),
+        schedule.lasting_scratch(_nearest_pass, rooms),
     )
-    schedule.run(_nearest_pass, view, centres, np.arange(n_centres, dtype=np.uintp), scratch, out)
+    schedule.run(_nearest_pass, view, centres, everyone, products, scratch, out)
 
 
 @functools.partial(kernel, fastmath={"reassoc", "contract"})  # so that the sum is vectorised

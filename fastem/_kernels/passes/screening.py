@@ -26,6 +26,7 @@ from fastem._typing import Array, Buffer, DType
 _TILE = 32  # rows that are screened together, so that a panel is read from near the core
 _PANELS = 1024 // PANEL  # and the panels, so that their bounds stay there too
 _LEAST_BYTE_FEATURES = 24
+_FAST_FRACTION, _LEAST_SAVED_ROWS = 0.25, 256  # for `_lower_rivals`
 _PROBED_ROWS = 32
 _PROBED = np.random.default_rng(0).random(_PROBED_ROWS)  # where they are, as fractions of all
 
@@ -105,7 +106,7 @@ def _screening_pass(
     counts: Array,
 ) -> None:
     tile, n_waiting, n_measured = part_of(scratch, slab.thread), 0, 0
-    slack, drift = 1 + rounding_slack(screen.centres), drifts[-1] if len(drifts) else 0.0
+    slack = 1 + rounding_slack(screen.centres)
     for i in range(slab.start, slab.stop):
         row, known, is_settled = (
             tile.rows[n_waiting],
@@ -121,7 +122,6 @@ def _screening_pass(
         else:
             if is_read:
                 out.errors[i, 0] = squared_distance(row, screen.centres[known])
-            out.rivals[i] -= drift
             is_settled = math.sqrt(out.errors[i, 0] * slack) < out.rivals[i]
         if not is_settled:
             if not is_read:
@@ -161,13 +161,30 @@ class ScreeningPass:
                 break
 
     def _drifts(self, earlier: Array) -> Array:
-        """How far each centre has moved at most, and last the largest of those."""
+        """How far each centre has moved at most."""
         steps = self._centres[:, : self._n_features] - earlier.astype(
             self._centres.dtype, copy=False
         )
         squares = np.vecdot(steps, steps).astype(np.float64)
-        found = np.sqrt(squares * (1 + rounding_slack(steps)) + 1e-35 * steps.any(axis=1))
-        return np.append(found, found.max())
+        return np.sqrt(squares * (1 + rounding_slack(steps)) + 1e-35 * steps.any(axis=1))
+
+    def _lower_rivals(self, rows: Rows, out: Nearest, drifts: Array) -> None:
+        """Allow for the centres' movement, most of which is often that of a few.
+
+        Where those few would leave a row in doubt, it is cheaper to search them than to search all.
+        See Kaukoranta, Fränti and Nevalainen (2000), "A fast exact GLA based on code vector
+        activity detection".
+        """
+        slow = np.quantile(drifts, 1 - _FAST_FRACTION, method="higher")
+        own, beyond_slow = drifts[out.labels[:, 0]], out.rivals - slow
+        out.rivals[:] -= drifts.max()
+        reach = np.sqrt(out.errors[:, 0]) + own
+        saved = np.flatnonzero((own <= slow) & (out.rivals <= reach) & (reach < beyond_slow))
+        if len(saved) >= _LEAST_SAVED_ROWS:
+            fast = self._centres[drifts > slow, : self._n_features]
+            squares = nearest_few(rows.only(saved), fast, 1, fast.dtype).errors[:, 0]
+            squares = np.minimum(squares, np.finfo(fast.dtype).max) * (1 - rounding_slack(fast))
+            out.rivals[saved] = np.minimum(beyond_slow[saved], np.sqrt(squares))
 
     def _encode(self, code_type: type) -> None:
         centres, size = self._centres, np.dtype(code_type).itemsize
@@ -196,6 +213,8 @@ class ScreeningPass:
         is the bound of Hamerly (2010), "Making k-means even faster".
         """
         drifts = np.empty(0) if earlier is None else self._drifts(earlier)
+        if earlier is not None:
+            self._lower_rivals(rows, out, drifts)
         screen, (_, width) = self._screen, self._centres.shape
         row_work = screen.words.size + (width + 100) * MOVE_WORK * out.labels.shape[1]
         schedule = Schedule(rows.n_rows, rows.n_rows * row_work)
