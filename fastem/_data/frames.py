@@ -21,7 +21,9 @@ def refuse_text_and_lists(values: Array, subject: str) -> None:
 
 
 def as_frame(X: Any) -> Any:
-    """A narwhals frame, or None if X is not a frame."""
+    """A narwhals frame, or None if X is not a frame. X may be one, since making one is slow."""
+    if isinstance(X, nw.DataFrame):
+        return X
     if isinstance(X, np.ndarray) or not nw.dependencies.is_into_dataframe(X):
         return None
     return nw.from_native(X, eager_only=True)

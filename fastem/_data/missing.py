@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastem._data.views import float_type, views
+from fastem._data.views import float_type, taken, views
 from fastem._kernels.passes import inspection
 from fastem._typing import Array
 
@@ -34,7 +34,8 @@ def incomplete_parts(
     step = max(least_rows, 2**20 // max(X.shape[1], n_outputs))
     for start in range(0, len(order), step):
         indices = order[start : start + step]
-        yield indices, X[indices].astype(np.float64), int(missing_counts(keys[indices[-1]]))
+        rows = taken(X, indices).astype(np.float64, copy=False)
+        yield indices, rows, int(missing_counts(keys[indices[-1]]))
 
 
 def first_observed(X: Array, weights: Array | None) -> Array:

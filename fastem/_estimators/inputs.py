@@ -12,7 +12,7 @@ from fastem._data.cells import Cells
 from fastem._data.chunked import Chunked, survey
 from fastem._data.coding import Coder, Coding
 from fastem._data.dataset import Dataset
-from fastem._data.frames import column_names
+from fastem._data.frames import as_frame, column_names
 from fastem._data.in_memory import InMemory
 from fastem._data.missing import first_observed
 from fastem._data.sources import Source
@@ -70,18 +70,19 @@ def check_names(estimator: BaseEstimator, X: Any) -> None:
 
 def rows_to_fit(X: Any, sample_weight: ArrayLike | None, demands: Demands) -> tuple[InMemory, Any]:
     """The dataset, and something that has its columns."""
-    rows = _rows(X, sample_weight, demands)
+    frame = as_frame(X)
+    rows = _rows(X if frame is None else frame, sample_weight, demands)
     if rows.has_missing:
         is_unobserved = np.isnan(first_observed(rows.X, rows.relative_weights))
-        refuse_unobserved(is_unobserved, column_names(X), rows)
-    return rows, rows.X if column_names(X) is None else X
+        refuse_unobserved(is_unobserved, column_names(frame), rows)
+    return rows, rows.X if frame is None else X
 
 
 def later_rows(
     estimator: BaseEstimator, X: Any, sample_weight: ArrayLike | None, demands: Demands, width: int
 ) -> InMemory:
     """A batch for a model that is already fitted."""
-    _check_frame(estimator, X)
+    X = _with_checked_names(estimator, X)
     rows = _rows(X, sample_weight, demands)
     _check_array(estimator, X, rows.X, width)
     return rows
@@ -141,7 +142,7 @@ def table_to_score(
     estimator: BaseEstimator, X: Any, width: int, takes_missing: bool, coding: Coding | None = None
 ) -> tuple[Array, bool]:
     """X for a fitted model, and whether it has missing values. A `width` of 0 is unknown."""
-    _check_frame(estimator, X)
+    X = _with_checked_names(estimator, X)
     name = type(estimator).__name__
     table = as_table(X, name) if coding is None else coding.table(Cells(X, name))
     has_missing = check_cells(table, takes_missing)
@@ -149,9 +150,13 @@ def table_to_score(
     return table, has_missing
 
 
-def _check_frame(estimator: BaseEstimator, X: Any) -> None:
-    if column_names(X) is not None:
-        check_names(estimator, X)
+def _with_checked_names(estimator: BaseEstimator, X: Any) -> Any:
+    """X, or if it is a frame then `as_frame` of it."""
+    if (frame := as_frame(X)) is None:
+        return X
+    if frame.columns != list(getattr(estimator, "feature_names_in_", [None])):
+        check_names(estimator, X)  # which takes as long as scoring a few thousand rows
+    return frame
 
 
 def _check_array(estimator: BaseEstimator, X: Any, table: Array, width: int) -> None:

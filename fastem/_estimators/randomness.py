@@ -33,4 +33,5 @@ def seeded(seed: Seed) -> Iterator[np.random.RandomState]:
 
 def generator(seed: Seed) -> np.random.Generator:
     """NumPy's newer kind, for drawing rows."""
-    return np.random.default_rng(check_random_state(seed).randint(2**32, size=4, dtype=np.uint32))
+    with seeded(seed) as rng:
+        return np.random.default_rng(rng.randint(2**32, size=4, dtype=np.uint32))

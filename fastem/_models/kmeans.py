@@ -19,7 +19,7 @@ from fastem._engine.stepwise import Arrays, Stepwise, surviving_memory
 from fastem._errors import NeedsFloat64
 from fastem._kernels.runtime.vectors import dense
 from fastem._models.frontier import FrontierPartition
-from fastem._models.lloyd import Clusters, partition_of
+from fastem._models.lloyd import Batch, Clusters, partition_of
 from fastem._models.neighbours import measure, neighbours
 from fastem._models.small_kmeans import is_small, small_lloyd
 from fastem._typing import FLOAT32, Array, DType, Params
@@ -81,7 +81,7 @@ class KMeansModel(CentreModel[Array]):
             if distance > 1e10 or 0 < distance < 1e-10:
                 raise NeedsFloat64
         if isinstance(data, InMemory):
-            return partition_of(data, self.n_clusters)
+            return Batch(data) if is_once else partition_of(data, self.n_clusters)
         return FrontierPartition(data)
 
     def e_step(self, params: Array, block: Any) -> Clusters:

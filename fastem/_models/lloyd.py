@@ -16,7 +16,7 @@ from fastem._kernels.passes.clusters import ClusterMeans
 from fastem._kernels.passes.lloyd import DEPLETED, LloydPass
 from fastem._kernels.passes.screening import Nearest, ScreeningPass
 from fastem._kernels.runtime.vectors import dense
-from fastem._models.neighbours import measure_all
+from fastem._models.neighbours import measure_all, neighbours
 from fastem._typing import Array, T
 
 _LEAST_STRIPS_TO_SORT = 64
@@ -168,11 +168,33 @@ class WidePartition:
         if is_afresh or (self._sums.counts < DEPLETED * self._peaks).any():
             self._sums = ClusterMeans(self._rows, self._weights, labels, centres)
             self._peaks = self._sums.counts.copy()
-        counts, means = self._sums.counts * data.weight_unit, self._sums.means.copy()
-        means[counts == 0] = centres[counts == 0]
-        outliers = _furthest(data, labels, errors, int(np.sum(counts == 0)))
-        inertia = weighted_sum(errors, data.relative_weights) * data.weight_unit
-        return Clusters(counts, means, -inertia, len(moved), outliers)
+        return _clusters_of(data, self._sums, centres, labels, errors, len(moved))
+
+
+class Batch:
+    """The block for rows that are assigned only once, which would not repay packing or margins."""
+
+    def __init__(self, data: InMemory) -> None:
+        self.data, self.total_weight = data.in_row_order(), data.total_weight
+
+    def reduce(self, function: Callable[[Self], T]) -> T:
+        return function(self)
+
+    def assign(self, centres: Array) -> Clusters:
+        data = self.data
+        labels, errors, *_ = neighbours(data, centres, "labels", "errors")
+        sums = ClusterMeans(data.by_row(), data.weights_in_units, labels, centres)
+        return _clusters_of(data, sums, centres, labels, errors, data.n_weighted)
+
+
+def _clusters_of(
+    data: InMemory, sums: ClusterMeans, centres: Array, labels: Array, errors: Array, n_moved: int
+) -> Clusters:
+    counts, means = sums.counts * data.weight_unit, sums.means.copy()
+    means[counts == 0] = centres[counts == 0]
+    outliers = _furthest(data, labels, errors, int(np.sum(counts == 0)))
+    inertia = weighted_sum(errors, data.relative_weights) * data.weight_unit
+    return Clusters(counts, means, -inertia, n_moved, outliers)
 
 
 def is_wide(data: Dataset, n_clusters: int) -> bool:

@@ -27,7 +27,7 @@ from fastem._kernels.micro.moments import (
     list_rooms,
     panel_room,
 )
-from fastem._kernels.micro.products import clear, multiply, whole_quads
+from fastem._kernels.micro.products import add_quad, clear, product, whole_quads
 from fastem._kernels.micro.regression import TILE_STRIPS
 from fastem._kernels.micro.scores import DIAGONAL, GaussianTables, score_triangular, select
 from fastem._kernels.micro.softmax import normalise, softmax
@@ -138,6 +138,19 @@ def _add_at_missing(values: Array, n_missing: int, missing: Array, strip: Array)
 
 
 @micro_kernel
+def _pull_missing(errors: Array, quads: Array, mask: Array, pulls: Array) -> None:
+    """Λ times the errors, but only for those quads of features of which some row lacks one."""
+    n_features = quads.shape[1]
+    clear(pulls, len(quads) * QUAD)
+    for b in range(len(quads)):
+        lacking = fill(errors, 0)
+        for j in range(b * QUAD, min((b + 1) * QUAD, n_features)):
+            lacking += load(mask, j)
+        if any_lane(lacking > 0):
+            add_quad(pulls, b, product(errors, quads[b], None, None, None))
+
+
+@micro_kernel
 def _fill_and_score(
     strip: Array, tables: ConditioningTables, k: int, n_missing: int, work: _Work, filled: Array
 ) -> Vector:
@@ -155,7 +168,7 @@ def _fill_and_score(
     else:
         for j in range(len(mean)):
             store(errors, j, mean[j] - load(filled, j))
-        multiply(errors, tables.quads[_precision_of(tables, k)], pulls)
+        _pull_missing(errors, tables.quads[_precision_of(tables, k)], work.mask, pulls)
         for i in range(n_missing):
             for lane in range(strip.shape[1]):
                 steps[i, lane] = pulls[work.missing[i, lane], lane]

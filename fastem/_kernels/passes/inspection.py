@@ -4,7 +4,8 @@ import numpy as np
 
 from fastem._kernels.micro.strips import MOVE_WORK, View, count_strips, read_strip
 from fastem._kernels.runtime.compiler import kernel
-from fastem._kernels.runtime.scratch import Room, vectors
+from fastem._kernels.runtime.processor import strip_height
+from fastem._kernels.runtime.scratch import Room, part_of, vectors
 from fastem._kernels.runtime.simd import (
     fill,
     fma,
@@ -65,30 +66,39 @@ def find_patterns(view: View, keys: Array) -> None:
     Schedule(view.n_rows, view.n_rows * view.n_features * MOVE_WORK).run(_find_patterns, view, keys)
 
 
+_TILE = 8  # strips, down which each feature's sums stay in registers
+
+
 @kernel
 def _summarise(
-    slab: Slab, view: View, weights: Array, origin: Array, scratch: Array, sums: Array
+    slab: Slab, view: View, weights: Array, origin: Array, scratch: tuple[Array, ...], sums: Array
 ) -> None:
-    strip, weight = scratch[slab.thread, 4], scratch[slab.thread, 5, 0]
-    linear, square = scratch[slab.thread, 0], scratch[slab.thread, 1]
-    reach, counts = scratch[slab.thread, 2], scratch[slab.thread, 3]
-    scratch[slab.thread, :4].fill(0)
-    lanes = len(weight)
-    for start in range(slab.start * lanes, slab.stop * lanes, lanes):
-        n_rows = read_strip(view, start, strip)
-        for lane in range(lanes):
-            weight[lane] = 0 if lane >= n_rows else weights[start + lane] if len(weights) else 1
+    strips, tile_weights, running = part_of(scratch, slab.thread)
+    running[: view.n_features].fill(0)
+    lanes = lanes_in(strips)
+    for first in range(slab.start, slab.stop, _TILE):
+        n_strips = min(_TILE, slab.stop - first)
+        for s in range(n_strips):
+            start = (first + s) * lanes
+            n_rows = read_strip(view, start, strips[s])
+            store(tile_weights, s, fill(strips, 1))
+            for lane in range(lanes if len(weights) or n_rows < lanes else 0):
+                is_row = lane < n_rows
+                tile_weights[s, lane] = weights[start + lane] if is_row and len(weights) else is_row
         for j in range(view.n_features):
-            error = load(strip, j) - origin[j]
-            seen = where(error == error, load(weight, 0), 0)
-            error = where(seen > 0, error, 0)
-            store(linear, j, fma(seen, error, load(linear, j)))
-            store(square, j, fma(seen * error, error, load(square, j)))
-            store(reach, j, maximum(maximum(error, 0 - error), load(reach, j)))
-            store(counts, j, seen + load(counts, j))
-    for kind in range(4):
-        for j in range(view.n_features):
-            found = load(scratch[slab.thread, kind], j)
+            own = running[j]
+            linear, square, reach, count = load(own, 0), load(own, 1), load(own, 2), load(own, 3)
+            for s in range(n_strips):
+                error = load(strips[s], j) - origin[j]
+                seen = where(error == error, load(tile_weights, s), 0)
+                error = where(seen > 0, error, 0)
+                linear, square = fma(seen, error, linear), fma(seen * error, error, square)
+                reach, count = maximum(maximum(error, 0 - error), reach), count + seen
+            for kind, found in enumerate((linear, square, reach, count)):
+                store(own, kind, found)
+    for j in range(view.n_features):
+        for kind in range(4):
+            found = load(running[j], kind)
             sums[slab.number, kind, j] = largest(found) if kind == 2 else total(found)
 
 
@@ -98,7 +108,12 @@ def summarise(view: View, weights: Array, origin: Array) -> tuple[Array, ...]:
     Empty `weights` count as ones. NaN, and rows of weight zero, are left out.
     """
     schedule = Schedule(count_strips(view, np.float64), view.n_rows * view.n_features * MOVE_WORK)
-    scratch = schedule.scratch(vectors(6, view.n_features))
+    rooms = (
+        vectors(_TILE, strip_height(view.n_features)),
+        vectors(_TILE),
+        vectors(view.n_features, 4),
+    )
+    scratch = schedule.lasting_scratch(_summarise, rooms)
     sums = schedule.accumulators(Room((4, view.n_features)))
     schedule.run(_summarise, view, weights, origin, scratch, sums)
     linear, square, _, counts = sums.sum(axis=0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastem._kernels.micro.draws import uniform_at
-from fastem._kernels.micro.products import add_quad, product, whole_quads
+from fastem._kernels.micro.products import add_quad, in_quads, product, whole_quads
 from fastem._kernels.micro.strips import MOVE_WORK
 from fastem._kernels.runtime.compiler import inlined, kernel, micro_kernel
 from fastem._kernels.runtime.elementary import log
@@ -33,6 +33,16 @@ class SamplerTables(NamedTuple):
     means: Array  # (K, D)
     deviations: Array  # (K, D or 0)
     loadings: Array  # (K or 1, q or 0, D) `in_quads`
+    depths: Array  # for each quad, the row from which it is zero, as in a triangle it soon is
+
+    @classmethod
+    def of(
+        cls, weights: Array, means: Array, deviations: Array, loadings: Array
+    ) -> "SamplerTables":
+        thresholds, quads = np.cumsum(weights), in_quads(loadings)
+        depths = (quads.any(axis=(0, 3)) * np.arange(1, quads.shape[2] + 1)).max(axis=1, initial=0)
+        arrays = thresholds / thresholds[-1], means, deviations, quads, depths
+        return cls(*map(np.ascontiguousarray, arrays))
 
 
 @inlined
@@ -79,7 +89,7 @@ def _draw_strip(
         store(table, j, fma(load(noise, n_sources + j), tables.deviations[k, j], load(table, j)))
     loadings = tables.loadings[k if len(tables.loadings) > 1 else 0]
     for b in range(len(loadings) if n_sources else 0):
-        add_quad(table, b, product(noise, loadings[b], None, None, None))
+        add_quad(table, b, product(noise, loadings[b, : tables.depths[b]], None, None, None))
     for lane in range(len(rows)):
         row = out[np.uintp(rows[lane])]
         for j in range(len(row)):

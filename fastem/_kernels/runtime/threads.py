@@ -134,7 +134,7 @@ def _allocate(rooms: Any, n_threads: int) -> Any:
     return each(allocate, rooms)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def _kept(rooms: Any, n_threads: int, *owners: Any) -> Any:
     return _allocate(rooms, n_threads)
 

@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fastem._kernels.micro.moments import POOLED_PRODUCTS
-from fastem._kernels.micro.products import in_quads
 from fastem._kernels.micro.scores import WHITENED, GaussianTables, gaussian_scorer, pack_triangles
 from fastem._kernels.micro.stages import Scorer
 from fastem._kernels.passes.sampling import SamplerTables, sampling_pass
@@ -147,7 +146,5 @@ def draw_gaussians(
     rng: np.random.Generator,
 ) -> tuple[Array, Array]:
     """Rows, and their components, whose covariances are diag(deviations²) + loadingsᵀ loadings."""
-    thresholds = np.cumsum(weights)
-    arrays = thresholds / thresholds[-1], means, deviations, in_quads(loadings)
-    tables = SamplerTables(*map(np.ascontiguousarray, arrays))
+    tables = SamplerTables.of(weights, means, deviations, loadings)
     return sampling_pass(tables, n_rows, int(rng.integers(2**63)))

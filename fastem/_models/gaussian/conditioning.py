@@ -89,7 +89,7 @@ class Conditioner:
         """Replace NaN in X with conditional means, or with draws if there is an `rng`."""
         outputs = Outputs.allocate(0, len(self.tables.priors), FLOAT64)
         for indices, rows, most_missing in incomplete_parts(X):
-            n_rows, is_missing = len(rows), np.isnan(rows)
+            n_rows, cells = len(rows), np.divmod(np.flatnonzero(np.isnan(rows)), X.shape[1])
             fills = self._fills(
                 n_rows, n_rows * (deviations is not None), n_rows * (rng is not None)
             )
@@ -98,9 +98,9 @@ class Conditioner:
                 fills.randoms[:, 0] = rng.random(n_rows)
             if self._run(as_view(rows), most_missing, outputs, fills):
                 raise ValueError(TOO_FAR)
-            X[indices] = np.where(is_missing, fills.values, X[indices])
+            X[indices[cells[0]], cells[1]] = fills.values[cells]
             if deviations is not None:
-                deviations[indices] = np.where(is_missing, np.sqrt(fills.variances), 0)
+                deviations[indices[cells[0]], cells[1]] = np.sqrt(fills.variances[cells])
 
     def _fills(self, n_values: int, n_variances: int, n_randoms: int) -> Fills:
         n_features = len(self.tables.components.origin)

@@ -359,6 +359,8 @@ def _invert_upper(matrices: Array) -> Array:
 
 def square_root(covariance: Array) -> Array:
     """R with Rᵀ R = covariance, which may be singular and in any mix of units."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return np.linalg.cholesky(covariance).mT
     variances = np.diagonal(covariance, axis1=-2, axis2=-1)[..., None, :]
     units = np.sqrt(np.maximum(variances, np.finfo(float).tiny))
     values, vectors = np.linalg.eigh(covariance / units / units.mT)

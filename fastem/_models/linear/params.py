@@ -269,8 +269,10 @@ class LinearParams(Structure):
 
     @functools.cached_property
     def _dense(self) -> GaussianParams | None:
-        is_small = self._is_gaussian and self.n_features <= _MOST_DENSE_FEATURES
-        return self.marginal() if is_small and self.signal().max() <= _MOST_DENSE_SIGNAL else None
+        if not self._is_gaussian or self.n_features > _MOST_DENSE_FEATURES:
+            return None
+        is_noisy = self.n_features == 1 or self.signal().max() <= _MOST_DENSE_SIGNAL
+        return self.marginal() if is_noisy else None
 
     @functools.cached_property
     def _complete(self) -> SubspaceTables | PrecisionTables:
