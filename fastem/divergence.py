@@ -38,7 +38,7 @@ def kl_divergence(q: Any, p: Any, *, n_samples: int = 100_000, random_state: See
     ----------
     q, p
         Arrays of probabilities; frozen `scipy.stats` distributions (`bernoulli`, `multinomial`,
-        `norm`, `multivariate_normal`, `beta`, `dirichlet`, `gamma` or `wishart`); `NormalWishart`s;
+        `norm`, `multivariate_normal`, `beta`, `dirichlet`, `gamma` or `wishart`); `NormalWishart`;
         or estimators with `sample` and `score_samples`.
     n_samples, random_state
         For estimators only: the rows to draw from q, and their seed.

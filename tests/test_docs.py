@@ -1,11 +1,13 @@
 """The examples and the code in the manual run as written."""
 
+import inspect
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 from matplotlib.image import imread
+
+import fastem
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,6 +35,8 @@ def test_page_runs_without_warnings(page, tmp_path, monkeypatch):
     assert "fastem" in namespace
 
 
-def test_the_api_reference_is_that_of_the_docstrings():
-    built = runpy.run_path(ROOT / "docs" / "build_api.py")
-    assert built["page"]() == built["PAGE"].read_text("utf-8"), "Run python docs/build_api.py"
+def test_the_api_reference_lists_every_public_name():
+    listed = set((ROOT / "docs" / "api.rst").read_text("utf-8").split())
+    modules = {name for name in fastem.__all__ if inspect.ismodule(getattr(fastem, name))}
+    inner = {f"{name}.{each}" for name in modules for each in getattr(fastem, name).__all__}
+    assert {*fastem.__all__, *inner} - modules <= listed

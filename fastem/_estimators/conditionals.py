@@ -96,7 +96,7 @@ def in_columns(table: Any, names: Array | None, width: int, subject: str) -> Arr
 class Conditionals:
     """What `conditional` gives for many rows: a mixture of the other features for each.
 
-    It is a sequence of `GaussianMixture`s, and its methods work on all of them at once.
+    It is a sequence of `GaussianMixture` models, and its methods work on all of them at once.
 
     Attributes
     ----------

@@ -99,7 +99,7 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         Show a progress bar. "auto" shows one once the search has taken five seconds.
     estimator : any of fastem's mixtures, optional
         The candidates are copies of it, with its own `tol`, `max_iter` and other arguments. By
-        default they are `GaussianMixture`s.
+        default they are `GaussianMixture` models.
 
     Attributes
     ----------
