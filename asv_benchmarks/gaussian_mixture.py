@@ -2,13 +2,15 @@ import numpy as np
 
 import fastem
 
-from .common import _Fit, clusters
+from .common import _Fit
+from .data import clusters
+from .workloads import PASS_SIZES, TO_THE_OPTIMUM
 
 SHAPES = ["full", "tied", "diag", "spherical"]
 
 
 class TwentyIterations(_Fit):
-    params = (SHAPES, [(500_000, 2, 8), (200_000, 16, 16), (50_000, 64, 8)], ["float64", "float32"])
+    params = (SHAPES, PASS_SIZES, ["float64", "float32"])
     param_names = ["shape", "rows, features, components", "dtype"]
 
     def prepare(self, shape, size, dtype):
@@ -20,12 +22,13 @@ class TwentyIterations(_Fit):
 class ToTheOptimum(_Fit):
     """Overlapping clusters from a given start, on which plain EM takes a hundred steps or more."""
 
-    params = (["full", "diag"], [(30_000, 6, 10), (500_000, 2, 8), (1_000_000, 8, 8)])
-    param_names = ["shape", "rows, features, components"]
+    jobs = {str(job): job for job in TO_THE_OPTIMUM if not job.file}
+    params, param_names = list(jobs), ["workload"]
 
-    def prepare(self, shape, size):
-        X = clusters(*size)
-        return fastem.GaussianMixture(size[2], covariance_type=shape, means_init=X[: size[2]]), X
+    def prepare(self, name):
+        job = self.jobs[name]
+        X = job.rows()
+        return job.estimator(job.start(X)), X
 
     def track_iterations(self, *params):
         return self.model.n_iter_

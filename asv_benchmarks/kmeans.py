@@ -1,6 +1,7 @@
 import fastem
 
-from .common import _Fit, clusters
+from .common import _Fit
+from .data import clusters
 
 
 class TwentyIterations(_Fit):

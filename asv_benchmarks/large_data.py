@@ -9,7 +9,8 @@ from distributed import Client, LocalCluster, wait
 
 import fastem
 
-from .common import _Fit, clusters
+from .common import _Fit
+from .data import clusters
 
 N_FEATURES, N_COMPONENTS, CHUNK_ROWS = 5, 8, 1_000_000
 

@@ -7,26 +7,7 @@ from sklearn.decomposition import PCA, FactorAnalysis
 import fastem
 
 from .common import _Fit
-
-
-def mixed(n_rows, n_features, n_sources):
-    """Heavy-tailed sources, mixed at random, in noise of unequal size."""
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((n_rows, n_features)) * rng.uniform(0.5, 1.5, n_features)
-    X += rng.laplace(size=(n_rows, n_sources)) @ rng.normal(size=(n_sources, n_features))
-    return X
-
-
-def subspaces(n_rows, n_features, n_sources, n_components, own_share):
-    """Clusters with one mean. `own_share` scales the part of a subspace that is not common."""
-    rng = np.random.default_rng(0)
-    X = rng.standard_normal((n_rows, n_features))
-    common = rng.normal(size=(n_sources, n_features))
-    for k in range(n_components):
-        rows = X[k::n_components]
-        mixing = common + own_share * rng.normal(size=common.shape)
-        rows += rng.normal(size=(len(rows), n_sources)) @ mixing
-    return X
+from .data import mixed, subspaces
 
 
 class Gaussian(_Fit):

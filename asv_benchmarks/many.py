@@ -2,7 +2,8 @@
 
 import fastem
 
-from .common import _Fit, clusters, embeddings
+from .common import _Fit
+from .data import clusters, embeddings
 
 
 class Codebooks(_Fit):

@@ -4,7 +4,8 @@ import numpy as np
 
 import fastem
 
-from .common import _Fit, clusters
+from .common import _Fit
+from .data import clusters
 
 
 class Families(_Fit):

@@ -2,15 +2,10 @@ import numpy as np
 
 import fastem
 
-from .common import _Fit, clusters
-from .linear import mixed
+from .common import _Fit
+from .data import clusters, hide, mixed
 
 TWENTY = {"tol": 0, "max_iter": 20, "warm_start": True, "random_state": 0}
-
-
-def hide(X, share):
-    X[np.random.default_rng(0).random(X.shape) < share] = np.nan
-    return X
 
 
 class Mixture(_Fit):

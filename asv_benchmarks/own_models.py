@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 
 import fastem
 
-from .common import clusters
+from .data import clusters
 
 
 class _BesideNumPy:

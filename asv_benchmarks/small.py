@@ -9,7 +9,9 @@ import numpy as np
 
 import fastem
 
-from .common import _Fit, clusters
+from .common import _Fit
+from .data import clusters
+from .workloads import MANY_FIT_SIZES, SMALL_SIZES
 
 ESTIMATORS = {
     "GaussianMixture": lambda size: fastem.GaussianMixture(size),
@@ -25,7 +27,7 @@ ESTIMATORS = {
 
 
 class SmallFits(_Fit):
-    params = (list(ESTIMATORS), [(150, 4, 3), (2000, 10, 4), (5000, 1, 5)])
+    params = (list(ESTIMATORS), SMALL_SIZES)
     param_names = ["estimator", "rows, features, components"]
     number, repeat = 0, (5, 20, 2.0)
 
@@ -34,7 +36,7 @@ class SmallFits(_Fit):
 
 
 class ManyFits:
-    params = ([(200, 1, 2), (1000, 1, 3), (500, 3, 3)],)
+    params = (MANY_FIT_SIZES,)
     param_names = ["rows, features, components"]
     timeout, rounds = 300, 1
 

@@ -4,7 +4,8 @@ import numba
 import numpy as np
 import pytest
 
-from asv_benchmarks.common import clusters
+from asv_benchmarks.data import clusters
+from asv_benchmarks.workloads import PASS_SIZES
 from fastem._data.in_memory import InMemory
 from fastem._kernels.runtime.processor import strip_rows
 from fastem._kernels.runtime.simd import fill, fma, total
@@ -14,9 +15,7 @@ from fastem._starts.seeds import plus_plus_seeds
 from tests.kernels.gaussians import e_step, from_factors
 
 pytestmark = pytest.mark.parametrize("dtype", ["float64", "float32"])
-sizes = pytest.mark.parametrize(
-    "size", [(500_000, 2, 8), (200_000, 16, 16), (100_000, 64, 8)], ids=str
-)
+sizes = pytest.mark.parametrize("size", PASS_SIZES, ids=str)
 
 
 def unit_gaussians(X, n_components, name):

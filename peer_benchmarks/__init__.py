@@ -1,9 +1,13 @@
-"""fastem beside other libraries: `python -m peer_benchmarks.fits` and `.calls`."""
+"""fastem beside other libraries: each module prints a table of docs/performance.md."""
 
+import math
+import multiprocessing
 import os
 import subprocess
 import tempfile
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -14,13 +18,42 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(_name, None)
 
 
-def import_faiss():
-    """Its own OpenBLAS takes a new processor for an old one, so it is told what NumPy's found."""
+def import_peer(name):
+    """A peer's own, older OpenBLAS may take a new processor for one of 2007, and run four times too
+    slowly. So it is told what NumPy's found. `python -m peer_benchmarks.machine` shows the result.
+    """
     import_module("numpy")
     for library in threadpool_info():
         if library.get("architecture"):
             os.environ.setdefault("OPENBLAS_CORETYPE", library["architecture"])
-    return import_module("faiss")
+    return import_module(name)
+
+
+def alone(function, *arguments):
+    """Call it in a process of its own, so that no library's threads are in another's way.
+
+    The result is NaN if it needs a peer that is not installed.
+    """
+    context, options = multiprocessing.get_context("spawn"), ("ignore",)
+    with ProcessPoolExecutor(1, context, warnings.simplefilter, options) as pool:
+        try:
+            return pool.submit(function, *arguments).result()
+        except ModuleNotFoundError:
+            return math.nan
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(*titles):
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
+
+
+def times(ratio):
+    """Two digits are all that a timing deserves."""
+    return f"{float(f'{ratio:.2g}'):,g}\N{MULTIPLICATION SIGN}"
 
 
 def best_time(call, budget=1.0, least_runs=2):

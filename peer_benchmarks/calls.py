@@ -1,10 +1,9 @@
-"""Every public call beside scikit-learn's, or plain NumPy, on awkward shapes.
+"""Every public call beside its nearest peer, on awkward shapes; and last, a table of the leads.
 
-An argument keeps only the lines that match it as a regular expression, such as "KMeans.*100003".
+An argument keeps only the lines that match it as a regular expression, such as "KMeans.*120011".
 """
 
 import re
-import subprocess
 import sys
 import warnings
 from functools import cache, partial
@@ -13,12 +12,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
-from sklearn import cluster, decomposition, mixture
+from sklearn import cluster, decomposition, discriminant_analysis, mixture
+from sklearn.base import clone
 from sklearn.metrics.pairwise import euclidean_distances
 
 import fastem
-from asv_benchmarks.common import clusters
-from peer_benchmarks import best_time
+from asv_benchmarks.data import hide, shuffled_clusters
+from peer_benchmarks import best_time, import_peer, print_head, print_row, times
+
+LARGE = 100_000  # rows
 
 
 class Table(NamedTuple):
@@ -30,17 +32,17 @@ class Table(NamedTuple):
 
 
 TABLES = [
-    Table(100, 3, 2),
-    Table(700, 1, 5),
-    Table(3001, 11, 7, form="frame"),
-    Table(20_011, 768, 10, "float32"),
-    Table(100_003, 1, 1),
-    Table(100_003, 5, 3, "float32", "Fortran"),
-    Table(100_003, 3, 4096, "float32"),
-    Table(100_003, 97, 5),
-    Table(150_001, 23, 13, form="weights"),
-    Table(200_003, 7, 21, form="frame"),
-    Table(10_000_019, 2, 3, "float32"),
+    Table(130, 4, 3),
+    Table(900, 2, 4, "float32"),
+    Table(4001, 9, 6, form="frame"),
+    Table(15_013, 300, 8, "float32"),
+    Table(110_017, 1, 3),
+    Table(120_011, 6, 4, "float32", "Fortran"),
+    Table(100_019, 45, 6),
+    Table(140_009, 19, 11, form="weights"),
+    Table(180_001, 8, 14, form="frame"),
+    Table(130_003, 12, 700, "float32"),
+    Table(3_000_017, 3, 3, "float32"),
 ]
 
 
@@ -65,22 +67,65 @@ def fitting(label, ours, theirs, X, weights=None, their_weights=None, method="fi
 
 
 def mixtures(X, weights, size):
-    (n_rows, n_features), seeded = X.shape, {"n_components": size, "random_state": 0}
+    if size > 100:
+        return
     for name, shape in (
         *(("GaussianMixture", shape) for shape in ("full", "tied", "diag", "spherical")),
         ("BayesianGaussianMixture", "full"),
     ):
-        label, options = f"{name}[{shape}]", seeded | {"covariance_type": shape}
+        label = f"{name}[{shape}]"
+        options = {"n_components": size, "random_state": 0, "covariance_type": shape}
         options |= {"max_iter": 10, "tol": 1e-3} if "Bayes" in name else {}
-        ours = getattr(fastem, name)(**options)
-        if n_rows * size * (n_features if shape in ("full", "tied") else 1) < 1e8:
-            yield from fitting(label, ours, getattr(mixture, name)(**options), X, weights)
-        if shape in ("full", "diag") and n_rows * size < 1e8:
-            fitted = cache(lambda ours=ours: ours.fit(X[:20_000]))
+        ours, theirs = (getattr(home, name)(**options) for home in (fastem, mixture))
+        yield from fitting(label, ours, theirs, X, weights)
+        if shape in ("full", "diag"):
+            fitted = cache(partial(quickly_fitted, ours, X))
             methods = "predict", "predict_proba", "score_samples"
-            methods += ("sample", "_estimate_weighted_log_prob") * ("Bayes" not in name)
-            rows = X if not hasattr(X, "columns") else X.to_numpy()
-            yield from scoring(label, fitted, converted(fitted), rows, *methods)
+            methods += ("sample", "bic") * ("Bayes" not in name)
+            yield from scoring(label, fitted, converted(fitted), X, *methods)
+
+
+def quickly_fitted(model, X):
+    return clone(model).set_params(max_iter=5, random_state=0).fit(X[:10_000])
+
+
+def other_mixtures(X, weights, size):
+    """Student-t's and mixtures with gaps are beside scikit-learn's Gaussians of complete rows."""
+    if size > 100 or X.shape[1] > 100:
+        return
+    gaussians = cache(partial(quickly_fitted, fastem.GaussianMixture(size), X))
+    students = cache(partial(quickly_fitted, fastem.StudentMixture(size), X))
+    methods = "predict_proba", "score_samples", "sample"
+    yield from scoring("StudentMixture", students, converted(gaussians), X, *methods)
+    holed, complete = cache(lambda: hide(np.array(X), 0.03)), converted(gaussians)
+    yield (
+        "GaussianMixture.score_samples, 3% missing",
+        lambda: partial(gaussians().score_samples, holed()),
+        lambda: partial(complete().score_samples, X),
+    )
+    y = cache(lambda: gaussians().predict(X))
+    ours = fastem.MixtureClassifier(fastem.GaussianMixture())
+    theirs = discriminant_analysis.QuadraticDiscriminantAnalysis(tol=0)
+    yield "MixtureClassifier.fit", *(lambda m=m: partial(m.fit, X, y()) for m in (ours, theirs))
+    fitted = (cache(lambda model=model: model.fit(X, y())) for model in (ours, theirs))
+    yield from scoring("MixtureClassifier", *fitted, X, "predict_proba")
+
+
+def latent_classes(X, weights, size):
+    """Beside StepMix, which takes a long time on a million rows."""
+    if size > 100 or X.shape[1] > 100 or len(X) > 1e6:
+        return
+    codes = (np.asarray(X).round().clip(-2, 1) + 2).astype(int)
+    ours = cache(partial(quickly_fitted, fastem.LatentClassMixture(size, "categorical"), codes))
+
+    @cache
+    def theirs():
+        options = {"measurement": "categorical", "progress_bar": 0}
+        return quickly_fitted(import_peer("stepmix").StepMix(size, **options), codes)
+
+    yield from scoring(
+        "LatentClassMixture", ours, theirs, codes, "predict_proba", "score", "sample"
+    )
 
 
 def converted(fitted):
@@ -112,7 +157,7 @@ def linear(X, weights, size):
     yield from scoring("PPCA", *fitted, X, "transform", "score_samples")
     sources = np.array(np.asarray(X)[:, :n_sources])
     yield from scoring("PPCA", *fitted, sources, "inverse_transform")
-    if X.size < 4e6:
+    if X.size < 2e6:
         analyses = fastem.PPCA(n_sources, "diagonal"), decomposition.FactorAnalysis(n_sources)
         yield from fitting("PPCA[diagonal]", *analyses, X, weights)
     if size > 100 or X.shape[1] > 100:
@@ -122,7 +167,7 @@ def linear(X, weights, size):
         fastem.MixtureSourcePPCA(n_sources, size),
         fastem.IndependentFactorAnalysis(min(3, n_sources), 2),
     ):
-        own = cache(partial(model.set_params(max_iter=5, random_state=0).fit, X[:20_000]))
+        own = cache(partial(quickly_fitted, model, X))
         dense = converted(lambda own=own: own().to_mixture())
         methods = "predict_proba", "score_samples", "sample"
         yield from scoring(type(model).__name__, own, dense, X, *methods)
@@ -133,7 +178,7 @@ def gaps(X, weights, size):
         return
     holed = np.array(X)
     holed[::5, 0] = np.nan
-    model = cache(partial(fastem.GaussianMixture(size, random_state=0).fit, holed[:20_000]))
+    model = cache(partial(quickly_fitted, fastem.GaussianMixture(size), holed))
 
     def in_numpy():
         filled, rows = holed.copy(), np.isnan(holed).any(axis=1)
@@ -147,7 +192,7 @@ def gaps(X, weights, size):
 
 
 def selection(X, weights, size):
-    if X.size * size > 2e6:
+    if X.size * size > 1e6:
         return
     sizes = range(1, size + 2)
     selector = fastem.MixtureSelector(sizes, "full", tol=1e-3, random_state=0, verbose=False)
@@ -159,26 +204,40 @@ def selection(X, weights, size):
 
 
 def lines():
-    def importing(modules):
-        return lambda: partial(subprocess.check_call, [sys.executable, "-c", f"import {modules}"])
-
-    yield "import", importing("fastem"), importing("sklearn.mixture, sklearn.decomposition")
     for table in TABLES:
-        X = clusters(*table[:4], separation=5)
-        np.random.default_rng(0).shuffle(X)
-        X = {"Fortran": np.asfortranarray, "frame": pd.DataFrame}.get(table.form, np.asarray)(X)
+        X = shuffled_clusters(*table[:4], separation=5)
+        forms = {"Fortran": np.asfortranarray, "frame": lambda X: pd.DataFrame(X).add_prefix("x")}
+        X = forms.get(table.form, np.asarray)(X)
         weights = 1.0 + np.arange(len(X)) % 3 if table.form == "weights" else None
-        for family in (mixtures, k_means, linear, gaps, selection):
+        for family in (mixtures, other_mixtures, latent_classes, k_means, linear, gaps, selection):
             for label, *makers in family(X, weights, table.n_components):
-                yield f"{label:54} {' '.join(map(str, table)):32}", *makers
+                yield label, table, *makers
+
+
+def span(leads):
+    if len(leads) < 2:
+        return "".join(map(times, leads))
+    return f"{times(leads.min())} to {times(leads.max())} ({times(leads.median())})"
 
 
 def main():
     warnings.simplefilter("ignore")
-    for label, ours, theirs in lines():
-        if re.search(" ".join(sys.argv[1:]), label):
+    found = []
+    for label, table, ours, theirs in lines():
+        line = f"{label:48} {' '.join(map(str, table)):32}"
+        if re.search(" ".join(sys.argv[1:]), line):
             own, peer = best_time(ours(), 0.1), best_time(theirs(), 0.1, least_runs=1)
-            print(f"{label:87} {own * 1e3:10.2f} ms {peer / own:7.1f}x", flush=True)
+            print(f"{line} {own * 1e3:10.2f} ms {peer / own:7.1f}x", flush=True)
+            found.append((label, table.n_rows >= LARGE, peer / own))
+    frame = pd.DataFrame(found, columns=["call", "is_large", "lead"])
+    print_head("Call", f"Under {LARGE:,} rows", f"From {LARGE:,} rows")
+    for call, own in frame.groupby("call", sort=False):
+        print_row(call, span(own.lead[~own.is_large]), span(own.lead[own.is_large]))
+    small, large = frame.lead[~frame.is_large], frame.lead[frame.is_large]
+    print(f"\nOf {len(small)} small calls, {sum(small < 1)} are slower than the peer's.")
+    print(
+        f"Of {len(large)} large ones, {sum(large < 1)} are, and {sum(large < 3)} lead by under 3."
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.datasets import load_iris, load_wine
 
 import fastem
-from peer_benchmarks import best_time, in_r
+from peer_benchmarks import best_time, in_r, print_head, print_row, times
 
 MCLUST = "suppressMessages(library(mclust))\n"
 TWO = 'fit <- Mclust(X, G=2, modelNames="VVV", verbose=FALSE)'
@@ -43,20 +43,13 @@ def main():
     tables = {path.stem: np.load(path) for path in parser.parse_args().tables}
     tables = tables or {"iris": load_iris().data, "wine": load_wine().data}
     warnings.simplefilter("ignore")
-    print("| Table | Figure | fastem | mclust | Seconds | Lead |\n|---|---|---|---|---|---|")
+    print_head("Table", "Figure", "fastem", "mclust", "Seconds", "Lead")
     for place, (name, X) in enumerate(tables.items()):
         for figure, ours, call, setup in [SELECTION, *(RESAMPLING if place == 0 else [])]:
             value, own = ours(X), best_time(lambda: ours(X), 3)  # noqa: B023
             seconds, theirs = in_r(X, call, 3 if len(X) < 1000 else 1, MCLUST + setup)
-            cells = (
-                name,
-                figure,
-                f"{value:.7g}",
-                f"{theirs:.7g}",
-                f"{own:.2g}",
-                f"{seconds / own:.1f}x",
-            )
-            print("|", " | ".join(cells), "|", flush=True)
+            values = f"{value:.7g}", f"{theirs:.7g}"
+            print_row(name, figure, *values, f"{own:.2g}", times(seconds / own))
 
 
 if __name__ == "__main__":

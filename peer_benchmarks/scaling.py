@@ -5,13 +5,12 @@ import warnings
 from unittest import mock
 
 import numba
-import numpy as np
 
 import fastem
-from asv_benchmarks.common import clusters
+from asv_benchmarks.workloads import Workload
 from fastem._kernels.runtime.threads import Schedule
-from peer_benchmarks import best_time
-from peer_benchmarks.fits import Workload, in_fastem
+from peer_benchmarks import best_time, print_head, print_row, times
+from peer_benchmarks.peers import in_fastem
 
 WORKLOADS = [
     Workload("full", 1_000_000, 2, 8),
@@ -37,14 +36,14 @@ def serial_share(fit):
 
 def main():
     warnings.simplefilter("ignore")
-    print("| Workload | Start | Gain from a second thread | Serial share |\n|---|---|---|---|")
+    print_head("Workload", "Start", "Gain from a second thread", "Serial share")
     for job in WORKLOADS:
-        X = np.random.default_rng(0).permutation(clusters(*job[1:]))
+        X = job.rows()
         usual = fastem.KMeans(job.n_components, random_state=0)
         if job.model != "k-means":
             usual = fastem.GaussianMixture(job.n_components, covariance_type=job.model)
         fits = {
-            "given": in_fastem(job, X, X[: job.n_components]),
+            "given": in_fastem(job, X, job.start(X), 20),
             "default": lambda X=X, usual=usual: usual.set_params(random_state=0).fit(X),
         }
         for start, fit in fits.items():
@@ -52,7 +51,7 @@ def main():
             two = best_time(fit, 0)
             numba.set_num_threads(1)
             share, one = serial_share(fit), best_time(fit, 0, least_runs=1)
-            print(f"| {job} | {start} | {one / two:.2f}x | {share:.1%} |", flush=True)
+            print_row(job, start, times(one / two), f"{share:.1%}")
 
 
 if __name__ == "__main__":
