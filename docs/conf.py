@@ -18,6 +18,9 @@ html_show_copyright = html_copy_source = False
 
 myst_heading_anchors = 3
 default_role = "code"  # docstrings put names in single backticks, as Markdown does
+smartquotes = False  # docstrings quote code strings, as in default="auto"
+# Its page and that of `bootstrap` would be one file where names ignore case.
+autosummary_filename_map = {"fastem.Bootstrap": "fastem.Bootstrap-class"}
 autodoc_typehints = "none"
 numpydoc_show_class_members = False
 
