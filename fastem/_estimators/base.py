@@ -4,28 +4,23 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state, check_scalar
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fastem._data.block import KNOWN
 from fastem._data.coding import Coder, Coding
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import InMemory
 from fastem._data.opening import open_source
 from fastem._data.statistics import ColumnStatistics
-from fastem._data.views import float_type
 from fastem._engine import driver
 from fastem._engine.driver import Fit, Interrupted, Plan
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Start, given
-from fastem._engine.stepwise import State, Stepwise, Update, take_step
+from fastem._engine.stepwise import State, Stepwise, Update
 from fastem._estimators import inputs
 from fastem._estimators.migrations import FORMAT, migrated
 from fastem._estimators.randomness import seeded
@@ -35,15 +30,14 @@ from fastem._estimators.state import STATE_ATTRIBUTES, read_state, write_state
 from fastem._estimators.summary import Summary, summarise
 from fastem._models.lloyd import is_fitted_in_place
 from fastem._starts.known import holding_labels
-from fastem._starts.opening import Opening
-from fastem._typing import FLOAT64, Array, DType, Seed
+from fastem._typing import Array, DType, Seed
 
 Attributes = dict[str, Any]
 Callback = Callable[[Any], Any] | None
 
 
 class Estimator(BaseEstimator):
-    """The one `fit` and `partial_fit`. A subclass writes the methods under "For subclasses"."""
+    """The one `fit`. A subclass writes the methods under "For subclasses"."""
 
     random_state: Seed
 
@@ -63,16 +57,11 @@ class Estimator(BaseEstimator):
         *,
         callback: Callback = None,
     ) -> Self:
-        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored.
-
-        After each iteration, `callback` gets a fitted copy of the estimator, and may return True to
-        stop. Ctrl-C leaves the estimator as it was, and raises `fastem.em.Interrupted`, whose
-        `estimator` is such a copy.
-        """
+        """Fit the model to the rows of X. The arguments are as for `GaussianMixture.fit`."""
         return self._fit_to(*self._training_data(X, sample_weight, callback), callback)
 
     def _fit_to(self, data: Dataset, columns: Attributes, callback: Callback = None) -> Self:
-        """`data` has passed `_check`."""
+        """`fit`, for `data` that has passed `_check`. `columns` are its columns' attributes."""
         with seeded(self.random_state) as rng:
             plan = self._plan(data, columns, callback, rng)
             fit = self._carry_out(plan, data, rng)
@@ -108,72 +97,6 @@ class Estimator(BaseEstimator):
         self._check_is_fitted()
         return summarise(self, self._facts(X, sample_weight), self._profile())
 
-    @available_if(lambda self: self._has_partial_fit())
-    def partial_fit(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: ArrayLike | None = None,
-        *,
-        step_size: float | None = None,
-        total_weight: float | None = None,
-    ) -> Self:
-        """One step of stepwise EM on a batch of rows.
-
-        Parameters
-        ----------
-        X, y, sample_weight
-            As for `fit`. The first batch gives the start, so it must be like the whole.
-        step_size : float, optional
-            The batch's weight in the running statistics. By default it shrinks as rows are seen.
-        total_weight : float, optional
-            The weight of the whole data, against which a prior is weighed. By default that of
-            all rows so far, which is too much if rows come more than once.
-        """
-        return self._step(X, sample_weight, None, step_size, total_weight)
-
-    def _step(
-        self,
-        X: Any,
-        sample_weight: ArrayLike | None,
-        labels: Any,
-        step_size: float | None,
-        total_weight: float | None,
-    ) -> Self:
-        _check_step(step_size, total_weight)
-        is_first = not hasattr(self, self._parameter_attributes[0])
-        batch, columns, before = self._next_batch(X, sample_weight, is_first)
-        batch = inputs.with_labels(batch, labels, self._count_labels(labels))
-        own = batch.statistics if self._keeps_scale else replace(batch.statistics, estimate=None)
-        state, starting = self._open(before, batch, is_first, step_size is None)
-        state = state.including(batch, own)
-        assert state.columns is not None
-        total, statistics = float(total_weight or state.weight), state.columns
-        rng = check_random_state(self.random_state) if starting else None  # seeding is slow
-
-        def attempt(batch: Dataset) -> tuple[Any, Update | None, Dataset]:
-            rows = batch if self._steps_in_float32 else batch.widened()
-            if starting is None or rng is None:
-                params = self._resume(rows)
-            else:
-                first = starting.widened() if rows.dtype == FLOAT64 else starting
-                first = first.with_coding(rows.coding)
-                start = holding_labels(self._first_batch_start(first, rng), first)
-                params = start(self._model(first), first, rng).params
-            model = self._stepwise_model(rows, None if is_first else params, state, total)
-            size = step_size and float(step_size)
-            return model, take_step(model, params, state, rows, total, size, bool(starting)), batch
-
-        model, update, rows = driver.in_enough_precision(
-            attempt, batch.with_statistics(statistics), rng
-        )
-        if update is not None:  # or else every value in the batch was missing
-            found = self._export(model, update.params, rows.dtype)
-            found |= write_state(update.state, found, self._parameter_attributes)
-            self._adopt(columns | found | self._record_step(update, rows, total, is_first))
-            self._warn_of_params(update.params)
-        return self
-
     # For subclasses
 
     def _check(self, data: Dataset) -> None:
@@ -204,12 +127,6 @@ class Estimator(BaseEstimator):
         """The attributes that say how a fit went."""
         raise NotImplementedError
 
-    def _record_step(
-        self, update: Update, batch: Dataset, total: float, is_first: bool
-    ) -> Attributes:
-        """The same for `partial_fit`. It is called last, when nothing can fail any more."""
-        raise NotImplementedError
-
     def _facts(self, X: Any, sample_weight: ArrayLike | None) -> Attributes:
         """The head of `summary`: numbers and text under their titles."""
         raise NotImplementedError
@@ -221,8 +138,6 @@ class Estimator(BaseEstimator):
     # For the few subclasses that differ
 
     _always_float64: ClassVar[bool] = False
-    # False where a small step of `partial_fit` would be lost in float32's rounding of a variance.
-    _steps_in_float32: ClassVar[bool] = False
     _keeps_scale: ClassVar[bool] = True  # False if `partial_fit` has no floor or prior to follow it
 
     def _min_rows(self) -> int:
@@ -233,11 +148,11 @@ class Estimator(BaseEstimator):
         return False
 
     def _coder(self, is_going_on: bool) -> Coder | None:
-        """For one that takes categories. It may be going on from the current attributes."""
+        """How categories become numbers, if it takes any. One that is going on keeps its codes."""
         return None
 
     def _coding(self) -> Coding | None:
-        """What that gave for the fit."""
+        """The kinds and categories of the columns that it was fitted to, if it has a `_coder`."""
         return None
 
     def _n_labels(self) -> int:
@@ -257,8 +172,23 @@ class Estimator(BaseEstimator):
 
     def _warn_of_fit(self, fit: Fit[Any]) -> None: ...
 
+    def _width(self) -> int:
+        """The number of features that the current parameters are for."""
+        return np.shape(getattr(self, self._parameter_attributes[0]))[-1]
+
+    # For subclasses whose `partial_fit` calls `stepping.learn_from_batch`
+
+    # False where a small step would be lost in float32's rounding of a variance.
+    _steps_in_float32: ClassVar[bool] = False
+
     def _has_partial_fit(self) -> bool:
-        return True
+        return False
+
+    def _record_step(
+        self, update: Update, batch: Dataset, total: float, is_first: bool
+    ) -> Attributes:
+        """`_record` for one step. It is called last, when nothing can fail any more."""
+        raise NotImplementedError
 
     def _first_batch_start(self, batch: Dataset, rng: np.random.RandomState) -> Start:
         return self._starts(batch, rng)[0]
@@ -281,9 +211,9 @@ class Estimator(BaseEstimator):
         """Each feature's mean and variance under a model that was made by hand."""
         return None
 
-    def _width(self) -> int:
-        """The number of features that the current parameters are for."""
-        return np.shape(getattr(self, self._parameter_attributes[0]))[-1]
+    def _state_before(self, batch: Dataset) -> State:
+        """What the attributes remember of the rows that came before this batch."""
+        return read_state(vars(self), batch.n_features)
 
     # Rows in
 
@@ -295,10 +225,8 @@ class Estimator(BaseEstimator):
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one fitted model, not {callback!r}.")
         data: Dataset
-        demands, n_labels = (
-            self._demands(self._min_rows(), self._is_warm()),
-            self._count_labels(labels),
-        )
+        demands = self._demands(self._min_rows(), self._is_warm())
+        n_labels = self._count_labels(labels)
         if (source := open_source(X, sample_weight)) is None:
             data, head = inputs.rows_to_fit(X, sample_weight, demands)
             data = inputs.with_labels(data, labels, n_labels)
@@ -327,47 +255,6 @@ class Estimator(BaseEstimator):
             raise ValueError(f"labels must have an entry for each row, and not be {labels!r}.")
         return self._n_labels()
 
-    def _next_batch(
-        self, X: Any, sample_weight: ArrayLike | None, is_first: bool
-    ) -> tuple[InMemory, Attributes, State]:
-        """A checked batch, its columns' attributes, and the state before it."""
-        check_arguments(self)
-        if is_first:
-            batch, head = inputs.rows_to_fit(X, sample_weight, self._demands(1))
-            columns = inputs.column_attributes(head)
-        else:
-            batch = inputs.later_rows(self, X, sample_weight, self._demands(1, True), self._width())
-            dtype = float_type(batch.X, np.asarray(getattr(self, self._parameter_attributes[0])))
-            batch = batch if dtype == batch.dtype else batch.widened()
-            columns = {
-                name: value for name, value in vars(self).items() if name in _COLUMN_ATTRIBUTES
-            }
-        batch = batch.directions() if self._fits_directions() else batch
-        self._check(batch)
-        state = read_state(vars(self), batch.n_features)
-        if state.columns is None and not is_first and (moments := self._feature_moments()):
-            state = replace(
-                state, columns=ColumnStatistics.from_moments(batch.total_weight, *moments, 0)
-            )
-        return batch, columns, state
-
-    def _open(
-        self, state: State, batch: InMemory, is_first: bool, may_restart: bool
-    ) -> tuple[State, InMemory | None]:
-        """The state with the stream's `Opening`, and any rows from which to start now."""
-        if is_first and (batch.has_known_labels or not self._is_start_automatic()):
-            return state, batch
-        if is_first:
-            opening = Opening.of(batch, self._start_size(batch.n_features))
-            return state.with_running(opening=opening), batch
-        if batch.has_known_labels or not (
-            may_restart and state.columns and "opening" in state.running
-        ):
-            return state.with_running(opening=None), None
-        opening = Opening.restore(state.running["opening"], batch.n_features)
-        opening, rows = opening.including(batch, self._start_size(batch.n_features), state.columns)
-        return state.with_running(opening=opening), rows
-
     def _check_is_fitted(self) -> None:
         if not hasattr(self, self._parameter_attributes[0]):  # the general check is slow
             check_is_fitted(self, self._parameter_attributes[0])
@@ -382,21 +269,24 @@ class Estimator(BaseEstimator):
         return (
             *cls._parameter_attributes,
             *cls._other_attributes,
-            *_COLUMN_ATTRIBUTES,
+            *inputs.COLUMN_ATTRIBUTES,
             *STATE_ATTRIBUTES,
         )
 
     def _describe(self, fit: Fit[Any]) -> Attributes:
         """Every attribute of a fit, but for those of the columns."""
         found, data = self._export(fit.model, fit.result.params, fit.dtype), fit.data
-        columns = data.statistics if self._keeps_scale else replace(data.statistics, estimate=None)
-        state = State(data.n_weighted, data.total_weight, columns)
+        state = State(data.n_weighted, data.total_weight, self._kept_statistics(data))
         if self._has_partial_fit() and fit.statistics and fit.model.needs_fit_statistics:
             state = state.with_running(recent=fit.statistics, average=fit.statistics)
         return found | write_state(state, found, self._parameter_attributes) | self._record(fit)
 
+    def _kept_statistics(self, data: Dataset) -> ColumnStatistics:
+        """As much of the columns' statistics as a later `partial_fit` needs."""
+        return data.statistics if self._keeps_scale else replace(data.statistics, estimate=None)
+
     def _adopt(self, attributes: Attributes) -> Self:
-        """Have these attributes in place of those of any earlier fit."""
+        """Set these attributes, and drop those of any earlier fit."""
         for name in self._attribute_names():
             self.__dict__.pop(name, None)
         self.__dict__.update(attributes)
@@ -414,15 +304,3 @@ class Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = self._takes_missing
         return tags
-
-
-_COLUMN_ATTRIBUTES = "n_features_in_", "feature_names_in_", "column_labels_"
-
-
-def _check_step(step_size: float | None, total_weight: float | None) -> None:
-    if step_size is not None:
-        check_scalar(step_size, "step_size", Real, max_val=1)
-        if not step_size > 0:
-            raise ValueError(f"step_size == {step_size}, must be > 0.")
-    if total_weight is not None and not 1e-100 < total_weight < 1e100:
-        raise ValueError(f"total_weight must be a positive number, not {total_weight}.")

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +22,7 @@ from fastem._errors import warn
 from fastem._estimators.base import Attributes, Estimator
 from fastem._estimators.inputs import check_same_size
 from fastem._estimators.sklearn_private import kmeans_scratch
+from fastem._estimators.stepping import learn_from_batch
 from fastem._estimators.summary import size_facts
 from fastem._models.kmeans import Clustering
 from fastem._models.neighbours import measure
@@ -46,13 +47,26 @@ class CentreEstimator(
     _steps_in_float32 = True
     _keeps_scale = False
 
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+        total_weight: float | None = None,
+    ) -> Self:
+        """One step on a batch of rows. The arguments are as for `GaussianMixture.partial_fit`."""
+        learn_from_batch(self, X, sample_weight, None, step_size, total_weight)
+        return self
+
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
-        return self._by_chunk(functools.partial(measure_rows, wanted="labels"), X)
+        return self._measure(X, "labels")
 
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
-        return self._by_chunk(functools.partial(measure_rows, wanted="distances"), X)
+        return self._measure(X, "distances")
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Array:
         """`fit`, then `transform` on the same rows."""
@@ -62,6 +76,9 @@ class CentreEstimator(
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _measure(self, X: Any, wanted: str) -> Array:
+        return self._by_chunk(functools.partial(measure_rows, wanted=wanted), X)
 
     def _facts(self, X: Any, sample_weight: ArrayLike | None) -> Attributes:
         facts = {"clusters": len(self.cluster_centers_)} | size_facts(self)
@@ -102,6 +119,9 @@ class CentreEstimator(
         is_one = self.n_init == "auto" and refine and isinstance(init, str)
         return [start] * (1 if is_one else self._count_starts())
 
+    def _has_partial_fit(self) -> bool:
+        return True
+
     def _is_start_automatic(self) -> bool:
         return isinstance(self.init, str)
 
@@ -138,7 +158,7 @@ class CentreEstimator(
         return attributes | kmeans_scratch(len(found.centres), self._count_starts())
 
     def _count_steps(self, is_first: bool) -> int:
-        """Those of `partial_fit`, with the one just taken."""
+        """How many steps `partial_fit` has taken, counting this one."""
         return 1 if is_first else 1 + getattr(self, "n_iter_", 0)
 
 

@@ -146,9 +146,6 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
     def _coding(self) -> Coding | None:
         return self.estimators_[0]._coding()
 
-    def _has_partial_fit(self) -> bool:
-        return False
-
     def _width(self) -> int:
         return self.n_features_in_
 

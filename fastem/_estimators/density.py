@@ -27,6 +27,7 @@ from fastem._errors import warn
 from fastem._estimators.base import Attributes, Callback, Estimator
 from fastem._estimators.inputs import check_same_size
 from fastem._estimators.randomness import generator
+from fastem._estimators.stepping import learn_from_batch
 from fastem._estimators.summary import size_facts
 from fastem._formulas import aic, bic
 from fastem._starts.split import Split
@@ -43,7 +44,7 @@ _if_likelihood = available_if(lambda self: self._has_criteria)
 class DensityEstimator(Estimator):
     """Its `_params` can `infer` and `draw`, as `MixtureParams` can."""
 
-    # Arguments that every subclass has; and those that it has if it starts from a `_split`.
+    # Every subclass has these arguments. The last three are only for those that call `_split`.
     tol: float | str
     accelerate: str | bool
     max_iter: int
@@ -71,14 +72,24 @@ class DensityEstimator(Estimator):
         labels: Any = None,
         callback: Callback = None,
     ) -> Self:
-        """Fit by EM. A row of weight w counts as w copies of the row; `y` is ignored.
+        """Fit the model to the rows of X by EM.
 
-        In a mixture, `labels` has each row's component, or −1 where that is unknown. Known labels
-        are held, and the likelihood is that of the rows and those labels together.
+        Ctrl-C leaves the estimator as it was, and raises `fastem.em.Interrupted`, whose `estimator`
+        is a copy that has the fit so far.
 
-        After each iteration, `callback` gets a fitted copy of the estimator, and may return True to
-        stop. Ctrl-C leaves the estimator as it was, and raises `fastem.em.Interrupted`, whose
-        `estimator` is such a copy.
+        Parameters
+        ----------
+        X : array or data frame of shape (n_samples, n_features)
+            The rows. They may also be on disk, in Dask, or in a list of batches.
+        y : None
+            Ignored.
+        sample_weight : array of shape (n_samples,), optional
+            A row of weight w counts as w copies of the row.
+        labels : array of shape (n_samples,), optional
+            For a mixture: each row's component, or −1 where that is unknown. Known labels are held
+            fixed, and the likelihood is that of the rows and those labels together.
+        callback : callable, optional
+            Called with a fitted copy of the estimator after each iteration. True stops the fit.
         """
         return self._fit_to(*self._training_data(X, sample_weight, callback, labels), callback)
 
@@ -98,14 +109,15 @@ class DensityEstimator(Estimator):
         Parameters
         ----------
         X, y, sample_weight, labels
-            As for `fit`. The first batch gives the start, so it must be like the whole.
+            As for `fit`. The first batch gives the start, so it should be typical of the data.
         step_size : float, optional
             The batch's weight in the running statistics. By default it shrinks as rows are seen.
         total_weight : float, optional
             The weight of the whole data, against which a prior is weighed. By default that of
             all rows so far, which is too much if rows come more than once.
         """
-        return self._step(X, sample_weight, labels, step_size, total_weight)
+        learn_from_batch(self, X, sample_weight, labels, step_size, total_weight)
+        return self
 
     def score_samples(self, X: Any) -> Array:
         """The log density of each row."""
@@ -254,6 +266,9 @@ class DensityEstimator(Estimator):
         return self._profile(), {}
 
     # Fitting
+
+    def _has_partial_fit(self) -> bool:
+        return True
 
     def _n_labels(self) -> int:
         return int(self.n_components) if self._has_components else 0

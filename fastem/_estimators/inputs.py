@@ -25,6 +25,8 @@ from fastem._data.validation import (
 )
 from fastem._typing import Array
 
+COLUMN_ATTRIBUTES = "n_features_in_", "feature_names_in_", "column_labels_"
+
 
 class Demands(NamedTuple):
     """What an estimator asks of the rows that it is fitted to."""
@@ -46,7 +48,7 @@ def column_attributes(X: Any) -> dict[str, Any]:
     return vars(blank)
 
 
-def _check_labels(wanted: list[str], X: Any) -> None:
+def _check_column_labels(wanted: list[str], X: Any) -> None:
     """scikit-learn checks only names that are strings. pandas' own 0, 1, … name nothing."""
     found = list(map(str, column_names(X) or wanted))
     is_numbered = list(map(str, range(len(wanted)))) in (found, wanted)
@@ -57,7 +59,7 @@ def _check_labels(wanted: list[str], X: Any) -> None:
 def check_names(estimator: BaseEstimator, X: Any) -> None:
     """scikit-learn's check of X's columns, which would not say which one is out of order."""
     if hasattr(estimator, "column_labels_"):
-        _check_labels(estimator.column_labels_, X)
+        _check_column_labels(estimator.column_labels_, X)
     try:
         validate_data(estimator, X, reset=False, skip_check_array=True)
     except ValueError as error:

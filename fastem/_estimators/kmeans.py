@@ -149,6 +149,38 @@ class KMeans(CentreEstimator, Parent):
             return fit_kmeans(self, X, y, sample_weight, callback=callback)
         return super().fit(X, y, sample_weight, callback=callback)
 
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        step_size: float | None = None,
+        total_weight: float | None = None,
+    ) -> Self:
+        """As for `GaussianMixture`. A sparse batch is made dense, a large one in several steps."""
+        if not issparse(X):
+            steps = {"step_size": step_size, "total_weight": total_weight}
+            return super().partial_fit(X, y, sample_weight, **steps)
+        X, twin = X.tocsr(), copy.copy(self)
+        checked = check_sample_weight(sample_weight, X.shape[0])
+        weights = np.ones(X.shape[0]) if checked is None else checked
+        used, n_rows = np.flatnonzero(weights), max(self.n_clusters, _DENSE_CELLS // X.shape[1])
+        parts = np.array_split(used, max(1, len(used) // n_rows))
+        # So that together the steps leave as much of the old statistics as one would.
+        step_size = step_size and 1 - (1 - step_size) ** (1 / len(parts))
+        for rows in parts:
+            twin.partial_fit(
+                X[rows].toarray(),
+                None,
+                weights[rows],
+                step_size=step_size,
+                total_weight=total_weight,
+            )
+        twin.labels_, twin.inertia_ = twin.predict(X), -twin.score(X, None, weights)
+        self.__dict__.update(vars(twin))
+        return self
+
     def predict(self, X: Any) -> Array:
         """The nearest centre to each row; the first, if several are equally near."""
         X = self._dense_or_left_to_parent(X)
@@ -157,9 +189,7 @@ class KMeans(CentreEstimator, Parent):
     def transform(self, X: Any) -> Array:
         """The distance from each row to each centre."""
         X = self._dense_or_left_to_parent(X)
-        if issparse(X):
-            return Parent.transform(self, X)
-        return self._by_chunk(functools.partial(measure_rows, wanted="distances"), X)
+        return Parent.transform(self, X) if issparse(X) else self._measure(X, "distances")
 
     def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of these rows."""
@@ -200,38 +230,6 @@ class KMeans(CentreEstimator, Parent):
     def _like_centres(self, X: Any) -> Any:
         self._check_is_fitted()
         return X.astype(np.asarray(self.cluster_centers_).dtype, copy=False)
-
-    def partial_fit(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: ArrayLike | None = None,
-        *,
-        step_size: float | None = None,
-        total_weight: float | None = None,
-    ) -> Self:
-        """As for `GaussianMixture`. A sparse batch is made dense, a large one in several steps."""
-        if not issparse(X):
-            steps = {"step_size": step_size, "total_weight": total_weight}
-            return super().partial_fit(X, y, sample_weight, **steps)
-        X, twin = X.tocsr(), copy.copy(self)
-        checked = check_sample_weight(sample_weight, X.shape[0])
-        weights = np.ones(X.shape[0]) if checked is None else checked
-        used, n_rows = np.flatnonzero(weights), max(self.n_clusters, _DENSE_CELLS // X.shape[1])
-        parts = np.array_split(used, max(1, len(used) // n_rows))
-        # So that together the steps leave as much of the old statistics as one would.
-        step_size = step_size and 1 - (1 - step_size) ** (1 / len(parts))
-        for rows in parts:
-            twin.partial_fit(
-                X[rows].toarray(),
-                None,
-                weights[rows],
-                step_size=step_size,
-                total_weight=total_weight,
-            )
-        twin.labels_, twin.inertia_ = twin.predict(X), -twin.score(X, None, weights)
-        self.__dict__.update(vars(twin))
-        return self
 
     def _model(self, data: Dataset) -> KMeansModel:
         return KMeansModel(int(self.n_clusters), self._fits_directions())

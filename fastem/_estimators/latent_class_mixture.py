@@ -9,7 +9,6 @@ from sklearn.base import BaseEstimator, DensityMixin
 
 from fastem._data.coding import AUTO, CATEGORICAL, GAUSSIAN, KINDS, Coder, Coding, Column
 from fastem._data.dataset import Dataset
-from fastem._data.in_memory import InMemory
 from fastem._data.validation import check_mixing_weights, check_parameter
 from fastem._engine.driver import Fit
 from fastem._engine.protocol import Start
@@ -124,10 +123,8 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
 
     def _check(self, data: Dataset) -> None:
         assert data.coding is not None
-        if (
-            self.n_components * sum(len(each.categories) + 2 for each in data.coding.columns)
-            > MOST_ENTRIES
-        ):
+        n_entries = sum(len(each.categories) + 2 for each in data.coding.columns)
+        if self.n_components * n_entries > MOST_ENTRIES:
             raise ValueError("The classes' parameters would be over the limit of 2**28 numbers.")
 
     def _model(self, data: Dataset) -> Mixture[LatentClasses]:
@@ -141,9 +138,9 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
         check_same_size("n_components", (len(self.weights_),), (int(self.n_components),))
         return self._params(data.coding)
 
-    def _next_batch(self, *arguments: Any) -> tuple[InMemory, Attributes, State]:
+    def _state_before(self, batch: Dataset) -> State:
         """A category that is new in this batch has had no weight in the running statistics."""
-        batch, columns, state = super()._next_batch(*arguments)
+        state = super()._state_before(batch)
         if "recent" in state.running and batch.coding is not None:
             before, now = (
                 [len(each.categories) for each in own.columns]
@@ -153,7 +150,7 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
             for key in ("recent", "average"):
                 sums = np.insert(state.running[key]["sums"], places, 0, axis=1)
                 state.running[key] = state.running[key] | {"sums": sums}
-        return batch, columns, state
+        return state
 
     def _export(self, model: Any, params: Params, dtype: DType) -> Attributes:
         classes = params.components
@@ -181,16 +178,13 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
     def _parameters_of(self, name: Any, column: Column, size: int) -> Array:
         """As in `LatentClasses.by_column`."""
         if column.kind == CATEGORICAL:
-            known, title, zeros = (
-                self.probabilities_[name],
-                f"probabilities_[{name!r}]",
-                np.zeros(size),
-            )
+            known, title = self.probabilities_[name], f"probabilities_[{name!r}]"
             whole = check_parameter([*known.values()], title, (len(known), size))
             if whole.min() < 0 or np.abs(whole.sum(axis=0) - 1).max() > 1e-3:
                 raise ValueError(
                     f"{title} must be positive or zero, and add up to 1 in each class."
                 )
+            zeros = np.zeros(size)
             return np.array([known.get(each, zeros) for each in column.categories], float).T
         titles = ("means_", "variances_") if column.kind == GAUSSIAN else ("rates_",)
         found = np.transpose(
@@ -204,7 +198,7 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
         return found
 
     def _likelihood_behind(self, fit: Fit[Any]) -> float:
-        """Without what the floor is charged."""
+        """The bound includes the variance floor's penalty, which is taken out here."""
         charges = fit.statistics.moments.counts @ fit.result.params.components.values.charges
         return super()._likelihood_behind(fit) + float(charges)
 

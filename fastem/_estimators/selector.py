@@ -245,9 +245,6 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
     def _coder(self, is_going_on: bool) -> Coder | None:
         return None if self.estimator is None else self._template()._coder(False)
 
-    def _has_partial_fit(self) -> bool:
-        return False  # a choice of size needs whole fits
-
     def _min_rows(self) -> int:
         return 2
 
