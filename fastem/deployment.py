@@ -32,9 +32,7 @@ def precompile(*models: str | type, verbose: bool = True) -> Path:
     verbose : bool, default=True
         Show a progress bar.
     """
-    names = [model.__name__ if isinstance(model, type) else model for model in models] or list(
-        MODELS
-    )
+    names = [model.__name__ if isinstance(model, type) else model for model in models or MODELS]
     if unknown := [name for name in names if name not in MODELS]:
         raise ValueError(f"Cannot precompile {unknown[0]!r}. Choose from {', '.join(MODELS)}.")
     FOLDER.mkdir(parents=True, exist_ok=True)

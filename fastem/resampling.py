@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import linear_sum_assignment
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state, check_scalar
 
@@ -17,25 +16,31 @@ from fastem._data.in_memory import InMemory
 from fastem._data.opening import open_source
 from fastem._engine import driver
 from fastem._engine.loop import Loop
-from fastem._engine.protocol import given
+from fastem._engine.protocol import Result, given
 from fastem._errors import collected_warnings, warn
 from fastem._estimators.base import Attributes
 from fastem._estimators.copies import check_mixture
 from fastem._estimators.density import DensityEstimator
+from fastem._estimators.inputs import check_columns
 from fastem._estimators.randomness import generator
 from fastem._estimators.summary import Summary, table_rows
-from fastem._kernels.runtime.side_by_side import side_by_side
 from fastem._models.gaussian.floor import SingularError
 from fastem._models.gaussian.layout import MOST_ENTRIES
 from fastem._policy import POLICY
+from fastem._selection.resamples import (
+    Estimates,
+    are_counts,
+    check_failures,
+    in_batches,
+    match_components,
+    resampled_weights,
+)
 from fastem._selection.small_resamples import SmallResamples
 from fastem._typing import FLOAT64, Array, Seed
 
-Estimates = dict[str, Array]
-
 # Whatever stopped the user's own fit, one that stopped early here would seem to vary too little.
 _LOOP = Loop(2000, "auto")
-_MOST_RESAMPLES, _MOST_BATCHED, _BATCH_CELLS = 10**6, 64, 2**16
+_MOST_RESAMPLES = 10**6
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,8 +134,8 @@ def bootstrap(
     mixture._check_is_fitted()
     own, shared = mixture._estimates()
     estimates = {name: np.array(each, np.float64) for name, each in (own | shared).items()}
-    rows, columns = _rows(mixture, X, sample_weight, labels, n_resamples)
-    mixture._checked_table(X)
+    rows, columns = _checked_rows(mixture, X, sample_weight, labels, n_resamples)
+    check_columns(mixture, X, rows.X, mixture._width())
     if rows.coding and (coding := mixture._coding()):
         for name in rows.coding.unlisted_in(coding) | coding.unlisted_in(rows.coding):
             raise ValueError(f"Column {name!r} has other categories than the model was fitted to.")
@@ -142,16 +147,15 @@ def bootstrap(
     small = SmallResamples.of(fitted, rows, params, _LOOP)
 
     def one_by_one(weights: Array) -> Estimates:
-        plan, twin = driver.Plan(lambda _: fitted, [given(params)], _LOOP), clone(mixture)
         some = rows.subset(np.flatnonzero(weights), weights[weights > 0])
         with contextlib.suppress(SingularError):
-            found = driver.fit(plan, some, np.random.RandomState(0)).result.params
+            found, twin = _go_on(fitted, some, params).params, clone(mixture)
             own, shared = twin._adopt(columns | twin._export(fitted, found, FLOAT64))._estimates()
             return own | shared
         return {name: each * np.nan for name, each in estimates.items()}
 
     def batch(size: int, seed: int) -> Estimates:
-        weights = _resampled_weights(rows, size, np.random.default_rng(seed))
+        weights = resampled_weights(rows, size, np.random.default_rng(seed))
         blank = {name: np.full((size, *each.shape), np.nan) for name, each in estimates.items()}
         found = small.reweighted(weights) if small else blank
         for index in np.flatnonzero(np.isnan(found["weights"][:, 0])):
@@ -159,12 +163,12 @@ def bootstrap(
                 found[name][index] = value
         return found
 
-    parts = _in_batches(batch, n_resamples, rows, rng, small is not None)
+    parts = in_batches(batch, n_resamples, rows, rng, small is not None)
     resamples = {name: np.concatenate([each[name] for each in parts]) for name in estimates}
-    are_sound = _check_failures(resamples["weights"][:, 0])
+    are_sound = check_failures(resamples["weights"][:, 0])
     resamples = {name: each[are_sound] for name, each in resamples.items()}
     if not rows.has_known_labels:
-        _match_components({name: resamples[name] for name in own}, estimates)
+        match_components({name: resamples[name] for name in own}, estimates)
     names = BaseEstimator()
     vars(names).update(columns)
     return Bootstrap(estimates, resamples, functools.partial(_shown, names, [*mixture._profile()]))
@@ -202,8 +206,8 @@ def bootstrap_test(
     if not isinstance(template.init_params, str) or any(map(np.ndim, starts)):
         raise ValueError("The test fits two sizes to many tables, so it cannot take a given start.")
     rng = generator(template.random_state if random_state is None else random_state)
-    rows = _rows(template, X, sample_weight, None, n_resamples)[0]
-    if not _are_counts(rows) or rows.total_weight * rows.n_features > MOST_ENTRIES:
+    rows = _checked_rows(template, X, sample_weight, None, n_resamples)[0]
+    if not are_counts(rows) or rows.total_weight * rows.n_features > MOST_ENTRIES:
         raise ValueError(
             "sample_weight must be whole numbers, which stand for at most 2**28 values in all."
         )
@@ -233,29 +237,28 @@ def bootstrap_test(
         if small:
             return small.gains(tables, check_random_state(seed))
         tables = tables if gaps is None else np.where(gaps, np.nan, tables)
-        drawn = (InMemory.of(each, None, FLOAT64, rows.has_missing) for each in tables)
-        return np.array([gain(each.with_coding(rows.coding), own) for each in drawn])
+        return np.array([gain(rows.with_rows(each, {}), own) for each in tables])
 
     # The rows are fitted just as the drawn tables are, or the two could not be compared.
     seed = check_random_state(int(rng.integers(2**31)))
     observed = small.gains(None, seed)[0] if small else gain(rows, rng)
     if np.isnan(observed):
         raise ValueError('The larger model cannot be fitted to X. Try reg_covar="auto".')
-    drawn = np.concatenate(_in_batches(batch, n_resamples, rows, rng, small is not None))
-    statistic, drawn = 2 * max(observed, 0.0), 2 * drawn[_check_failures(drawn)].clip(0)
+    drawn = np.concatenate(in_batches(batch, n_resamples, rows, rng, small is not None))
+    statistic, drawn = 2 * max(observed, 0.0), 2 * drawn[check_failures(drawn)].clip(0)
     return BootstrapTest(
         float(statistic), float((1 + np.sum(drawn >= statistic)) / (1 + len(drawn))), drawn
     )
 
 
-def _rows(
+def _checked_rows(
     mixture: DensityEstimator,
     X: Any,
     sample_weight: ArrayLike | None,
     labels: Any,
     n_resamples: int,
 ) -> tuple[InMemory, Attributes]:
-    """Those that have weight, in float64."""
+    """The checked rows that have weight, in float64; and their columns' attributes."""
     check_scalar(n_resamples, "n_resamples", Integral, min_val=2, max_val=_MOST_RESAMPLES)
     X = np.asarray(X) if isinstance(X, np.memmap) else X
     if open_source(X) is not None:
@@ -263,15 +266,19 @@ def _rows(
     rows, columns = mixture._training_data(X, sample_weight, None, labels)
     assert isinstance(rows, InMemory)
     used = np.flatnonzero(rows.weights)
-    return (
-        rows if len(used) == rows.n_rows else rows.subset(used, rows.weights[used])
-    ).widened(), columns
+    rows = rows if len(used) == rows.n_rows else rows.subset(used, rows.weights[used])
+    return rows.widened(), columns
+
+
+def _go_on(model: Any, rows: InMemory, params: Any) -> Result[Any]:
+    """EM on these rows, from these parameters to convergence."""
+    plan = driver.Plan(lambda _: model, [given(params)], _LOOP)
+    return driver.fit(plan, rows, np.random.RandomState(0)).result
 
 
 def _check_is_at_optimum(model: Any, rows: InMemory, params: Any) -> None:
     """Otherwise the resamples would gather about other estimates than the model's."""
-    plan = driver.Plan(lambda _: model, [given(params)], _LOOP)
-    bounds = driver.fit(plan, rows, np.random.RandomState(0)).result.bounds
+    bounds = _go_on(model, rows, params).bounds
     n_copies = rows.total_weight / rows.row_weight
     gain, negligible = bounds[-1] - bounds[0], _LOOP.stop(model, params, n_copies).tol
     if gain > max(1 / n_copies, 2 * POLICY.convergence_margin * negligible):
@@ -280,65 +287,6 @@ def _check_is_at_optimum(model: Any, rows: InMemory, params: Any) -> None:
             "resamples describe another fit. Pass the X, sample_weight and labels that it was "
             'fitted to, and fit it with tol="auto".'
         )
-
-
-def _are_counts(rows: InMemory) -> bool:
-    return bool((rows.weights == rows.weights.round()).all()) and rows.total_weight < 2**53
-
-
-def _in_batches(
-    batch: Callable[[int, int], Any],
-    n_resamples: int,
-    rows: InMemory,
-    rng: np.random.Generator,
-    is_compiled: bool,
-) -> list[Any]:
-    """`batch(size, seed)` for each. The results do not depend on the number of threads."""
-    n_cells = max(rows.n_rows, round(rows.total_weight) * _are_counts(rows)) * rows.n_features
-    step = min(_MOST_BATCHED, 1 + _BATCH_CELLS // n_cells)
-    sizes = [min(step, n_resamples - start) for start in range(0, n_resamples, step)]
-    jobs = list(zip(sizes, rng.integers(2**31, size=len(sizes)).tolist(), strict=True))
-    return side_by_side(batch, jobs) if is_compiled else [batch(*job) for job in jobs]
-
-
-def _resampled_weights(rows: InMemory, size: int, rng: np.random.Generator) -> Array:
-    """Each resample has the rows' own total weight."""
-    weights, total, n_rows = rows.weights, rows.total_weight, rows.n_rows
-    if _are_counts(rows) and total > n_rows:
-        return rng.multinomial(round(total), weights / total, size).astype(np.float64)
-    drawn = rng.integers(n_rows, size=(size, n_rows)) + n_rows * np.arange(size)[:, None]
-    found = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape) * weights
-    return found * (total / found.sum(axis=1, keepdims=True))
-
-
-def _check_failures(values: Array) -> Array:
-    """Which resamples could be fitted."""
-    are_sound = ~np.isnan(values)
-    message = f"{np.sum(~are_sound)} of {len(values)} resamples gave a singular covariance"
-    if 2 * are_sound.sum() <= len(values):
-        raise ValueError(f'{message}. Try reg_covar="auto", or fewer components.')
-    if not are_sound.all():
-        warn(f'{message}, and were left out. reg_covar="auto" would keep them.', RuntimeWarning)
-    return are_sound
-
-
-def _match_components(resamples: Estimates, estimates: Estimates) -> None:
-    """Put each resample's components in the order that brings them nearest to the model's.
-
-    Each estimate is measured in its median deviation, which a few swapped resamples do not move.
-    """
-    size = len(estimates["weights"])
-    own = np.hstack([estimates[name].reshape(size, -1) for name in resamples])
-    found = np.dstack([each.reshape(len(each), size, -1) for each in resamples.values()]) - own
-    deviations = np.median(np.abs(found), axis=0)
-    scales = np.divide(1, deviations, out=np.zeros(own.shape), where=deviations > 1e-12 * abs(own))
-    costs = np.stack(
-        [np.abs((found + (own - own[k])) * scales[k]).sum(axis=2) for k in range(size)], axis=1
-    )
-    for index in np.flatnonzero((costs.argmin(axis=2) != np.arange(size)).any(axis=1)):
-        order = linear_sum_assignment(costs[index])[1]
-        for each in resamples.values():
-            each[index] = each[index, order]
 
 
 def _shown(columns: BaseEstimator, names: list[str], values: Estimates) -> list[tuple[str, Any]]:

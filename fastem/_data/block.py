@@ -8,13 +8,14 @@ import numpy as np
 
 from fastem._kernels.micro.shortlists import Shortlists
 from fastem._kernels.micro.strips import View
+from fastem._kernels.passes import packing
 from fastem._kernels.runtime.processor import aligned, strip_rows
 from fastem._typing import Array, DType
 
-# The name of the first of the extras, which are the named columns that go with the rows.
+# The extras are named columns that go with the rows.
 WEIGHTS = "sample_weight"
-KNOWN = "labels"  # the extra that holds each row's component, or −1 where that is unknown
-ROW_TERMS = "row terms"  # the one that holds what no component changes of each row's log density
+KNOWN = "labels"  # each row's component, or −1 where that is unknown
+ROW_TERMS = "row terms"  # the part of each row's log density that no parameter changes
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class PackedBlock(Block):
     def rows_at(self, places: Array) -> Array:
         strip, lane = np.divmod(places, self.rows.shape[2])
         return self.rows[strip, : self.n_features, lane].astype(np.float64)
+
+
+def places_of(n_rows: int, weights: Array | None, labels: Array | None) -> Array:
+    """Each row's place in a block that is sorted by any `labels`; or −1 if it has no weight."""
+    if labels is None:
+        if weights is None:
+            return np.arange(n_rows)
+        return np.where(weights > 0, np.cumsum(weights > 0) - 1, -1)
+    places = np.zeros(n_rows, np.intp) if weights is None else np.where(weights > 0, 0, -1)
+    packing.sort_places(labels, places)
+    return places
 
 
 def lay_out(values: Array | float, places: Array | slice, n_rows: int, dtype: DType) -> Array:

@@ -54,10 +54,8 @@ class Cells:
         self.estimator_name, self._factors = estimator_name, dict[int, Factors]()
         self._frame, self._is_boolean, self.library = as_frame(X), False, None
         if self._frame is not None and all(self._frame.shape):
-            self.names, self.library = (
-                [*map(name_of, self._frame.columns)],
-                str(self._frame.implementation),
-            )
+            self.names = [*map(name_of, self._frame.columns)]
+            self.library = str(self._frame.implementation)
             self._series = [self._frame.get_column(name) for name in self._frame.columns]
             self.n_rows = len(self._frame)
             return

@@ -67,7 +67,7 @@ class _Surveyor(Reader):
         if (len(cells.names),) != self.row_shape:
             raise ValueError(f"Rows have {len(cells.names)} features, not {self.row_shape[0]}.")
         weights = check_sample_weight(extras.get(WEIGHTS), len(X), is_part=True)
-        return InMemory.of(np.empty((0, 0))).with_coding(self.coder.survey(cells, weights))
+        return InMemory.of(np.empty((0, 0)), coding=self.coder.survey(cells, weights))
 
 
 def survey(source: Source, coder: Coder) -> Coding:
@@ -154,7 +154,7 @@ class Chunked(Dataset):
         size = max(pilot_size(n_clusters), min(POLICY.chunked_sample_rows, affordable))
         is_few = self.n_rows <= size
         rate, seed = (np.inf, 0) if is_few else (size / self.total_weight, rng.randint(2**31))
-        rows = joined(self.reduce_chunks(functools.partial(_draw, rate, seed)))
+        rows = joined(self.reduce_chunks(functools.partial(_draw_by_weight, rate, seed)))
         if rows.n_weighted < n_clusters:
             raise ValueError(
                 "A few rows hold so much of the weight that no start can be drawn. Give one."
@@ -195,7 +195,7 @@ def _as_part(
     return function(prepare(chunk) if prepare else chunk)
 
 
-def _draw(rate: float, seed: int, chunk: InMemory) -> list[InMemory]:
+def _draw_by_weight(rate: float, seed: int, chunk: InMemory) -> list[InMemory]:
     """Keep each row with the chance rate × its weight, and weight it to stand for those left."""
     rng, n_rows = np.random.default_rng([seed, chunk.first_row]), chunk.n_rows
     if rate == np.inf:

@@ -16,14 +16,15 @@ from fastem._typing import Array
 CATEGORICAL, GAUSSIAN, POISSON = KINDS = "categorical", "gaussian", "poisson"
 AUTO = "auto"
 MOST_CATEGORIES = 100_000  # in one column
-_MOST_COUNT = 1e10  # beyond which rounding costs a row's log density over 1e-4
+# A Poisson log density is a difference of terms that grow with the count, so it loses digits.
+_MOST_COUNT = 1e10
 
 
 class Column(NamedTuple):
     name: Any  # or its position, if it has none
     kind: str  # it stays `AUTO` until some value is seen
     categories: tuple[Any, ...] = ()
-    n_values: int = 0  # the rows behind those
+    n_values: int = 0  # how many rows those categories were found in
     declared: tuple[Any, ...] = ()  # the order that its dtype gives to categories, if it does
 
     def joined(self, other: "Column") -> "Column":
@@ -40,8 +41,8 @@ class Column(NamedTuple):
         return found._replace(declared=self.declared or other.declared).checked(is_whole=False)
 
     def checked(self, is_whole: bool = True) -> "Column":
-        size, is_judged = len(self.categories), self.n_values >= POLICY.least_identifier_rows
-        if is_whole and is_judged and size > POLICY.identifier_fraction * self.n_values:
+        size, has_enough_rows = len(self.categories), self.n_values >= POLICY.least_identifier_rows
+        if is_whole and has_enough_rows and size > POLICY.identifier_fraction * self.n_values:
             raise ValueError(
                 f"Column {self.name!r} has a different value in nearly every row: {size:,} in "
                 f"{self.n_values:,}. Drop it if it is an identifier, or else make numbers of it."

@@ -7,7 +7,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fastem._data.block import KNOWN, WEIGHTS, Block, PackedBlock, lay_out
+from fastem._data.block import KNOWN, WEIGHTS, Block, PackedBlock, lay_out, places_of
+from fastem._data.coding import Coding
 from fastem._data.dataset import Dataset, Labeller
 from fastem._data.missing import missing_counts, pattern_keys
 from fastem._data.statistics import ColumnStatistics, RowTotals
@@ -33,7 +34,7 @@ from fastem._typing import FLOAT64, Array, DType, T
 
 # With fewer rows, sorting them costs more than pruning saves.
 _LEAST_ROWS_TO_SORT = 4096
-_LABELS = "latest labels"  # an extra
+_LABELS = "latest labels"  # the extra in which `unlisted` leaves labels for `shortlisted`
 
 B = TypeVar("B", bound=Block)
 
@@ -60,10 +61,11 @@ class InMemory(Dataset):
         weights: Array | None = None,
         dtype: DType | None = None,
         has_missing: bool = False,
+        coding: Coding | None = None,
     ) -> Self:
         extras = {} if weights is None else {WEIGHTS: weights}
         dtype = float_type(X) if dtype is None else dtype
-        return cls(X, extras, dtype=dtype, has_missing=has_missing)
+        return cls(X, extras, dtype=dtype, has_missing=has_missing, coding=coding)
 
     @property
     def n_features(self) -> int:
@@ -101,7 +103,7 @@ class InMemory(Dataset):
 
     @property
     def weights_in_units(self) -> Array:
-        """The same, with ones in place of None."""
+        """`relative_weights`, with ones in place of None."""
         return np.ones(len(self.X)) if self.relative_weights is None else self.relative_weights
 
     @functools.cached_property
@@ -157,7 +159,7 @@ class InMemory(Dataset):
         return [part._as_part(each) for _, part in self._by_label() for each in part.blocks()]
 
     def _as_part(self, block: B) -> B:
-        """One of its own blocks, as one of those of all the labels."""
+        """A block of one label's rows, marked as one part of a dataset that has other labels."""
         return replace(block, label=self.known_label, holds_most=False)
 
     def rescaled(self, units: Array) -> Self:
@@ -191,6 +193,12 @@ class InMemory(Dataset):
             vars(found).pop(name, None)
         return found
 
+    def with_rows(self, X: Array, extras: Mapping[str, Array]) -> Self:
+        """Other rows of the same columns. Unlike a `subset`, they have statistics of their own."""
+        return type(self)(
+            X, extras, dtype=self.dtype, has_missing=self.has_missing, coding=self.coding
+        )
+
     def filled_as(self, X: Array) -> Self:
         """With X, a copy of the rows in which every missing value has been filled."""
         return self._changed(X=X, has_missing=False, is_merged=False, statistics=self.statistics)
@@ -222,7 +230,7 @@ class InMemory(Dataset):
         return as_rows(self.in_row_order().X, self.is_unit)
 
     def parts_by_row(self) -> Iterator[tuple[slice, Rows]]:
-        """The same for a single pass, which need not hold a copy of all the rows at once."""
+        """`by_row` for a single pass, which need not hold a copy of all the rows at once."""
         is_in_place = is_stored_by_row(self.X) and not self.rescaling
         for part in [slice(None)] if is_in_place else pieces(self.X):
             yield part, self._changed(X=self.X[part]).by_row()
@@ -332,7 +340,10 @@ class InMemory(Dataset):
 
     def pack(self, labels: Array | None = None, into: PackedBlock | None = None) -> PackedBlock:
         """One block of all the rows. It may overwrite an earlier one that the caller owns."""
-        places, lanes = self._places(labels), strip_rows(self.dtype)
+        places, lanes = (
+            places_of(len(self.X), self.relative_weights, labels),
+            strip_rows(self.dtype),
+        )
         n_strips, spare = -(-self.n_weighted // lanes), -self.n_weighted % lanes
         if into is None:
             strips = aligned((n_strips, strip_height(self.n_features), lanes), self.dtype)
@@ -352,16 +363,6 @@ class InMemory(Dataset):
         }
         totals = self.weight_unit, self.total_weight
         return PackedBlock(strips, extras, *totals, self.statistics.mean, places, holds_most=True)
-
-    def _places(self, labels: Array | None) -> Array:
-        weights = self.relative_weights
-        if labels is None:
-            if weights is None:
-                return np.arange(len(self.X))
-            return np.where(weights > 0, np.cumsum(weights > 0) - 1, -1)
-        places = np.zeros(len(labels), np.intp) if weights is None else np.where(weights > 0, 0, -1)
-        packing.sort_places(labels, places)
-        return places
 
     @functools.cached_property
     def _pattern_keys(self) -> Array:

@@ -27,13 +27,14 @@ def thinned(data: Dataset, size: int, rarity: Rarity) -> InMemory:
 
     The draw is fixed, so that a fit from a given start needs no seed to be repeatable.
     """
-    rows = joined(data.reduce_chunks(functools.partial(_draw, size / data.total_weight, rarity)))
+    draw = functools.partial(_draw_by_rarity, size / data.total_weight, rarity)
+    rows = joined(data.reduce_chunks(draw))
     rows = rows.with_extra(WEIGHTS, rows.weights * (data.total_weight / rows.weights.sum()))
     rows = replace(rows, dtype=data.dtype, has_missing=data.has_missing, is_sample=True)
     return rows.with_statistics(data.statistics)
 
 
-def _draw(rate: float, rarity: Rarity, chunk: InMemory) -> list[InMemory]:
+def _draw_by_rarity(rate: float, rarity: Rarity, chunk: InMemory) -> list[InMemory]:
     weights = chunk.extras.get(WEIGHTS)
     chances = rarity(chunk.X)
     chances *= rate if weights is None else rate * weights
@@ -68,10 +69,10 @@ def merged(rows: InMemory, least: int) -> InMemory:
 
 
 def with_merged_statistics(data: Dataset) -> Dataset:
-    """With statistics that do not depend, even in their rounding, on how few rows were written."""
+    """The same rows with the statistics of `merged`, which round alike for weights and copies."""
     if not isinstance(data, InMemory) or (rows := merged(data, 1)) is data:
         return data
-    found = InMemory.of(rows.X, rows.weights, rows.dtype, rows.has_missing).statistics
+    found = rows.with_rows(rows.X, {WEIGHTS: rows.weights}).statistics
     return data.with_statistics(replace(found, n_rows=data.n_rows))
 
 
@@ -81,7 +82,7 @@ def without_repeats(data: Dataset) -> Dataset:
         return data
     # Rows of categories and counts repeat so often that it always pays to look.
     least = POLICY.most_rows_to_merge + 1 if data.coding else _LEAST_ROWS_TO_TALLY
-    if data.n_rows < least:  # leaps magnify rounding, so the order matters too
+    if data.n_rows < least:  # acceleration magnifies rounding, so the rows' order matters too
         return merged(data, 1)
     if "distinct" not in data.derived:  # a fit and its start may both ask for this
         data.derived["distinct"] = _distinct(data)
@@ -98,8 +99,8 @@ def _distinct(data: InMemory) -> InMemory | None:
     found = tallied(data.X, data.extras.get(WEIGHTS), data.n_rows // 2)
     if found is None:
         return None
-    rows = InMemory.of(*found, data.dtype, data.has_missing).with_coding(data.coding)
-    return rows.with_statistics(data.statistics)
+    X, weights = found
+    return data.with_rows(X, {WEIGHTS: weights}).with_statistics(data.statistics)
 
 
 def tallied(X: Array, weights: Array | None, most: int) -> tuple[Array, Array] | None:

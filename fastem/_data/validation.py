@@ -179,7 +179,9 @@ def check_mixing_weights(value: ArrayLike, n_components: int) -> Array:
     return weights
 
 
-def check_labels(value: ArrayLike, n_components: int, n_rows: int, weights: Array | None) -> Array:
+def check_starting_labels(
+    value: ArrayLike, n_components: int, n_rows: int, weights: Array | None
+) -> Array:
     """Starting labels as integers, with some weight in every component."""
     labels = np.asarray(value)
     if labels.shape != (n_rows,):

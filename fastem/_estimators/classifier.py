@@ -97,9 +97,8 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
                 # A few labelled rows cannot say how many components a class needs, nor where.
                 mixtures, priors = _with_unlabelled(mixtures, priors, rows, columns, rng)
                 guessed = known.copy()
-                guessed[is_unknown] = _log_joint(mixtures, priors, rows.X[is_unknown]).argmax(
-                    axis=1
-                )
+                joint = _log_joint(mixtures, priors, rows.X[is_unknown])
+                guessed[is_unknown] = joint.argmax(axis=1)
                 mixtures, priors = fit_each(rows.with_extra(KNOWN, guessed))
                 mixtures, priors = _with_unlabelled(mixtures, priors, rows, columns, rng)
         found = {"estimators_": mixtures, "class_prior_": priors, "classes_": classes}
@@ -197,7 +196,7 @@ def _own_rows(rows: InMemory, label: int, model: Estimator, columns: Attributes)
     """
     some = merged(of_class(rows, label), 1)  # so that weights and copies give the same fit
     has_missing = rows.has_missing and bool(np.isnan(some.X).any())
-    own = InMemory.of(some.X, some.weights, rows.dtype, has_missing).with_coding(rows.coding)
+    own = InMemory.of(some.X, some.weights, rows.dtype, has_missing, rows.coding)
     if own.n_rows < model._min_rows() and own.total_weight < 2 * own.row_weight:
         raise ValueError("It has 1 sample, which shows no spread. Drop it, or join it to another.")
     inputs.refuse_unobserved(own.statistics.counts == 0, columns.get("feature_names_in_"), own)

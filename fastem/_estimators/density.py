@@ -16,7 +16,7 @@ from fastem._data import decoding
 from fastem._data.dataset import Dataset
 from fastem._data.frames import as_frame, with_values
 from fastem._data.in_memory import InMemory
-from fastem._data.validation import check_known_labels, check_labels
+from fastem._data.validation import check_known_labels, check_starting_labels
 from fastem._data.views import float_type
 from fastem._engine.driver import Fit
 from fastem._engine.loop import Loop
@@ -313,7 +313,7 @@ class DensityEstimator(Estimator):
         size, method = int(self.n_components), self.init_params
         if not isinstance(method, str):
             weights = data.relative_weights if isinstance(data, InMemory) else None
-            method = check_labels(method, size, data.n_rows, weights)
+            method = check_starting_labels(method, size, data.n_rows, weights)
         return Split(size, method, means, bool(self.refine) and self.max_iter > 0)
 
     def _restarts(self, start: Start, split: Split) -> Sequence[Start]:

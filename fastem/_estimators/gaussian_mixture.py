@@ -375,7 +375,7 @@ running_statistics_
         return count_parameters(self._layout, n_components, n_features, self._fixed()) + extra
 
     def _likelihood_behind(self, fit: Fit[Any]) -> float:
-        """With neither the prior nor what the floor is charged."""
+        """The bound includes the prior and the variance floor's penalty, which are taken out."""
         params = fit.result.params
         charged = np.sum(fit.statistics.counts * params.components.charges)
         return float(super()._likelihood_behind(fit) + fit.model.penalty(params) + charged)

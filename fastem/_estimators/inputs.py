@@ -71,7 +71,7 @@ def check_names(estimator: BaseEstimator, X: Any) -> None:
 
 
 def rows_to_fit(X: Any, sample_weight: ArrayLike | None, demands: Demands) -> tuple[InMemory, Any]:
-    """The dataset, and something that has its columns."""
+    """The dataset, and a frame or an array from which to read its columns' names and number."""
     frame = as_frame(X)
     rows = _rows(X if frame is None else frame, sample_weight, demands)
     if rows.has_missing:
@@ -92,16 +92,15 @@ def later_rows(
 
 def _rows(X: Any, sample_weight: ArrayLike | None, demands: Demands) -> InMemory:
     name, takes_missing, min_rows, coder = demands
-    coding = None
-    if coder is not None:
+    if coder is None:
+        table, coding = as_table(X, name, min_rows), None
+        weights = check_sample_weight(sample_weight, len(table))
+    else:
         cells = Cells(X, name)
         weights = check_sample_weight(sample_weight, cells.n_rows)
         coding = coder.survey(cells, weights).settled(coder.earlier)
-        X = coding.table(cells)
-    table = as_table(X, name, min_rows)
-    has_missing = check_cells(table, takes_missing)
-    weights = check_sample_weight(sample_weight, len(table))
-    return InMemory.of(table, weights, None, has_missing).with_coding(coding)
+        table = as_table(coding.table(cells), name, min_rows)
+    return InMemory.of(table, weights, None, check_cells(table, takes_missing), coding)
 
 
 def with_labels(rows: InMemory, labels: Any, n_labels: int) -> InMemory:
@@ -115,7 +114,7 @@ def with_labels(rows: InMemory, labels: Any, n_labels: int) -> InMemory:
 def chunks_to_fit(
     source: Source, demands: Demands, gives_directions: bool, n_labels: int
 ) -> tuple[Chunked, Any]:
-    """Likewise for a source, which this reads once; or twice, if it must first find categories."""
+    """`rows_to_fit` for a source, which is read once; or twice, to find its categories first."""
     shape, (_, takes_missing, min_rows, coder) = np.shape(source.head), demands
     if len(shape) != 2 or shape[1] == 0:
         raise ValueError(f"Expected 2D chunks of rows, but a row has shape {shape[1:]}.")
@@ -150,6 +149,11 @@ def table_to_score(
     has_missing = check_cells(table, takes_missing)
     _check_array(estimator, X, table, width)
     return table, has_missing
+
+
+def check_columns(estimator: BaseEstimator, X: Any, table: Array, width: int) -> None:
+    """Refuse other columns than a fitted model's. X has already been read into `table`."""
+    _check_array(estimator, _with_checked_names(estimator, X), table, width)
 
 
 def _with_checked_names(estimator: BaseEstimator, X: Any) -> Any:

@@ -56,6 +56,8 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _of_best(name: str) -> Any:
+    """A method that calls the best mixture's method of this name."""
+
     @available_if(lambda self: self.estimator is None or hasattr(self.estimator, name))
     @functools.wraps(getattr(GaussianMixture, name))
     def method(self: "MixtureSelector", *arguments: Any, **options: Any) -> Any:
@@ -173,9 +175,10 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
 
     def _fit_to(self, data: Dataset, columns: Attributes, callback: Callback = None) -> Self:
         with seeded(self._seed) as rng, fitting():
-            sizes = self._search(data, columns, callback, rng)
+            least = _least_size(data)
+            sizes = self._search(data, least, columns, callback, rng)
         size = self.best_estimator_.n_components
-        if len(sizes) > 1 and size in (sizes[0], sizes[-1]) and size > _least_size(data):
+        if len(sizes) > 1 and size in (sizes[0], sizes[-1]) and size > least:
             warn(
                 f"The best n_components, {size}, is at the edge of those tried. A wider range may "
                 "hold a better one.",
@@ -184,14 +187,19 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
         return self
 
     def _search(
-        self, data: Dataset, columns: Attributes, callback: Callback, rng: np.random.RandomState
+        self,
+        data: Dataset,
+        least: int,
+        columns: Attributes,
+        callback: Callback,
+        rng: np.random.RandomState,
     ) -> list[int]:
-        """Take on the winner's attributes, and return the sizes that were tried."""
+        """Take on the winner's attributes, and return the sizes tried, from `least` upwards."""
         training, held_out = data, None
         if self.criterion == "heldout":
             assert isinstance(data, InMemory)
             training, held_out = hold_out(data, self.validation_fraction, rng)
-        sizes, names = self._sizes(training, _least_size(data)), self._names()
+        sizes, names = self._sizes(training, least), self._names()
         for name in filter(None, names):
             COVARIANCE_TYPES[name].check_size(sizes[-1], data.n_features)
         standings = Standings(self.criterion, names, training, held_out)

@@ -154,7 +154,7 @@ accelerate
         return float_type(table, np.asarray(self.means_))
 
     def _likelihood_behind(self, fit: Fit[Any]) -> float:
-        """Without what the floor is charged."""
+        """The bound includes the variance floor's penalty, which is taken out here."""
         charges = fit.statistics.counts * fit.result.params.components.gaussians.charges
         return super()._likelihood_behind(fit) + float(charges.sum())
 

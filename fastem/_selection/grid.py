@@ -1,11 +1,12 @@
 """Gaussian mixtures of growing size in several families, each of which helps to start the others.
 
-A search for a start costs as much as ten runs, and families mostly agree on where the clusters
+A search for a start costs many runs of EM, and families mostly agree on where the clusters
 are. So only those that might win are searched, and the rest start from what those found.
 """
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -83,9 +84,9 @@ class Grid:
         if sample is self.data:  # haste would save less than a second run costs
             fits = self._best_starts(layouts, size, smaller, least, search)
         else:
-            rough = replace(self, data=sample, loop=self._hasty, _models={})
+            on_sample = replace(self, data=sample, loop=self._hasty, _models={})
             on_all_rows = functools.partial(_start_on, self.data, search)
-            fits = rough._best_starts(layouts, size, smaller, least, on_all_rows)
+            fits = on_sample._best_starts(layouts, size, smaller, least, on_all_rows)
             fits = {each: found for each in fits if (found := self._polished(fits[each]))}
         for layout in layouts:
             nested = [fits[each] for each in fits if is_nested(each.code, layout.code)]
@@ -107,7 +108,8 @@ class Grid:
         self, layouts: list[Layout], size: int, smaller: Fits, least: float, search: Start
     ) -> Fits:
         fits: Fits = {}
-        each_of = side_by_side if is_small(self.data, LAYOUTS["full"], size, 1) else _in_turn
+        are_small = is_small(self.data, LAYOUTS["full"], size, 1)
+        each_of: Callable[..., Any] = side_by_side if are_small else itertools.starmap
 
         def attempt(starts: list[tuple[Layout, Start]]) -> None:
             seeds = self.rng.randint(2**31, size=len(starts))
@@ -115,31 +117,34 @@ class Grid:
                 (layout, start, fits.get(layout), seed if start is search else None)
                 for (layout, start), seed in zip(starts, seeds, strict=True)
             ]
-            for (layout, _), fit in zip(starts, each_of(self._rough, jobs), strict=True):
+            for (layout, _), fit in zip(starts, each_of(self._challenge, jobs), strict=True):
                 if fit and (layout not in fits or fit.score > fits[layout].score):
                     fits[layout] = fit
 
         attempt([(each, self._grown(smaller[each], size)) for each in layouts if each in smaller])
         searched = [each for each in layouts if each not in fits]
-        searched += self._contenders(fits, least) or self._ranked(fits)[:1]
+        costs = self._costs(fits)
+        searched += self._contenders(costs, least) or [*costs][:1]
         attempt([(each, search) for each in searched])
         takers = layouts
-        for giver in self._ranked(fits)[: POLICY.most_giving_families * (size > 1)]:
+        for giver in [*self._costs(fits)][: POLICY.most_giving_families * (size > 1)]:
             if others := [each for each in takers if each is not giver]:
                 start = functools.partial(_from_moments, self._moments(fits[giver], others))
                 attempt([(each, start) for each in others])
-            takers = self._contenders(fits, least)
+            takers = self._contenders(self._costs(fits), least)
         return fits
 
     def _cost(self, fit: Fit) -> float:
+        """Its BIC or AIC, according to the `price`."""
         return self.price * fit.result.params.n_parameters - 2 * fit.score * self.data.total_weight
 
-    def _ranked(self, fits: Fits) -> list[Layout]:
-        return sorted(fits, key=lambda layout: self._cost(fits[layout]))
+    def _costs(self, fits: Fits) -> dict[Layout, float]:
+        """Each family's cost, with the lowest first."""
+        pairs = [(layout, self._cost(fit)) for layout, fit in fits.items()]
+        return dict(sorted(pairs, key=lambda pair: pair[1]))
 
-    def _contenders(self, fits: Fits, least: float) -> list[Layout]:
+    def _contenders(self, costs: dict[Layout, float], least: float) -> list[Layout]:
         """The best few, if a better start might give them the least cost of all."""
-        costs = {layout: self._cost(fits[layout]) for layout in self._ranked(fits)}
         nats = POLICY.search_reach * self.data.total_weight
         nats += POLICY.search_reach_per_feature * self.data.n_features
         reach = min([least, *costs.values()]) + 2 * nats
@@ -151,11 +156,10 @@ class Grid:
     def _moments(self, fit: Fit, layouts: list[Layout]) -> Moments:
         """Those of its components, from which any of these families can start."""
         widest = LAYOUTS["diag" if all(each.is_diagonal for each in layouts) else "full"]
-        return _statistics(
-            self._model(widest, without_repeats(self.data)),
-            self.data,
-            in_layout(fit.result.params, widest),
-        )
+        model = self._model(widest, without_repeats(self.data))
+        params = in_layout(fit.result.params, widest)
+        rows = model.arrange(self.data, params, is_once=True)
+        return rows.reduce(functools.partial(model.e_step, params))
 
     def _no_worse(
         self, layout: Layout, size: int, fit: Fit | None, nested: list[Fit], smaller: Fit | None
@@ -177,10 +181,10 @@ class Grid:
         loop = replace(self.loop, slack=POLICY.convergence_margin)
         return loop if loop.is_auto else replace(loop, tol=max(float(loop.tol), POLICY.ranking_tol))
 
-    def _rough(
+    def _challenge(
         self, layout: Layout, start: Start, rival: Fit | None, seed: int | None
     ) -> Fit | None:
-        """A run is given up once it seems unlikely to overtake its `rival`."""
+        """A fit that beats its `rival`, or None. A run is given up once that seems unlikely."""
         loop, rng = self.loop, self.rng if seed is None else np.random.RandomState(seed)
         goal = rival.score if rival else -math.inf
         found = self._fit(
@@ -195,8 +199,9 @@ class Grid:
         # A component that grew weak on the way is thin by chance, so it must borrow anew.
         return self._fit(layout, functools.partial(_from_moments, moments), loop, rng)
 
-    def _polished(self, rough: Fit) -> Fit | None:
-        params, bounds = rough.result.params, rough.result.bounds
+    def _polished(self, fit: Fit) -> Fit | None:
+        """A fit to other rows, carried on to convergence on these."""
+        params, bounds = fit.result.params, fit.result.bounds
         found = self._fit(params.components.layout, given(params), self.loop, self.rng)
         return found and replace(
             found, result=replace(found.result, bounds=bounds + found.result.bounds)
@@ -219,14 +224,6 @@ class Grid:
 def _start_on(data: Dataset, start: Start, model: Any, _: Dataset, rng: Any) -> Initial:
     """A search draws a sample of its own, and checks what it finds on all the rows."""
     return start(model, data, rng)._replace(sorted_data=None)
-
-
-def _in_turn(function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]) -> list[Any]:
-    return [function(*job) for job in jobs]
-
-
-def _statistics(model: Any, data: Dataset, params: GaussianParams) -> Moments:
-    return model.arrange(data, params, is_once=True).reduce(functools.partial(model.e_step, params))
 
 
 def _from_moments(moments: Moments, model: Any, data: Dataset, _: Any) -> Initial:

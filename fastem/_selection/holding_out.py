@@ -7,7 +7,7 @@ import numpy as np
 from fastem._data.block import WEIGHTS
 from fastem._data.in_memory import InMemory
 from fastem._data.missing import first_observed
-from fastem._typing import FLOAT64, Array
+from fastem._typing import Array
 
 
 def hold_out(
@@ -35,7 +35,6 @@ def hold_out(
 
 
 def _with_weights(rows: InMemory, weights: Array) -> InMemory:
-    """Unlike a subset, it has statistics of its own."""
+    """The rows that have any of these weights."""
     extras = {name: each[weights > 0] for name, each in {**rows.extras, WEIGHTS: weights}.items()}
-    found = InMemory(rows.X[weights > 0], extras, dtype=FLOAT64, has_missing=rows.has_missing)
-    return found.with_coding(rows.coding)
+    return rows.with_rows(rows.X[weights > 0], extras)

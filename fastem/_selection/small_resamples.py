@@ -1,6 +1,6 @@
 """Many resamples of a small table, fitted by Gaussian mixtures in a few calls of compiled code.
 
-Each takes about a tenth of the time that Python would take to set it up.
+Such a fit is so short that setting it up in Python would take most of the time.
 """
 
 import math
@@ -63,17 +63,15 @@ class SmallResamples:
     def gains(self, tables: Array | None, rng: np.random.RandomState) -> Array:
         """What one more component adds to the log-likelihood of each table, or of the rows.
 
-        Its search for a start makes no moves, which would take five times as long.
+        The search for a start leaves out split and merge, which is its slowest part.
         """
-        (size, n_features), layout, rows = (
-            self.start.means.shape,
-            self.model.family.layout,
-            self.rows,
-        )
+        size, n_features = self.start.means.shape
+        layout, rows = self.model.family.layout, self.rows
         X, weights = as_arrays(rows)
-        tables, weights = (
-            (X[None], weights) if tables is None else (tables, np.ones(len(tables[0])))
-        )
+        if tables is None:
+            tables = X[None]
+        else:
+            weights = np.ones(len(tables[0]))
         sample = as_sample(GaussianBuilder(self.model), size + 1, rows, rows, rng)
         sample = sample._replace(weights=weights, steps_left=np.zeros(1))
         spread = layout.natural_variance(rows.statistics.scale.variance)

@@ -58,7 +58,7 @@ class Standings:
         name, size, n_parameters, fit = candidate
         log_likelihood = surprise = heldout = math.nan
         if fit is not None:
-            totals = functools.partial(_totals, fit.result.params)
+            totals = functools.partial(_likelihood_and_surprise, fit.result.params)
             log_likelihood, surprise = self.data.reduce_chunks(totals)
             if self.held_out is not None:
                 heldout = totals(self.held_out)[0] / self.held_out.total_weight
@@ -78,8 +78,8 @@ class Standings:
         }
 
 
-def _totals(params: Any, rows: InMemory) -> Array:
-    """The log-likelihood, with that of any known labels; and the surprise of the other labels."""
+def _likelihood_and_surprise(params: Any, rows: InMemory) -> Array:
+    """The log-likelihood, with that of any known labels; and −log p of the other rows' labels."""
     evidence, surprise = params.infer(rows.X, "evidence"), np.zeros(rows.n_rows)
     known = rows.extras.get(KNOWN)
     for part, table in responsibilities_in_parts(params, rows.X):

@@ -54,8 +54,9 @@ def components(
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features)
-    scene, ax = _Scene.of(model, X, columns), labelled(ax, model, columns)
-    scene.draw(ax, columns, deviations, style)
+    mixture = _gaussians(model, columns)
+    scene, ax = _Scene.of(model, mixture, X, columns), labelled(ax, model, columns)
+    scene.draw(ax, mixture, np.arange(len(columns)), deviations, style)
     if len(columns) == 1:
         ax.set_ylabel("density")
         scene = replace(scene, labels=scene.labels[:0])  # no row is drawn as background
@@ -79,7 +80,8 @@ def pairs(
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features, _USUAL_PAIRED, _MOST_PAIRED)
-    scene, size = _Scene.of(model, X, columns), len(columns)
+    mixture = _gaussians(model, columns)
+    scene, size = _Scene.of(model, mixture, X, columns), len(columns)
     if figure is None:
         from matplotlib import pyplot
 
@@ -88,13 +90,8 @@ def pairs(
     figure.set_layout_engine("constrained")
     axes = figure.subplots(size, size, sharex="col", squeeze=False)
     for i, j in itertools.product(range(size), repeat=2):
-        shown = columns[[j, i]]
-        scene.draw(
-            labelled(axes[i, j], model, shown),
-            np.unique(shown) if i == j else shown,
-            deviations,
-            style,
-        )
+        ax = labelled(axes[i, j], model, columns[[j, i]])
+        scene.draw(ax, mixture, np.array([j] if i == j else [j, i]), deviations, style)
     limits = [ax.get_xlim() for ax in axes[0]]
     for (i, j), ax in np.ndenumerate(axes):
         # A density's own scale would pass for the feature's, beside whose name it stands.
@@ -122,7 +119,11 @@ def uncertainty(
     size = chances.shape[1] - hasattr(model, "background_weight_")
     doubts, labels = 1 - chances.max(axis=1), chances.argmax(axis=1)
     scene = _Scene(
-        model, table, np.where(labels < size, labels, -1), np.arange(size), colours(size)
+        model,
+        table[:, columns],
+        np.where(labels < size, labels, -1),
+        np.arange(size),
+        colours(size),
     )
     ax, points = labelled(ax, model, columns), np.column_stack([table[:, columns], doubts])
     # The most doubtful are drawn last, so that none is hidden.
@@ -140,31 +141,32 @@ def uncertainty(
 @dataclass(frozen=True)
 class _Scene:
     model: Any
-    table: Array | None  # some rows
+    table: Array | None  # some rows, with only the columns that are drawn
     labels: Array  # theirs, with −1 for the background
     shown: Array  # the components that are in use
     colours: Array  # for every component
 
     @classmethod
-    def of(cls, model: Any, X: Any, columns: Array) -> Self:
-        if (mixture := gaussian_marginal(model, columns[:1])) is None:
-            raise ValueError("Ellipses and curves need a model with Gaussian components.")
+    def of(cls, model: Any, mixture: GaussianMixture, X: Any, columns: Array) -> Self:
         rows, table = (None, None) if X is None else some_rows(model, X)
         labels = np.zeros(0 if table is None else len(table), int)
         if table is not None and hasattr(model, "predict"):
             labels = model.predict(rows)
         if labels.ndim == 2:  # one for each source
             labels = np.array(np.ravel_multi_index(labels.T, [model.n_components] * len(labels.T)))
-        shown = np.flatnonzero(_own_rows(model, mixture))
+        shown = np.flatnonzero(_are_in_use(model, mixture))
+        table = None if table is None else table[:, columns]
         return cls(model, table, labels, shown, colours(len(mixture.weights_)))
 
-    def draw(self, ax: "Axes", columns: Array, deviations: float, style: dict[str, Any]) -> None:
-        mixture = gaussian_marginal(self.model, columns)
-        assert mixture is not None
-        means, features = mixture.means_, np.arange(len(columns))
-        covariances = mixture._layout.matrices(mixture.covariances_, len(means), features)
+    def draw(
+        self, ax: "Axes", mixture: GaussianMixture, columns: Array, deviations: float, style: Any
+    ) -> None:
+        """One panel, of one or two of the columns that the `mixture` and the table have."""
+        means = mixture.means_[:, columns]
+        covariances = mixture._layout.matrices(mixture.covariances_, len(means), columns)
         if len(columns) == 1:
-            self._draw_curves(ax, mixture, covariances[:, 0, 0] ** 0.5, columns[0], style)
+            spreads = covariances[:, 0, 0] ** 0.5
+            self._draw_curves(ax, mixture.marginal(columns), spreads, columns[0], style)
             return
         if self.table is not None:
             points, is_own = self.table[:, columns], self.labels >= 0
@@ -205,8 +207,14 @@ class _Scene:
         add_legend(owner, handles, names, title=title, title_fontsize="small", **options)
 
 
-def _own_rows(model: Any, mixture: GaussianMixture) -> Array:
-    """Which components do. A variational fit switches off the others, but leaves them a weight."""
+def _gaussians(model: Any, columns: Array) -> GaussianMixture:
+    if (mixture := gaussian_marginal(model, columns)) is None:
+        raise ValueError("Ellipses and curves need a model with Gaussian components.")
+    return mixture
+
+
+def _are_in_use(model: Any, mixture: GaussianMixture) -> Array:
+    """Which components have rows. One that a variational fit switched off still has a weight."""
     if not hasattr(model, "mean_precision_"):
         return mixture.weights_ > 1e-12
     return np.asarray(model.mean_precision_) - getattr(model, "mean_precision_prior_", 0) > 0.5
