@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state, check_scalar
 
 from fastem._data.in_memory import InMemory
-from fastem._data.opening import open_source
+from fastem._data.opening import refuse_chunks
 from fastem._engine import driver
 from fastem._engine.loop import Loop
 from fastem._engine.protocol import Result, given
@@ -261,8 +261,7 @@ def _checked_rows(
     """The checked rows that have weight, in float64; and their columns' attributes."""
     check_scalar(n_resamples, "n_resamples", Integral, min_val=2, max_val=_MOST_RESAMPLES)
     X = np.asarray(X) if isinstance(X, np.memmap) else X
-    if open_source(X) is not None:
-        raise ValueError("The bootstrap needs X in memory, as an array or a data frame.")
+    refuse_chunks(X, "The bootstrap")
     rows, columns = mixture._training_data(X, sample_weight, None, labels)
     assert isinstance(rows, InMemory)
     used = np.flatnonzero(rows.weights)

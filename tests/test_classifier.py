@@ -131,6 +131,13 @@ def test_bad_input(rows, y, cause):
         simple().fit(rows, y)
 
 
+def test_a_column_that_one_class_lacks_is_not_to_be_dropped():
+    rows = IRIS.copy()
+    rows[SPECIES == 1, 2] = np.nan
+    with pytest.raises(ValueError, match=r"Class 1: Column 2 .* Label some rows of this class"):
+        simple().fit(rows, SPECIES)
+
+
 def test_only_mixtures_are_taken():
     with pytest.raises(TypeError, match="mixtures"):
         MixtureClassifier(fastem.KMeans()).fit(IRIS, SPECIES)

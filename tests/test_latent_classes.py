@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import dask.dataframe as dd
@@ -314,6 +315,24 @@ def test_intervals_and_dates_go_by_their_text(tmp_path):
     filled = model.impute(frame)
     assert filled.dtypes.equals(frame.dtypes)
     assert filled.notna().all(axis=None)
+
+
+@pytest.mark.parametrize("n_rows", [1, 2])
+@pytest.mark.parametrize(
+    "make", [pd.DataFrame, pl.DataFrame, pa.table], ids=["pandas", "polars", "arrow"]
+)
+@pytest.mark.parametrize(
+    "first", [date(2020, 1, 1), datetime(2020, 1, 1, 9), datetime(2020, 1, 1, 9, tzinfo=UTC)]
+)
+def test_a_date_that_a_batch_lacks_is_imputed_as_a_date(first, make, n_rows):
+    usual = first.replace(day=2)
+    frame = make({"day": [None, first, *[usual] * 8], "size": np.arange(10.0)})
+    batch = frame[:n_rows]
+    if make is pd.DataFrame and type(first) is date and n_rows == 1:
+        batch = batch.astype({"day": "date32[pyarrow]"})  # a null among objects has no type
+    filled = fitted(frame, 1, columns={"day": "categorical"}).impute(batch)
+    assert pa.table(filled)["day"].to_pylist() == [usual, first][:n_rows]
+    assert pa.table(filled)["day"].type == pa.table(batch)["day"].type
 
 
 @pytest.mark.parametrize(

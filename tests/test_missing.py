@@ -233,3 +233,10 @@ def test_a_series_of_values_is_matched_by_name_and_na_is_a_gap():
     np.testing.assert_array_equal(found.means_, expected.means_)
     filled = model.impute(pd.DataFrame([{"a": 1, "b": pd.NA, "c": -2}]))
     assert filled["b"][0] == pytest.approx(expected.weights_ @ expected.means_[:, 0])
+
+
+def test_impute_asks_for_one_table_in_place_of_batches():
+    frame = pd.DataFrame({"a": [0.0, 1.0], "b": [np.nan, 2.0]})
+    model = GaussianMixture.from_parameters([1], [[0, 0]], [np.eye(2)])
+    with pytest.raises(ValueError, match="impute needs X in memory, as one array or data frame"):
+        model.impute([frame, frame])

@@ -181,6 +181,15 @@ def test_fourteen_curves_can_be_told_apart(ax):
     assert legend_of(ax)[:3] == ["EII (off scale)", "VII (off scale)", "EEI"]
 
 
+@pytest.mark.parametrize("criterion", ["bic", "heldout"])
+@pytest.mark.parametrize("types", ["all", ("EII", "VVI", "VVV")])
+def test_the_legend_leaves_the_chosen_point_clear(criterion, types):
+    selector = fastem.MixtureSelector(range(1, 6), types, criterion, random_state=0, verbose=False)
+    ax = plot.selection(selector.fit(X), ax=Figure(figsize=(5, 2.5)).add_subplot())
+    ax.figure.draw_without_rendering()
+    assert not ax.get_legend().get_window_extent().overlaps(ax.lines[-1].get_window_extent())
+
+
 def test_profiles_show_each_classs_parameters_under_the_users_names():
     frame = pd.DataFrame({"$a$": np.where(X[:, 0] > 0, "$\\yes", "no"), "b": X[:, 1]})
     model, figure = fastem.LatentClassMixture(2, random_state=0).fit(frame), Figure()

@@ -1,6 +1,8 @@
 """Categories put back into frames and arrays, in the form that users gave them."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime, time
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -42,14 +44,17 @@ def _with_categories(X: Any, j: int, is_new: Array, categories: Array) -> Any:
     native, values = old.to_native(), np.fromiter(old.to_list(), object)
     listed = [*getattr(getattr(native, "dtype", None), "categories", ())]
     own = {category_of(each): each for each in [*dict.fromkeys(values[~is_new]), *listed]}
+    absent = [each for each in dict.fromkeys(categories[is_new]) if each not in own]
+    own |= _as_dates(absent, old.dtype, own.values())
     values[is_new] = np.fromiter((own.get(each, each) for each in categories[is_new]), object)
-    strangers = [each for each in dict.fromkeys(categories[is_new]) if each not in own]
+    strangers = [each for each in absent if each not in own]
     is_held = bool(own) and {*map(type, strangers)} <= {*map(type, own.values()), *_plain(own)}
     if is_pandas:
         new = type(native)(values, index=native.index, dtype=object)
         dtype = native.dtype
         if hasattr(dtype, "categories"):
-            dtype, is_held = type(dtype)(listed + strangers, dtype.ordered), True
+            added = [own.get(each, each) for each in absent]
+            dtype, is_held = type(dtype)(listed + added, dtype.ordered), True
         X.isetitem(j, new.astype(dtype) if is_held else new.infer_objects())
         return X
     cells = values.tolist() if is_held else _of_one_type([*map(category_of, values)])
@@ -60,6 +65,20 @@ def _with_categories(X: Any, j: int, is_new: Array, categories: Array) -> Any:
     return frame.with_columns(
         new.cast(old.dtype) if is_held and not is_unlisted else new
     ).to_native()
+
+
+def _as_dates(categories: list[Any], dtype: Any, cells: Iterable[Any]) -> dict[str, Any]:
+    """A model knows a date or a time by its text. For a column of such, this reads them back."""
+    example, found = next(iter(cells), None), {}
+    kinds: dict[Any, Any] = {nw.Datetime: datetime, nw.Date: date, nw.Time: time}
+    kind: Any = next(
+        (own for key, own in kinds.items() if dtype == key or isinstance(example, own)), None
+    )
+    for text in categories if kind else ():
+        with contextlib.suppress(TypeError, ValueError):
+            if str(value := kind.fromisoformat(text)) == text:
+                found[text] = value
+    return found
 
 
 def _plain(cells: dict[Any, Any]) -> set[type]:

@@ -21,6 +21,12 @@ def open_source(X: Any, weights: Any = None, is_table: bool = True) -> Source | 
     return source and source.with_extra(WEIGHTS, weights)
 
 
+def refuse_chunks(X: Any, subject: str) -> None:
+    """For what cannot work a chunk at a time. It reads a memmap in place, as it does any array."""
+    if not isinstance(X, np.ndarray) and open_source(X) is not None:
+        raise ValueError(f"{subject} needs X in memory, as one array or data frame.")
+
+
 def _source_of(X: Any, is_table: bool) -> Source | None:
     if isinstance(X, np.ndarray):
         is_large = isinstance(X, np.memmap) and X.nbytes > _LEAST_MEMMAP_BYTES

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from fastem._data.block import KNOWN
 from fastem._data.coding import Coder, Coding
 from fastem._data.in_memory import InMemory
-from fastem._data.opening import open_source
+from fastem._data.opening import refuse_chunks
 from fastem._data.targets import read_classes
 from fastem._data.thinning import merged
 from fastem._data.validation import check_mixing_weights
@@ -83,8 +83,7 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
         """
         check_arguments(self)
         template = self._template()
-        if open_source(X) is not None and not isinstance(X, np.ndarray):
-            raise ValueError("MixtureClassifier.fit needs X in memory, as an array or a frame.")
+        refuse_chunks(X, "MixtureClassifier.fit")
         rows, head = inputs.rows_to_fit(X, sample_weight, self._demands(2))
         classes, known = read_classes(y, rows.n_rows, rows.relative_weights)
         rows, columns = rows.with_extra(KNOWN, known), inputs.column_attributes(head)
@@ -199,7 +198,9 @@ def _own_rows(rows: InMemory, label: int, model: Estimator, columns: Attributes)
     own = InMemory.of(some.X, some.weights, rows.dtype, has_missing, rows.coding)
     if own.n_rows < model._min_rows() and own.total_weight < 2 * own.row_weight:
         raise ValueError("It has 1 sample, which shows no spread. Drop it, or join it to another.")
-    inputs.refuse_unobserved(own.statistics.counts == 0, columns.get("feature_names_in_"), own)
+    advice = "Label some rows of this class that have one, or join the class to another."
+    names = columns.get("feature_names_in_")
+    inputs.refuse_unobserved(own.statistics.counts == 0, names, own, advice)
     scale = own.statistics.scale._replace(step=rows.statistics.scale.step)
     own = own.with_statistics(replace(own.statistics, estimate=scale))
     model._check(own)

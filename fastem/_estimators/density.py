@@ -16,6 +16,7 @@ from fastem._data import decoding
 from fastem._data.dataset import Dataset
 from fastem._data.frames import as_frame, with_values
 from fastem._data.in_memory import InMemory
+from fastem._data.opening import refuse_chunks
 from fastem._data.validation import check_known_labels, check_starting_labels
 from fastem._data.views import float_type
 from fastem._engine.driver import Fit
@@ -181,6 +182,8 @@ class DensityEstimator(Estimator):
         random_state : int or RandomState, optional
             The seed of the draws. By default the estimator's.
         """
+        if not hasattr(X, "shape"):  # one array on disk or in Dask is read whole
+            refuse_chunks(X, "impute")
         table, density = self._checked_table(X)[0], self._density()
         filled, coding = np.array(table, order="C"), self._coding()
         deviations = np.zeros(table.shape, float_type(table)) if return_std else None

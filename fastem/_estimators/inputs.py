@@ -132,11 +132,13 @@ def chunks_to_fit(
     return data, source.head
 
 
-def refuse_unobserved(is_unobserved: Array, names: Any, data: Dataset) -> None:
+def refuse_unobserved(
+    is_unobserved: Array, names: Any, data: Dataset, advice: str = "Drop it."
+) -> None:
     if is_unobserved.any():
         name = (range(data.n_features) if names is None else names)[is_unobserved.argmax()]
         where = "" if data.n_weighted == data.n_rows else " in any row that has weight"
-        raise ValueError(f"Column {name!r} of X has no observed value{where}. Drop it.")
+        raise ValueError(f"Column {name!r} of X has no observed value{where}. {advice}")
 
 
 def table_to_score(

@@ -12,6 +12,8 @@ from fastem.plot._canvas import add_legend, or_current, styled
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_CLEARANCE = 18  # points: the legend's margin, the chosen marker's radius, and a gap
+
 # By shape and orientation. The volume is shown by the line, so the 14 families need only seven.
 _LOOKS = {
     "II": ("tab:gray", "o"),
@@ -57,14 +59,21 @@ def selection(selector: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes
     title = "held-out log-likelihood a row" if criterion == "heldout" else criterion.upper()
     ax.set(xlabel="components", ylabel=title)
     ax.locator_params(axis="x", integer=True)
-    if reach > 0 and len(names) > 4:  # the legend gets a band of its own, beyond the best
-        sign = -1 if criterion == "heldout" else 1
-        ax.set_ylim(*sorted([best - 0.35 * sign * reach, best + 1.03 * sign * reach]))
-        band = {"loc": "lower center" if sign > 0 else "upper center", "ncols": 4}
-        add_legend(ax, lines, [*names, "chosen"], columnspacing=1, handlelength=2.6, **band)
-    else:
+    if reach == 0:
         add_legend(ax, lines, [*names, "chosen"])
+        return ax
+    # The legend gets a band of its own, beyond the best value.
+    sign, side = (-1, "upper center") if criterion == "heldout" else (1, "lower center")
+    add_legend(ax, lines, [*names, "chosen"], loc=side, ncols=4, columnspacing=1, handlelength=2.6)
+    span, share = 1.03 * sign * reach, _legend_share(ax)
+    ax.set_ylim(*sorted([best - span * share / (1 - share), best + span]))
     return ax
+
+
+def _legend_share(ax: Any) -> float:
+    """The fraction of the Axes' height that holds its legend, with room for the chosen marker."""
+    height = ax.get_legend().get_window_extent().height + _CLEARANCE * ax.figure.dpi / 72
+    return min(height / ax.bbox.height, 0.9)
 
 
 def _reach(gaps: Array, n_curves: int) -> float:
