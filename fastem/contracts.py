@@ -49,6 +49,7 @@ def check_model(
     Parameters
     ----------
     model : Model
+        The model to test.
     X : array
         A small data set that suits the model.
     n_iter : int, default=10
@@ -62,6 +63,7 @@ def check_model(
     make_data : callable (X, weights), default=Table
         Makes what the model takes as `data`.
     random_state : int, default=0
+        The seed of the start, and of the repeated rows.
     """
     X = np.asarray(X)
     ones, loop = np.ones(len(X)), Loop(n_iter)

@@ -36,12 +36,14 @@ def kl_divergence(q: Any, p: Any, *, n_samples: int = 100_000, random_state: See
 
     Parameters
     ----------
-    q, p
+    q, p : array, distribution or estimator
         Arrays of probabilities; frozen `scipy.stats` distributions (`bernoulli`, `multinomial`,
         `norm`, `multivariate_normal`, `beta`, `dirichlet`, `gamma` or `wishart`); `NormalWishart`;
         or estimators with `sample` and `score_samples`.
-    n_samples, random_state
-        For estimators only: the rows to draw from q, and their seed.
+    n_samples : int, default=100_000
+        For estimators only: the number of rows to draw from q.
+    random_state : int or RandomState, default=0
+        For estimators only: the seed of those rows.
 
     Returns
     -------

@@ -171,16 +171,18 @@ def fit(
     Parameters
     ----------
     model : Model
+        An object with `initialize`, `e_step`, `m_step` and `penalty`.
     X : array, or data that is read a chunk at a time
         Rows along the first axis, of any shape and dtype. The model sees them as a `Table`. If
         they are read in chunks, `initialize` is given a weighted sample.
     sample_weight : array of shape (n_rows,), optional
-    start : optional
+        A row of weight w counts as w copies of the row.
+    start : object, optional
         Parameters to start from, once, in place of `model.initialize`.
     n_init : int, default=1
         The number of starts. The one with the highest bound is returned.
     max_iter : int, default=2000
-        Not counting those of `temperatures`.
+        The most iterations, not counting those of `temperatures`.
     tol : float or "auto", default="auto"
         "auto" goes on until next to nothing is left to gain. A number stops the fit when the
         bound, per unit of weight, changes by less than that.
@@ -198,6 +200,7 @@ def fit(
     verbose : bool, default=False
         Show a progress bar.
     random_state : int or RandomState, optional
+        The seed of the generator that `initialize` is given.
 
     Returns
     -------

@@ -53,8 +53,9 @@ class Bootstrap:
     Attributes
     ----------
     estimates : dict of arrays
-        The model's own.
+        The fitted model's own estimates.
     standard_errors : dict of arrays
+        The standard deviation of each estimate over the resamples.
     resamples : dict of arrays
         Each has a first axis for the resamples, in which the components are in the model's order.
     """
@@ -77,7 +78,7 @@ class Bootstrap:
         }
 
     def summary(self) -> Summary:
-        """The weights and means, each over its standard error."""
+        """A table of the weights and means, each with its standard error beneath it."""
         rows = []
         for (name, values), (_, errors) in zip(
             self._shown(self.estimates), self._shown(self.standard_errors), strict=True
@@ -123,11 +124,13 @@ def bootstrap(
     Parameters
     ----------
     model : a fitted mixture, or a `MixtureSelector` for its best one
+        The model whose estimates are to get standard errors.
     X, sample_weight, labels
         What it was fitted to, in memory. Weights that are whole numbers are resampled as copies.
     n_resamples : int, default=999
+        The number of resamples to fit.
     random_state : int or RandomState, optional
-        By default the model's.
+        The seed of the resamples. By default it is the model's.
     """
     mixture = check_mixture(getattr(model, "best_estimator_", model), "model")
     rng = generator(mixture.random_state if random_state is None else random_state)
@@ -195,9 +198,9 @@ def bootstrap_test(
     X, sample_weight
         Rows in memory. Weights must be whole numbers, which count as copies.
     n_resamples : int, default=999
-        The least `pvalue` is 1 / (1 + n_resamples).
+        The number of tables to draw. The least `pvalue` is 1 / (1 + n_resamples).
     random_state : int or RandomState, optional
-        By default the estimator's.
+        The seed of the fits and of the drawn tables. By default it is the estimator's.
     """
     template = check_mixture(getattr(estimator, "best_estimator_", estimator), "estimator")
     if not template._has_criteria:

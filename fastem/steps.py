@@ -39,8 +39,9 @@ def responsibilities(
     Returns
     -------
     responsibilities : array of shape (N, K)
+        Each component's posterior probability for each row.
     log_evidence : array of shape (N,)
-        Both are float32 for float32 input, and otherwise float64.
+        Each row's log p(x). Both are float32 for float32 input, and otherwise float64.
     """
     table = _check_log_joint(log_joint)
     if not 0 <= temperature < math.inf:
@@ -68,14 +69,18 @@ def weighted_moments(
     Parameters
     ----------
     X : array of shape (N, D)
+        The rows.
     resp : array of shape (N, K)
         Each row's weight in each component. Rows need not add up to 1.
     covariance_type : {"full", "tied", "diag", "spherical"}, default="full"
+        The form of the covariances, as for `GaussianMixture`.
 
     Returns
     -------
     counts : array of shape (K,)
+        Each component's total weight.
     means : array of shape (K, D)
+        Each component's weighted mean.
     covariances : array
         Shaped as in `GaussianMixture`, divided by the counts, with nothing added. A component
         with no weight gets a zero covariance, and a mean in the midst of the data.

@@ -38,6 +38,13 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write any of fastem's estimators to `path`. A file already there stays until this is whole.
 
     Functions are not saved: give `load` a `FamilyMixture`'s `family`, or a callable `init`.
+
+    Parameters
+    ----------
+    model : estimator
+        It may be fitted or not.
+    path : str or path
+        The file to write.
     """
     if not isinstance(model, BaseEstimator) or type(model) not in _classes().values():
         raise TypeError(f"Only fastem's own estimators can be saved, not {type(model)}.")
@@ -61,7 +68,15 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], **functions: Any) -> Any:
-    """The estimator that `save` wrote. Pass any argument that was code by name, as `family=`."""
+    """The estimator that `save` wrote.
+
+    Parameters
+    ----------
+    path : str or path
+        The file to read.
+    **functions : callable or Family
+        Any of the estimator's arguments that were code, and so were not saved, as `family=`.
+    """
     with open(path, "rb") as file:
         try:
             arrays = _read_arrays(file)

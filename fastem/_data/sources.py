@@ -30,7 +30,7 @@ _PAGE_BYTES = 4096
 
 
 class Weighted(NamedTuple):
-    """A batch of `rows`, with one of the `weights` for each."""
+    """One batch of a source that is read in batches: its `rows`, and their sample `weights`."""
 
     rows: Any
     weights: Any

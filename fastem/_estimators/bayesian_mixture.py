@@ -59,7 +59,7 @@ class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture
     Parameters
     ----------
     n_components : int, default=1
-        The most that may be used.
+        The most components that may be used.
     tol : float or "auto", default="auto"
         "auto" converges: it goes on until more steps would gain next to nothing. A number stops the
         fit when the whole bound, not its mean over rows, changes by less than that.
@@ -67,12 +67,16 @@ class BayesianGaussianMixture(GaussianEstimator, mixture.BayesianGaussianMixture
         Added to the variances of each component's rows. "auto" adds no floor unless there is no
         `covariance_prior` and the data's covariance is singular. See `GaussianMixture`.
     weight_concentration_prior_type : {"dirichlet_process", "dirichlet_distribution"}
+        The prior on the weights: stick-breaking, or a symmetric Dirichlet.
     weight_concentration_prior : float, default=1 / n_components
-        Smaller values favour fewer components.
+        The concentration of that prior. Smaller values favour fewer components.
     mean_precision_prior : float, default=1
-        How many rows `mean_prior` is worth. If neither is given, it is less for far-flung data.
+        How many rows `mean_prior` is worth. If neither is given, it is less for data that has far
+        values or far groups.
     mean_prior : array of shape (n_features,), default: the data's mean
+        The mean of the Gaussian prior on each component's mean.
     degrees_of_freedom_prior : float, default=n_features
+        The degrees of freedom of the Wishart prior on each precision.
     covariance_prior : float or array, default: the data's covariance, without far values
         The inverse of the Wishart's scale, shaped like one component's covariance.
     refine : "auto" or bool, default="auto"
@@ -86,11 +90,11 @@ verbose_interval, accelerate
     ----------
     weights_, means_, precisions_ : array
         Posterior means. `covariances_` and `precisions_cholesky_` go with `precisions_`.
-    weight_concentration_, mean_precision_, degrees_of_freedom_
+    weight_concentration_, mean_precision_, degrees_of_freedom_ : array
         The rest of the posterior. For a Dirichlet process the first is a pair of arrays.
     weight_concentration_prior_, mean_precision_prior_, mean_prior_, degrees_of_freedom_prior_, \
-covariance_prior_
-        The prior that was used.
+covariance_prior_ : float or array
+        The prior that was used, with its defaults filled in.
     lower_bound_ : float
         The whole lower bound on the log evidence, at the start of the last iteration.
     lower_bounds_, converged_, n_iter_, n_features_in_, feature_names_in_

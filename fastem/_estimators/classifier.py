@@ -48,15 +48,16 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
     estimator : any of fastem's mixtures, or a `MixtureSelector`, optional
         Each class gets a copy. By default a selector chooses among 1 to 5 Gaussians of any family.
     random_state : int or RandomState, optional
-        By default the estimator's.
+        The seed of every class's fit. By default it is that of `estimator`.
 
     Attributes
     ----------
     classes_ : array of shape (n_classes,)
+        The class labels, sorted.
     class_prior_ : array of shape (n_classes,)
         Each class's share of the weight. Assign others to change the priors.
     estimators_ : list
-        Each class's mixture. From a selector, it is the best one.
+        Each class's mixture. If `estimator` is a selector, it is the one that was chosen.
     n_features_in_, feature_names_in_
         As for `GaussianMixture`.
     """
@@ -112,7 +113,7 @@ class MixtureClassifier(Estimator, ClassifierMixin, BaseEstimator):
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithms of those, which do not underflow."""
+        """The logarithm of `predict_proba`, computed so that it does not underflow."""
         return self._by_chunk(_log_posterior, X)
 
     def __sklearn_tags__(self) -> Any:

@@ -101,11 +101,13 @@ class Conditionals:
     Attributes
     ----------
     weights_ : array of shape (n_rows, n_components)
-        A background's weights are in one more column.
+        Each row's mixing proportions. A background's are in one more column.
     means_ : array of shape (n_rows, n_components, n_features)
+        Each component's conditional mean, for each row.
     covariances_ : array
         As for `GaussianMixture`. They are the same for every row.
     feature_names_in_ : array of str, or None
+        The names of the features that were not given, if the model has names.
     """
 
     def __init__(self, mixtures: Mixtures, names: Array | None, wrap: Callable[..., Any]) -> None:
@@ -127,7 +129,7 @@ class Conditionals:
         return self._mixtures.moments()[0]
 
     def std(self) -> Array:
-        """Each row's standard deviations, likewise."""
+        """Each row's standard deviations, (n_rows, n_features)."""
         return np.sqrt(self._mixtures.moments()[1])
 
     def score_samples(self, Y: Any) -> Array:

@@ -28,13 +28,14 @@ from fastem._typing import FLOAT64, Array, DType, Seed
     **as_for_mixtures("random_state", "warm_start", "verbose", "refine", "accelerate"),
 )
 class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
-    """A mixture of components from a `Family` of your own, on a fused, parallel pass.
+    """A mixture of components from a `Family` of your own, compiled and run on all cores.
 
     It has `partial_fit` unless the family's `statistics` take `params`.
 
     Parameters
     ----------
     family : Family
+        The functions that define a component: its log density, statistics and M-step.
     n_components, tol, max_iter, n_init, init_params, random_state, warm_start, verbose, accelerate
         As for `GaussianMixture`.
     refine : "auto" or bool, default="auto"
@@ -43,7 +44,8 @@ class FamilyMixture(DensityEstimator, DensityMixin, BaseEstimator):
     Attributes
     ----------
     weights_ : array of shape (n_components,)
-    params_
+        Each component's mixing proportion.
+    params_ : object
         What the family's `m_step` last returned.
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
         As for `GaussianMixture`.

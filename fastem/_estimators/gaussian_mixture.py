@@ -101,6 +101,7 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     Parameters
     ----------
     n_components : int, default=1
+        The number of mixture components.
     covariance_type : str, default="full"
         "full", "tied", "diag" or "spherical"; or one of mclust's 14 families, from "EII" to "VVV".
         Their letters say whether the components' volumes, shapes and orientations are Equal, Vary,
@@ -113,7 +114,8 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         1e-6 for a constant feature, and is raised with a warning where a covariance cannot be
         factored. It also keeps components from collapsing onto rounded values or a few rows.
     max_iter : int, default=2000
-        The most iterations. One is a step on all the rows that was kept.
+        The most iterations of EM. Steps on samples, and accelerated steps that were rejected, do
+        not count.
     n_init : int, default=1
         The number of random starts. The fit with the highest likelihood is kept.
     init_params : str or array of shape (n_samples,), default="kmeans"
@@ -124,6 +126,7 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
         Starting values. Any that are left out come from the split, which is by the nearest of
         `means_init` if there are no labels.
     random_state : int or RandomState, optional
+        The seed of the random starts, and the default seed of `sample`.
     warm_start : bool, default=False
         Go on from the current attributes when `fit` is called again.
     verbose : int, default=0
@@ -151,29 +154,42 @@ class GaussianMixture(GaussianEstimator, mixture.GaussianMixture):
     Attributes
     ----------
     weights_ : array of shape (n_components,)
+        Each component's mixing proportion.
     means_ : array of shape (n_components, n_features)
+        Each component's mean.
     covariances_, precisions_, precisions_cholesky_ : array
-        (K, D, D) for "full", (D, D) for "tied", (K, D) for "diag" and (K,) for "spherical".
-        A family has the narrowest of those that holds it. All are float32 for float32 data, unless
-        the model needs float64.
+        The covariances, their inverses, and the Cholesky factors of those. With K components and D
+        features they are (K, D, D) for "full", (D, D) for "tied", (K, D) for "diag" and (K,) for
+        "spherical". One of mclust's families has the smallest of those shapes that holds it. All
+        are float32 for float32 data, unless the model needs float64.
     background_weight_ : float
-        Only with a `background`. It and `weights_` add up to 1.
+        The background's mixing proportion, if there is one. It and `weights_` add up to 1.
     background_box_ : array of shape (2, n_features)
         The corners of the box whose volume gives the background's density.
     converged_ : bool
+        Whether the best run met `tol` within `max_iter` iterations.
     n_iter_ : int
+        The number of iterations that the best run took.
     lower_bound_ : float
         The mean log-likelihood at the start of the last iteration. With a prior, the
-        log-likelihood plus the log prior density, divided by the total weight. A component
-        that is as narrow as the automatic floor is charged for it.
+        log-likelihood plus the log prior density, divided by the total weight. It includes a
+        penalty for any component that is as narrow as the floor that `reg_covar="auto"` sets.
     lower_bounds_ : list of float
-        The same for every iteration.
+        The value of `lower_bound_` at every iteration.
     n_features_in_ : int
+        The number of features seen during `fit`.
     feature_names_in_ : array of str
-        Only after fitting a data frame.
-    n_samples_seen_, weight_seen_, feature_means_, feature_variances_, feature_scales_, \
-running_statistics_
-        What `partial_fit` goes on from. Without a prior, only it sets the last.
+        The columns' names. It is set only after fitting a data frame.
+    n_samples_seen_ : int
+        The number of rows of positive weight that `fit` and `partial_fit` have seen.
+    weight_seen_ : float
+        The total weight of those rows.
+    feature_means_, feature_variances_ : array of shape (n_features,)
+        Each feature's mean and variance over those rows.
+    feature_scales_ : dict of arrays
+        Each feature's centre, variance within clusters and rounding step, for `reg_covar="auto"`.
+    running_statistics_ : dict
+        The sufficient statistics that `partial_fit` updates. `fit` sets it only with a prior.
     """
 
     _parameter_attributes = "means_", "weights_", "precisions_cholesky_"

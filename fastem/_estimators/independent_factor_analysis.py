@@ -39,10 +39,11 @@ class IndependentFactorAnalysis(LinearEstimator):
     Parameters
     ----------
     n_sources : int, optional
-        By default, as many as there are features.
+        The number of sources. By default, as many as there are features.
     n_components : int, default=3
-        In each source's mixture.
+        The number of Gaussians in each source's mixture.
     noise : {"isotropic", "diagonal"}, default="isotropic"
+        Whether the noise has one variance for all features, or one for each.
     inference : {"auto", "exact", "mean_field"}, default="auto"
         "exact" sums over all n_components ** n_sources joint states, and "auto" does so while
         there are at most 256. Mean field gives a lower bound on each score.
@@ -52,10 +53,14 @@ class IndependentFactorAnalysis(LinearEstimator):
     Attributes
     ----------
     mixing_ : array of shape (n_features, n_sources)
-        A. After a fit each source has mean 0 and variance 1. Their order and signs are arbitrary.
+        The mixing matrix A. After a fit each source has mean 0 and variance 1. Their order and
+        signs are arbitrary.
     mean_ : array of shape (n_features,)
+        The offset that is added to A s.
     noise_variance_ : float, or array of shape (n_features,)
+        The variance of the noise: one number, or one for each feature if `noise` is "diagonal".
     weights_, source_means_, source_variances_ : array of shape (n_sources, n_components)
+        The mixing proportions, means and variances of each source's mixture.
     exact_ : bool
         Whether scores are the log density itself, and not a lower bound on it.
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_

@@ -63,12 +63,15 @@ class KMeans(CentreEstimator, Parent):
     Parameters
     ----------
     n_clusters : int, default=8
+        The number of clusters.
     init : {"k-means++", "random"}, callable or array of shape (n_clusters, n_features)
-        A callable is called as `init(X, n_clusters, random_state=rng)`.
+        How the starting centres are chosen, or the centres themselves. A callable is called as
+        `init(X, n_clusters, random_state=rng)`.
     n_init : int or "auto", default="auto"
         The number of starts; the lowest inertia is kept. "auto" is 1, except that it is 10 for a
         callable, and for "random" with `refine=False`.
     max_iter : int, default=300
+        The most iterations of Lloyd's algorithm in one run.
     tol : float, default=1e-4
         Stop when the centres' squared movement is at most this times the features' mean variance,
         or when no row changes cluster. Unless you give the start, far values and the distances
@@ -76,7 +79,8 @@ class KMeans(CentreEstimator, Parent):
     verbose : int, default=0
         Print the start's progress, and each iteration's inertia.
     random_state : int or RandomState, optional
-    copy_x, algorithm
+        The seed of the starting centres.
+    copy_x, algorithm : bool, str
         Accepted, with no effect: X is never changed, and pruning is always on and exact.
     refine : "auto" or bool, default="auto"
         Improve each start by a local search, which finds clusters that the start missed.
@@ -89,15 +93,18 @@ class KMeans(CentreEstimator, Parent):
     Attributes
     ----------
     cluster_centers_ : array of shape (n_clusters, n_features)
+        The centre of each cluster.
     labels_ : array of shape (n_samples,)
         The nearest of `cluster_centers_` to each row.
     inertia_ : float
         The weighted sum of squared Euclidean distances to those centres. Under the cosine they
         are from the rows scaled to length 1, so each is 2 (1 − cos).
     n_iter_ : int
+        The number of iterations that the best run took.
     n_features_in_ : int
+        The number of features seen during `fit`.
     feature_names_in_ : array of str
-        Only after fitting a data frame.
+        The columns' names. It is set only after fitting a data frame.
     """
 
     _other_attributes = "labels_", "inertia_", "n_iter_"
@@ -208,7 +215,7 @@ class KMeans(CentreEstimator, Parent):
         indices : array of shape (n_samples, n)
             Nearest first. Of centres that are equally near, the lowest number comes first.
         distances : array of shape (n_samples, n)
-            Those that `transform` gives for them.
+            The distances to those centres, as `transform` gives them.
         """
         self._check_is_fitted()
         check_scalar(n, "n", Integral, min_val=1, max_val=len(self.cluster_centers_))

@@ -41,9 +41,10 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
     Parameters
     ----------
     n_components : int, default=1
+        The number of latent classes.
     columns : str, dict or list, default="auto"
         Each column's kind: "categorical", "gaussian", "poisson" or "auto". Give one for all, a
-        list, or a dict by name or position, which leaves the others "auto". That takes text,
+        list, or a dict by name or position, which leaves the others "auto". "auto" takes text,
         category and boolean columns as categorical, and numbers as Gaussian.
     tol, max_iter, n_init, init_params, random_state, warm_start, verbose, refine, accelerate
         As for `GaussianMixture`.
@@ -51,16 +52,17 @@ class LatentClassMixture(DensityEstimator, DensityMixin, BaseEstimator):
     Attributes
     ----------
     weights_ : array of shape (n_components,)
+        Each class's share of the rows.
     kinds_ : dict
         Each column's kind, under its name; or under its position, for an array.
     probabilities_ : dict of dicts
         `probabilities_[column][category]` has that category's probability in each class.
     means_, variances_ : dict
-        For each Gaussian column, an array of shape (n_components,).
+        For each Gaussian column, its mean or variance in each class: shape (n_components,).
     rates_ : dict
-        Likewise for each Poisson column.
+        For each Poisson column, its rate in each class: shape (n_components,).
     frame_library_ : str or None
-        That of the frame that it was fitted to, which `sample` uses too.
+        The library, such as "pandas", of the frame that was fitted. `sample` gives such a frame.
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
         As for `GaussianMixture`.
     """

@@ -32,21 +32,29 @@ class MixtureSourcePPCA(LinearEstimator):
     Parameters
     ----------
     n_sources : int, optional
-        By default, as many as there are features.
+        The number of sources. By default, as many as there are features.
     n_components : int, default=2
+        The number of mixture components.
     noise : {"isotropic", "diagonal"}, default="isotropic"
+        Whether the noise has one variance for all features, or one for each.
     tol, accelerate, max_iter, n_init, init_params, random_state, warm_start, verbose, refine
         As for `GaussianMixture`. Rows are first split by their principal components.
 
     Attributes
     ----------
     mixing_ : array of shape (n_features, n_sources)
-        A. After a fit the sources have mean 0 and covariance I, which fixes A up to a rotation.
+        The mixing matrix A. After a fit the sources have mean 0 and covariance I, which fixes A up
+        to a rotation.
     mean_ : array of shape (n_features,)
+        The offset that is added to A s.
     noise_variance_ : float, or array of shape (n_features,)
+        The variance of the noise: one number, or one for each feature if `noise` is "diagonal".
     weights_ : array of shape (n_components,)
+        Each component's mixing proportion.
     source_means_ : array of shape (n_components, n_sources)
+        Each component's mean, in the space of the sources.
     source_covariances_ : array of shape (n_components, n_sources, n_sources)
+        Each component's covariance, in the space of the sources.
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
         As for `GaussianMixture`.
     """

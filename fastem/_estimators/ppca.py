@@ -66,10 +66,12 @@ class PPCA(LinearEstimator):
     Attributes
     ----------
     mixing_ : array of shape (n_features, n_components)
-        A. With isotropic noise its columns are the principal axes, longest first, each scaled to
-        the square root of its variance less the noise.
+        The loading matrix A. With isotropic noise its columns are the principal axes, longest
+        first, each scaled to the square root of its variance less the noise.
     mean_ : array of shape (n_features,)
+        The mean of the rows.
     noise_variance_ : float, or array of shape (n_features,)
+        The variance of the noise: one number, or one for each feature if `noise` is "diagonal".
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
         As for `GaussianMixture`.
     """
@@ -171,6 +173,7 @@ class MixtureOfPPCA(LinearEstimator):
     Parameters
     ----------
     n_components : int, default=1
+        The number of mixture components.
     n_sources : int, default=1
         The dimension of each subspace.
     noise : {"isotropic", "diagonal"}, default="isotropic"
@@ -183,9 +186,13 @@ class MixtureOfPPCA(LinearEstimator):
     Attributes
     ----------
     weights_ : array of shape (n_components,)
+        Each component's mixing proportion.
     mixing_ : array of shape (n_components, n_features, n_sources)
+        Each component's loading matrix Aₖ.
     mean_ : array of shape (n_components, n_features)
+        Each component's mean.
     noise_variance_ : array of shape (n_components,) or (n_components, n_features)
+        Each component's noise variance, which is one for each feature if `noise` is "diagonal".
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
         As for `GaussianMixture`.
     """

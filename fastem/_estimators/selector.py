@@ -89,12 +89,12 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
     covariance_type : str or iterable of str, default="all"
         "all" is mclust's 14 families, or as many of them as the `estimator` has.
     criterion : {"bic", "icl", "aic", "heldout"}, default="bic"
-        "heldout" is the mean log-likelihood of rows kept out of the search. The winner is then
-        fitted to all rows.
+        What the candidates are ranked by. "heldout" is the mean log-likelihood of rows kept out of
+        the search, after which the winner is fitted to all rows.
     validation_fraction : float, default=0.25
         The fraction of rows held out. Weights that are all whole numbers are split as copies.
     max_iter : int, default=5000
-        For each stage of each fit.
+        The most iterations in each run of EM. A candidate may take several runs.
     tol, accelerate, reg_covar, random_state
         As for `GaussianMixture`.
     verbose : "auto" or bool, default="auto"
@@ -106,10 +106,11 @@ class MixtureSelector(Estimator, DensityMixin, BaseEstimator):
     Attributes
     ----------
     best_estimator_ : GaussianMixture, or a copy of `estimator`
+        The fitted mixture that has the best criterion.
     best_params_ : dict
-        Its `n_components` and `covariance_type`.
+        The best mixture's `n_components` and `covariance_type`.
     best_index_ : int
-        Its row of `results_`.
+        The best mixture's row of `results_`.
     results_ : dict of arrays
         A table with a row for each candidate: `covariance_type`, `n_components`, `n_parameters`,
         `log_likelihood`, `bic`, `icl`, `aic`, `heldout` if that is the criterion, `n_iter`,

@@ -51,6 +51,7 @@ class SoftKMeans(CentreEstimator):
     Parameters
     ----------
     n_clusters : int, default=8
+        The number of clusters.
     beta : float or "auto", default="auto"
         The stiffness. "auto" is 1 / (2 σ²), where σ² is the variance per feature within the
         clusters that k-means finds from the first start.
@@ -70,7 +71,9 @@ class SoftKMeans(CentreEstimator):
     Attributes
     ----------
     cluster_centers_ : array of shape (n_clusters, n_features)
+        The centre of each cluster.
     beta_ : float
+        The stiffness β that was used.
     labels_ : array of shape (n_samples,)
         The nearest centre to each row.
     inertia_ : float
@@ -78,10 +81,13 @@ class SoftKMeans(CentreEstimator):
     free_energies_ : list of float
         The free energy at the start of each iteration at `beta_`.
     n_iter_ : int
+        The number of iterations that the best run took.
     converged_ : bool
+        Whether the best run met `tol` within `max_iter` iterations.
     n_features_in_ : int
+        The number of features seen during `fit`.
     feature_names_in_ : array of str
-        Only after fitting a data frame.
+        The columns' names. It is set only after fitting a data frame.
     """
 
     beta_: float

@@ -41,8 +41,9 @@ class StudentMixture(DensityEstimator, DensityMixin, BaseEstimator):
     Parameters
     ----------
     n_components : int, default=1
+        The number of mixture components.
     covariance_type : str, default="full"
-        That of the scale matrices: any that `GaussianMixture` takes.
+        The form of the scale matrices: any that `GaussianMixture` takes.
     df : "estimate", "shared", float or array of shape (n_components,), default="estimate"
         The degrees of freedom: estimated for each component, estimated as one for all, or given.
         Estimates lie from 0.5 to 10,000, where a component is all but Gaussian.
@@ -53,11 +54,14 @@ accelerate
     Attributes
     ----------
     weights_ : array of shape (n_components,)
+        Each component's mixing proportion.
     means_ : array of shape (n_components, n_features)
+        Each component's location.
     scales_ : array
-        Shaped like `GaussianMixture.covariances_`. With over 2 degrees of freedom, a component's
-        covariance is its scale times df / (df − 2).
+        The scale matrices, shaped like `GaussianMixture.covariances_`. With over 2 degrees of
+        freedom, a component's covariance is its scale times df / (df − 2).
     df_ : array of shape (n_components,)
+        Each component's degrees of freedom.
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
         As for `GaussianMixture`.
     """

@@ -49,8 +49,22 @@ def components(
 ) -> "Axes":
     """Each component's ellipse, over some rows of X in their component's colour.
 
-    For one feature, each is a curve over a histogram, and a black line is their sum. `style` goes
-    to `Axes.plot`.
+    For one feature, each is a curve over a histogram, and a black line is their sum.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted model, or a `MixtureSelector` for its best one.
+    X : array or data frame, optional
+        Rows to draw beneath the model. Of very many, a random part is drawn.
+    features : int, str or sequence, optional
+        One or two columns, by number or by name. By default the first two.
+    deviations : float, default=2
+        The radius of each ellipse, in standard deviations.
+    ax : Axes, optional
+        Where to draw. By default the current Axes.
+    **style : dict
+        Passed to `Axes.plot`.
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features)
@@ -75,8 +89,22 @@ def pairs(
 ) -> Array:
     """`components` for each pair of features, with each feature alone on the diagonal.
 
-    By default they are the first five. It fills the `figure`, or a new one, and returns its square
-    array of Axes.
+    It returns the square array of Axes.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted model, or a `MixtureSelector` for its best one.
+    X : array or data frame, optional
+        Rows to draw beneath the model. Of very many, a random part is drawn.
+    features : int, str or sequence, optional
+        The columns, by number or by name. By default the first five.
+    deviations : float, default=2
+        The radius of each ellipse, in standard deviations.
+    figure : Figure, optional
+        The figure to fill. By default a new one.
+    **style : dict
+        Passed to `Axes.plot`.
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features, _USUAL_PAIRED, _MOST_PAIRED)
@@ -108,7 +136,19 @@ def uncertainty(
     """Rows in their component's colour, and larger where that is in doubt.
 
     A row's uncertainty is 1 less its largest responsibility. For one feature it is the height.
-    `style` goes to `Axes.scatter`.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted model, or a `MixtureSelector` for its best one.
+    X : array or data frame
+        The rows. Of very many, a random part is drawn.
+    features : int, str or sequence, optional
+        One or two columns, by number or by name. By default the first two.
+    ax : Axes, optional
+        Where to draw. By default the current Axes.
+    **style : dict
+        Passed to `Axes.scatter`.
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features)

@@ -39,7 +39,22 @@ def density(
     """Contours that enclose these `masses` of probability, over some rows of X if it is given.
 
     For one feature it is a curve, over a histogram. Where a model's marginal has no closed form,
-    it is estimated from samples. `style` goes to `Axes.contour` or `Axes.plot`.
+    it is estimated from samples.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted model, or a `MixtureSelector` for its best one.
+    X : array or data frame, optional
+        Rows to draw beneath the model. Of very many, a random part is drawn.
+    features : int, str or sequence, optional
+        One or two columns, by number or by name. By default the first two.
+    masses : sequence of float, default=(0.25, 0.5, 0.75, 0.9, 0.98)
+        The probability that each contour encloses.
+    ax : Axes, optional
+        Where to draw. By default the current Axes.
+    **style : dict
+        Passed to `Axes.contour`, or for one feature to `Axes.plot`.
     """
     model = getattr(model, "best_estimator_", model)
     columns = columns_of(model, features)
@@ -78,7 +93,17 @@ def density(
 
 
 def sources(model: LinearEstimator, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """The density of each source of a linear model."""
+    """The density of each source of a linear model.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted linear model, such as `IndependentFactorAnalysis`.
+    ax : Axes, optional
+        Where to draw. By default the current Axes.
+    **style : dict
+        Passed to `Axes.plot`.
+    """
     if not isinstance(model, LinearEstimator):
         raise TypeError(f"{type(model).__name__} has no sources.")
     found = model._params().sources

@@ -27,7 +27,17 @@ _LOOKS = {
 
 
 def bound(fit: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes":
-    """The bound at each iteration, of an estimator or of a `Result` from `em.fit`."""
+    """The bound at each iteration, of an estimator or of a `Result` from `em.fit`.
+
+    Parameters
+    ----------
+    fit : estimator or Result
+        A fit that has `lower_bounds_`, `free_energies_` or `bounds`.
+    ax : Axes, optional
+        Where to draw. By default the current Axes.
+    **style : dict
+        Passed to `Axes.plot`.
+    """
     names = {"lower_bounds_": "bound", "bounds": "bound", "free_energies_": "free energy"}
     name = next((name for name in names if hasattr(fit, name)), None)
     if name is None:
@@ -43,6 +53,15 @@ def selection(selector: Any, *, ax: "Axes | None" = None, **style: Any) -> "Axes
     """A `MixtureSelector`'s criterion for each size and type. Collapsed fits are left out.
 
     Families of equal volume are dashed. Values far behind the rest are left off the scale.
+
+    Parameters
+    ----------
+    selector : MixtureSelector
+        A fitted selector.
+    ax : Axes, optional
+        Where to draw. By default the current Axes.
+    **style : dict
+        Passed to `Axes.plot`.
     """
     check_is_fitted(selector, "results_")
     ax, results, criterion = or_current(ax), selector.results_, selector.criterion

@@ -23,11 +23,21 @@ _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 def profiles(
     model: Any, *, features: Features = None, figure: "Figure | None" = None, **style: Any
 ) -> Array:
-    """A `LatentClassMixture`'s classes, in a panel for each column. By default, the first 24.
+    """A `LatentClassMixture`'s classes, in a panel for each column.
 
     A categorical column shows the probabilities of its 12 commonest categories. Another shows each
-    class's mean, and one deviation either way. It fills the `figure`, or a new one, and returns its
-    Axes. `style` goes to `Axes.plot`.
+    class's mean, and one deviation either way. It returns the array of Axes.
+
+    Parameters
+    ----------
+    model : LatentClassMixture
+        A fitted model, or a `MixtureSelector` for its best one.
+    features : int, str or sequence, optional
+        The columns, by number or by name. By default the first 24.
+    figure : Figure, optional
+        The figure to fill. By default a new one.
+    **style : dict
+        Passed to `Axes.plot`.
     """
     model = getattr(model, "best_estimator_", model)
     if not isinstance(model, LatentClassMixture):
