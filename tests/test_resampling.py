@@ -7,8 +7,8 @@ from scipy import stats
 
 import fastem
 from fastem import GaussianMixture, bootstrap, bootstrap_test
+from fastem._selection.resamples import match_components
 from fastem._selection.small_resamples import SmallResamples
-from fastem.resampling import _match_components
 from tests.estimators import make
 from tests.reference import assert_close, blobs, with_missing
 
@@ -55,7 +55,7 @@ def test_swapped_components_are_put_back():
     mixed = {name: each.copy() for name, each in right.items()}
     for each in mixed.values():
         each[:10], each[10:15] = each[:10, [1, 0, 2]], each[10:15, [2, 0, 1]]
-    _match_components(mixed, own)
+    match_components(mixed, own)
     np.testing.assert_equal(mixed, right)
 
 
