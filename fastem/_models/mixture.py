@@ -22,11 +22,13 @@ from fastem._errors import NeedsFloat64
 from fastem._kernels.micro.stages import Scorer
 from fastem._kernels.passes.scoring import Outputs, scoring_pass
 from fastem._kernels.runtime.elementary import exp_limit
+from fastem._kernels.runtime.routines import jitable
 from fastem._models.family import C, ComponentFamily
 from fastem._models.rarity import rarity
 from fastem._models.weights import LEAST_COUNT, Dirichlet, WeightRule
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 
+EPS = float(np.finfo(np.float64).eps)
 # How many times too high a component's cutoff may turn out to have been.
 _TOLERATED_FALL = 100
 # Below this, the differences between a row's scores are lost in float32's rounding.
@@ -185,6 +187,8 @@ class Mixture(Stepwise[MixtureParams[C]]):
     def run_compiled(
         self, data: Dataset, params: MixtureParams[C], loop: Any, stop: Stop
     ) -> Outcome | None:
+        if loop.has_converged or (stop.is_auto and not loop.is_accelerated):
+            return None
         return self.family.run_compiled(self, data, params, loop, stop)
 
     def penalty(self, params: MixtureParams[C]) -> float:
@@ -226,6 +230,12 @@ class Mixture(Stepwise[MixtureParams[C]]):
 
     def restore(self, params: MixtureParams[C], arrays: Arrays) -> Any:
         return self.family.restore(params.components, len(params.weights), arrays)
+
+
+@jitable
+def least_cutoff(n_rows: float) -> float:
+    """In float64, it skips only responsibilities that could not matter to an empty component."""
+    return math.log(EPS * LEAST_COUNT / n_rows)
 
 
 def pruned_e_step(family: ComponentFamily[C], params: MixtureParams[C], block: Block) -> Any:

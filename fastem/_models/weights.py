@@ -1,5 +1,6 @@
 """A mixture's weights: distributions over them, and the rules by which EM updates them."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -8,7 +9,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from fastem._data.dataset import Dataset
-from fastem._kernels.runtime.routines import routine
+from fastem._kernels.runtime.routines import jitable, routine
 from fastem._kernels.runtime.vectors import dense, sum_of
 from fastem._models.distributions import digamma, kl_dirichlet, log_beta
 from fastem._typing import Array
@@ -123,6 +124,16 @@ class MaximumLikelihood(WeightRule):
     def update(self, current: Any, counts: Array) -> Array:
         counts = counts + self.least_count
         return counts / counts.sum()
+
+
+@jitable
+def likeliest_log_weights(counts: Array, weight_unit: float) -> Array:
+    """The logarithm of `MaximumLikelihood.update`, for compiled runs."""
+    found, least = counts.copy(), LEAST_COUNT * weight_unit
+    total = sum_of(counts) + len(counts) * least
+    for k in range(len(counts)):
+        found[k] = math.log((counts[k] + least) / total)
+    return found
 
 
 @dataclass(frozen=True)

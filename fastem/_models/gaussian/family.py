@@ -117,8 +117,6 @@ class Gaussian(ComponentFamily[Gaussians]):
     def run_compiled(
         self, model: Any, data: Dataset, params: Any, loop: Any, stop: Stop
     ) -> Outcome | None:
-        if loop.has_converged or (stop.is_auto and not loop.is_accelerated):
-            return None
         return run_small(model, data, params, loop.is_accelerated, stop)
 
     def suits_float32(self, components: Gaussians) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable
-from fastem._kernels.runtime.vectors import add_to, plus, sum_of
+from fastem._kernels.runtime.vectors import add_to, plus
 from fastem._models import weights
 from fastem._models.gaussian import conjugate
 from fastem._models.gaussian.blocks import divided, owner, pooled
@@ -40,21 +40,16 @@ class Likelihood(NamedTuple):
     @jitable
     def m_step(self, earlier: Array, statistics: Statistics) -> Estimate:
         """`earlier` are the covariances so far, of which a start has none."""
-        counts, scatter, least = (
-            statistics.counts,
-            statistics.scatter,
-            weights.LEAST_COUNT * self.weight_unit,
-        )
-        covariances = divided(
-            scatter, pooled(counts, scatter), least * (len(counts) / len(scatter))
-        )
-        found, log_weights = Statistics(counts, statistics.means, covariances), counts.copy()
+        counts, scatter = statistics.counts, statistics.scatter
+        least = weights.LEAST_COUNT * self.weight_unit * (len(counts) / len(scatter))
+        covariances = divided(scatter, pooled(counts, scatter), least)
+        found = Statistics(counts, statistics.means, covariances)
         factors, charges, are_regular = floored(
             self.constraint, self.limits, found, self.row_weight, earlier, counts[:0]
         )
-        total = sum_of(counts) + len(counts) * least
-        for k in range(len(counts) * are_regular):
-            log_weights[k] = math.log((counts[k] + least) / total) - charges[owner(factors, k)]
+        log_weights = weights.likeliest_log_weights(counts, self.weight_unit)
+        for k in range(len(counts) if are_regular else 0):
+            log_weights[k] -= charges[owner(factors, k)]
         penalty = 0.0 if are_regular else math.nan
         return Estimate(log_weights, counts, charges, found.means, covariances, factors, penalty)
 
@@ -81,11 +76,8 @@ class Variational(NamedTuple):
         concentration = weights.add_counts(self.concentration, counts, self.is_sticks)
         log_weights, penalty = weights.expected_logs(concentration, self.is_sticks), math.nan
         if are_regular:
-            add_to(
-                log_weights,
-                1.0,
-                conjugate.shortfalls(posterior.counts, dof, factors, means.shape[1]),
-            )
+            shortfalls = conjugate.shortfalls(posterior.counts, dof, factors, means.shape[1])
+            add_to(log_weights, 1.0, shortfalls)
             for k in range(len(counts)):
                 log_weights[k] -= charges[owner(factors, k)]
             penalty = weights.divergence(concentration, self.concentration, self.is_sticks)

@@ -6,7 +6,6 @@ It joins the same passes and routines as `Mixture` and `Gaussian` do, without th
 import functools
 import math
 import threading
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,10 +13,9 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.few_rows import LANES, Packed, are_few, as_arrays, in_lanes, packed
-from fastem._engine.compiled import Climb, plain_climb, quasi_newton_climb
+from fastem._engine.compiled import Climb, compiled_outcome, plain_climb, quasi_newton_climb
 from fastem._engine.evaluation import Point
-from fastem._engine.protocol import Outcome, Result, Step, Stop, replayed
-from fastem._engine.quasi_newton import Located
+from fastem._engine.protocol import Outcome, Stop
 from fastem._kernels.micro.accumulators import moment_accumulator
 from fastem._kernels.micro.moments import Sums, quad_layout
 from fastem._kernels.micro.scores import (
@@ -32,18 +30,16 @@ from fastem._kernels.passes.scoring import Outputs, scoring_closure
 from fastem._kernels.runtime.closures import run_closure
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable, long_routine
-from fastem._kernels.runtime.vectors import add_to, dense, integers
+from fastem._kernels.runtime.vectors import dense, integers
 from fastem._models.gaussian.blocks import log_determinant, owner
 from fastem._models.gaussian.chart import coefficients, joined, moments_at, position_of, too_far
 from fastem._models.gaussian.components import GaussianParams, Gaussians
 from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.gaussian.moments import Moments, Statistics, hidden_by, recentre
 from fastem._models.gaussian.rules import Estimate
-from fastem._models.mixture import MixtureParams
-from fastem._models.weights import LEAST_COUNT
+from fastem._models.mixture import EPS, MixtureParams, least_cutoff
 from fastem._typing import FLOAT64, Array
 
-_EPS = float(np.finfo(np.float64).eps)
 _SOFTMAX_WORK = 60
 
 
@@ -59,16 +55,10 @@ class Passes(NamedTuple):
     is_tied: bool
 
 
-class _Own(threading.local):
-    """Scratch belongs to one thread."""
-
-    def __init__(self) -> None:
-        self.passes = functools.lru_cache(maxsize=8)(_passes)
-
-
 def passes_for(layout: Layout, n_components: int, n_features: int) -> Passes:
     """For up to this many components, on this thread, until it next calls this."""
-    return _own.passes(LAYOUTS[layout.name], 1 << (n_components | 15).bit_length(), n_features)[0]
+    size = 1 << (n_components | 15).bit_length()  # a power of two, so that many fits share them
+    return _this_thread.passes(LAYOUTS[layout.name], size, n_features)[0]
 
 
 def _passes(layout: Layout, size: int, n_features: int) -> tuple[Passes, Any]:
@@ -82,15 +72,21 @@ def _passes(layout: Layout, size: int, n_features: int) -> tuple[Passes, Any]:
         form, places = TRIANGULAR, quad_layout(n_features)
     tables = GaussianTables(form, 0.0, constants, means, means[None], means[0], constants)
     scorer, accumulator = gaussian_scorer(tables), moment_accumulator(means, layout.moment_kind)
-    (summing, first), (scoring, second) = (
-        mixture_closure(scorer, accumulator),
-        scoring_closure(scorer),
-    )
+    summing, summing_scratch = mixture_closure(scorer, accumulator)
+    scoring, scoring_scratch = scoring_closure(scorer)
     widths = accumulator.sums.first.shape[1], accumulator.sums.second.shape[1]
-    return Passes(summing, scoring, order, places, widths, layout.name == "tied"), (first, second)
+    passes = Passes(summing, scoring, order, places, widths, layout.name == "tied")
+    return passes, (summing_scratch, scoring_scratch)
 
 
-_own = _Own()
+class _PerThread(threading.local):
+    """Threads cannot share scratch, so each keeps its own passes."""
+
+    def __init__(self) -> None:
+        self.passes = functools.lru_cache(maxsize=8)(_passes)
+
+
+_this_thread = _PerThread()
 
 
 def is_small(data: Dataset, layout: Layout, n_components: int, n_passes: float) -> bool:
@@ -100,19 +96,12 @@ def is_small(data: Dataset, layout: Layout, n_components: int, n_passes: float) 
 
 @by_reference
 class SmallMixture(NamedTuple):
+    """A model for `_engine/compiled.py`, whose chart is a `GaussianChart`'s."""
+
     passes: Passes
     rules: Any  # one of those in `rules.py`
     rows: Packed
-    trace: Array  # a row for each iteration's statistics, if anyone is to see them
-
-    @jitable
-    def note(self, count: int, statistics: Statistics) -> None:
-        if count < len(self.trace):
-            add_to(
-                self.trace[count],
-                1.0,
-                joined(statistics.counts, statistics.means, statistics.scatter, 1.0),
-            )
+    trace: Array
 
     @jitable
     def evaluate(self, params: Estimate) -> Point:
@@ -121,7 +110,7 @@ class SmallMixture(NamedTuple):
         objective, statistics = self.moments(tables, self.rows.weights[:0], params.means)
         after = self.rules.m_step(params.covariances, statistics)
         bound = (objective - params.penalty) / self.rules.total_weight
-        is_valid = abs(bound) < math.inf and after.penalty == after.penalty
+        is_valid = abs(bound) < math.inf and not self.has_failed(after)
         return Point(params, statistics, bound if is_valid else math.nan, after, math.inf)
 
     @jitable
@@ -139,7 +128,7 @@ class SmallMixture(NamedTuple):
             run_closure(passes.summing, leading)
             scatter = as_stack(passes, second[0], shape)
             hidden, n_tries = hidden_by(value, counts[0], scatter), n_tries + 1
-            if recentre(counts[0], first[0], means, scatter, hidden, _EPS) or n_tries == 2:
+            if recentre(counts[0], first[0], means, scatter, hidden, EPS) or n_tries == 2:
                 return objective[0, 0], Statistics(counts[0], means, scatter)
 
     @jitable
@@ -159,10 +148,8 @@ class SmallMixture(NamedTuple):
     @jitable
     def infer(self, params: Estimate, rows: Packed) -> tuple[Array, Array]:
         """The responsibilities and the evidence."""
-        tables, (slab, strips) = (
-            gaussian_tables(self.passes, params, least_cutoff(1.0)),
-            rows.whole(),
-        )
+        tables = gaussian_tables(self.passes, params, least_cutoff(1.0))
+        slab, strips = rows.whole()
         table, evidence = np.zeros((rows.n_rows, len(params.means))), np.zeros(rows.n_rows)
         out, flags = Outputs(integers(0), evidence, table[:0], table), np.zeros(2, np.bool_)
         scoring = tables, tables.cutoffs, 0.0, -math.inf
@@ -170,13 +157,38 @@ class SmallMixture(NamedTuple):
         return table, evidence
 
     @jitable
-    def surface(self, params: Estimate) -> "SmallSurface":
-        return SmallSurface(self, params.means)
+    def has_failed(self, params: Estimate) -> bool:
+        return math.isnan(params.penalty)
+
+    @jitable
+    def as_row(self, statistics: Statistics) -> Array:
+        return joined(statistics.counts, statistics.means, statistics.scatter, 1.0)
+
+    @jitable
+    def chart_origins(self, params: Estimate) -> Array:
+        return params.means
+
+    @jitable
+    def flatten(self, origins: Array, statistics: Statistics) -> Array:
+        return position_of(origins, statistics, self.rules.total_weight)
+
+    @jitable
+    def natural(self, origins: Array, params: Estimate) -> Array:
+        return coefficients(origins, params.log_weights, params.means, params.factors)
+
+    @jitable
+    def params_at(self, origins: Array, position: Array, near: Estimate) -> Estimate:
+        statistics = moments_at(origins, position, near.covariances.shape, self.rules.total_weight)
+        return self.rules.m_step(near.covariances, statistics)
+
+    @jitable
+    def is_too_far(self, origins: Array, position: Array, target: Array, after: Estimate) -> Array:
+        return too_far(origins, position, target, after.covariances)
 
 
 @jitable
 def as_stack(passes: Passes, second: Array, shape: tuple[int, ...]) -> Array:
-    """From `Sums.second`."""
+    """The second moments in `Sums.second`, as a stack of this shape."""
     found, n_features = np.zeros(shape), len(passes.places)
     for c in range(shape[0]):
         for i in range(n_features):
@@ -187,13 +199,8 @@ def as_stack(passes: Passes, second: Array, shape: tuple[int, ...]) -> Array:
 
 
 @jitable
-def least_cutoff(n_rows: float) -> float:
-    """It skips only responsibilities that could not matter even to an empty component."""
-    return math.log(_EPS * LEAST_COUNT / n_rows)
-
-
-@jitable
 def gaussian_tables(passes: Passes, params: Estimate, cutoff: float) -> GaussianTables:
+    """`Gaussians.tables`, for compiled runs."""
     (size, n_features), factors = params.means.shape, params.factors
     constants, cutoffs = params.log_weights.copy(), np.zeros(size)
     entries, width = np.zeros((len(factors), 1, len(passes.order))), factors.shape[2]
@@ -207,54 +214,13 @@ def gaussian_tables(passes: Passes, params: Estimate, cutoff: float) -> Gaussian
     return GaussianTables(0, 0.0, constants, params.means, entries, params.means[0], cutoffs)
 
 
-@by_reference
-class SmallSurface(NamedTuple):
-    """As a `Surface` with a `GaussianChart`."""
-
-    model: SmallMixture
-    origins: Array
-
-    @jitable
-    def is_float32(self) -> bool:
-        return False
-
-    @jitable
-    def is_too_far(self, position: Array, target: Array, after: Estimate) -> Array:
-        return too_far(self.origins, position, target, after.covariances)
-
-    @jitable
-    def locate(self, point: Point, position: Array) -> Located:
-        target = position_of(self.origins, point.statistics, self.model.rules.total_weight)
-        gradient = _natural(self.origins, point.after)
-        add_to(gradient, -1.0, _natural(self.origins, point.params))
-        return Located(point, position, target, gradient)
-
-    @jitable
-    def attempt(self, position: Array, here: Located) -> tuple[Located, bool]:
-        rules, earlier = self.model.rules, here.point.after.covariances
-        statistics = moments_at(self.origins, position, earlier.shape, rules.total_weight)
-        point = self.model.evaluate(rules.m_step(earlier, statistics))
-        if point.bound >= here.point.bound:
-            return self.locate(point, position), True
-        return here, False
-
-    @jitable
-    def em_step(self, here: Located, tol: float) -> Located:
-        return self.locate(self.model.evaluate(here.point.after), here.target)
-
-
-@jitable
-def _natural(origins: Array, params: Estimate) -> Array:
-    return coefficients(origins, params.log_weights, params.means, params.factors)
-
-
 @long_routine
 def _plain(parts: tuple[Any, ...], start: Estimate, stop: Stop) -> Climb:
     return plain_climb(small_mixture(*parts), start, stop)
 
 
 @long_routine
-def _fast(parts: tuple[Any, ...], start: Estimate, stop: Stop) -> Climb:
+def _accelerated(parts: tuple[Any, ...], start: Estimate, stop: Stop) -> Climb:
     return quasi_newton_climb(small_mixture(*parts), start, stop)
 
 
@@ -290,27 +256,21 @@ def run_small(
 
     def climb(trace: Array) -> Climb:
         parts = passes_for(layout, size, n_features), rules, *as_arrays(data), trace
-        return (_fast if is_accelerated else _plain)(parts, first, stop)
+        return (_accelerated if is_accelerated else _plain)(parts, first, stop)
 
-    def replay() -> Iterator[Step[Any]]:
-        climb(trace := np.zeros((len(bounds), size + start.means.size + start.factors.size)))
+    def convert(found: Climb) -> tuple[Moments, GaussianParams]:
+        last = found.params
+        spreads = last.factors.reshape(shape), last.covariances.reshape(shape)
+        gaussians = Gaussians(layout, last.means, *spreads, charges=last.charges)
+        proportions = model.weights.update(None, last.counts)
+        after = MixtureParams(proportions, family.with_counts(gaussians, last.counts))
+        return found.statistics.as_moments(layout), after
 
-        def step(index: int, before: GaussianParams) -> tuple[Moments, GaussianParams]:
-            counts, means, scatter = np.split(trace[index], [size, size + start.means.size])
-            moments = Moments(layout, counts, means.reshape(size, -1), scatter.reshape(shape))
-            return moments, wide.m_step(before, moments)
+    def redo_step(row: Array, before: GaussianParams) -> tuple[Moments, GaussianParams]:
+        counts, means, scatter = np.split(row, [size, size + start.means.size])
+        moments = Moments(layout, counts, means.reshape(size, -1), scatter.reshape(shape))
+        wide = replace(family, floor=replace(family.floor, dtype=FLOAT64))
+        return moments, replace(model, family=wide).m_step(before, moments)
 
-        wide = replace(model, family=replace(family, floor=replace(family.floor, dtype=FLOAT64)))
-        return replayed(params, bounds, step)
-
-    found = climb(np.empty((0, 0)))
-    last, bounds = found.params, found.bounds.tolist()
-    if math.isnan(bounds[-1]):
-        return None
-    spreads = last.factors.reshape(shape), last.covariances.reshape(shape)
-    gaussians = Gaussians(layout, last.means, *spreads, charges=last.charges)
-    after = MixtureParams(
-        model.weights.update(None, last.counts), family.with_counts(gaussians, last.counts)
-    )
-    result = Result(after, bounds, "converged" if found.has_stopped else "max_iter")
-    return Outcome(result, found.statistics.as_moments(layout), lambda: (bounds[-1], None), replay)
+    row_length = size + start.means.size + start.factors.size
+    return compiled_outcome(climb, params, convert, row_length, redo_step)
