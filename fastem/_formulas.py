@@ -31,6 +31,7 @@ def per_count(sums: Array, counts: Array) -> Array:
 
 def mixture_moments(weights: Array, means: Array, variances: Array) -> tuple[Array, Array]:
     """The mean and variance of a mixture, whose components lie along the first axis."""
-    fractions = (weights / weights.sum(axis=0)).reshape(len(weights), -1)
-    mean = (fractions * means).sum(axis=0)
-    return mean, (fractions * (variances + (means - mean) ** 2)).sum(axis=0)
+    fractions = weights / weights.sum(axis=0)
+    fractions = fractions.reshape(fractions.shape + (1,) * (means.ndim - fractions.ndim))
+    mean = np.einsum("k...,k...->...", fractions, means)
+    return mean, np.einsum("k...,k...->...", fractions, variances + (means - mean) ** 2)

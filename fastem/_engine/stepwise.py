@@ -127,10 +127,11 @@ def take_step(
         # A model that was made by hand has seen no rows, so it counts for as much as the batch.
         step = fraction_of_all if is_new or fraction_of_all < 1 else 0.5
     elif not step:
-        least_memory = model.least_memory(params, average or new)
+        least_memory = max(model.least_memory(params, average or new), POLICY.least_memory)
+        if batch.has_known_labels and not is_new:
+            # An empty component asks for a long memory, but known labels must be able to fill it.
+            least_memory = min(least_memory, state.n_rows)
         step = _default_step(fraction_of_all, state.n_rows, least_memory, model.is_averaged)
-        # An empty component asks for a long memory, but known labels must be able to fill it.
-        step = max(step, fraction_of_all) if batch.has_known_labels and not is_new else step
     if recent is None:
         if step_size != 1 and not is_new:
             raise ValueError(
@@ -153,7 +154,6 @@ def _default_step(
     fraction_of_all: float, n_rows: int, least_memory: float, is_averaged: bool
 ) -> float:
     """The batch's weight in statistics whose memory starts at `least_memory` rows, and grows."""
-    memory = max(least_memory, POLICY.least_memory)
     power = POLICY.averaged_memory_power if is_averaged else POLICY.memory_power
-    memory *= max(1, n_rows / memory) ** power
+    memory = least_memory * max(1, n_rows / least_memory) ** power
     return min(1, fraction_of_all * n_rows / memory)

@@ -129,8 +129,8 @@ class MixtureParams(Generic[C]):
 
 def draw_labels(responsibilities: Array, rng: np.random.Generator) -> Array:
     """A component for each row of the table (N, K)."""
-    edges = responsibilities.cumsum(axis=1)[:, :-1]
-    return (edges < rng.random((len(edges), 1))).sum(axis=1)
+    edges = responsibilities.cumsum(axis=1)
+    return (edges[:, :-1] <= rng.random((len(edges), 1)) * edges[:, -1:]).sum(axis=1)
 
 
 def responsibilities_in_parts(

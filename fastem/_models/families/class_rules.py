@@ -7,11 +7,7 @@ import numpy as np
 
 from fastem._data.coding import CATEGORICAL, GAUSSIAN, POISSON, Coding
 from fastem._data.few_rows import Packed
-from fastem._kernels.micro.columns import (
-    WIDTH,
-    ColumnSums,
-    ColumnTables,
-)
+from fastem._kernels.micro.columns import WIDTH, ColumnSums, ColumnTables
 from fastem._kernels.runtime.closures import run_closure
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable, routine
@@ -153,22 +149,14 @@ class ClassRules(NamedTuple):
         columns, size, cutoffs = self.columns, len(log_weights), log_weights.copy()
         for k in range(size):
             cutoffs[k] = cutoff
-        tables, objective, (slab, strips) = (
-            columns.tables(values, log_weights),
-            np.zeros((1, 1)),
-            rows.whole(),
-        )
-        counts, powers = (
-            np.zeros((1, size)),
-            aligned_zeros((1, size, len(columns.numeric), 3, WIDTH)),
-        )
+        tables, (slab, strips) = columns.tables(values, log_weights), rows.whole()
+        objective, counts = np.zeros((1, 1)), np.zeros((1, size))
+        powers = aligned_zeros((1, size, len(columns.numeric), 3, WIDTH))
         frequencies = aligned_zeros((1, len(tables.logs), tables.logs.shape[1]))
-        adding = (
-            (tables, columns.by_class(origins, size)),
-            (objective, ColumnSums(counts, frequencies, powers)),
-        )
         given = rows.weights, rows.weights[:0], None, (tables, cutoffs, 0.0)
-        run_closure(closure, (slab, strips, *given, *adding))
+        adding = tables, columns.by_class(origins, size)
+        sums = objective, ColumnSums(counts, frequencies, powers)
+        run_closure(closure, (slab, strips, *given, adding, sums))
         return columns.collect(objective[0, 0], ColumnSums(counts[0], frequencies[0], powers[0]))
 
 

@@ -1,10 +1,10 @@
 """A Student-t's degrees of freedom ν: its normaliser, and the M-step that estimates them.
 
-EM's own step treats each row's precision as hidden, and then takes thousands of iterations to cross
-from ν = 30 to 300. So the precisions are integrated out, as in Liu and Rubin (1995), "ML estimation
-of the t distribution using EM and its extensions, ECM and ECME". Each row's log density is replaced
-by its parabola in η = 1 / ν, which is b η − a η² / 2 plus a constant. Then a and b add over rows as
-any statistics do, and the M-step is Newton's. That form is fastem's own.
+EM's own step treats each row's precision as hidden, and is then very slow where ν is large. So the
+precisions are integrated out, as in Liu and Rubin (1995), "ML estimation of the t distribution
+using EM and its extensions, ECM and ECME". Each row's log density is replaced by its parabola in
+η = 1 / ν, which is b η − a η² / 2 plus a constant. Then a and b add over rows as any statistics do,
+and the M-step is Newton's. That form is fastem's own.
 """
 
 import math
@@ -18,7 +18,7 @@ from fastem._models.distributions import digamma, log_gamma, trigamma
 from fastem._policy import POLICY
 from fastem._typing import Array
 
-GIVEN, SHARED, EACH = range(3)  # how they are found
+GIVEN, SHARED, EACH = range(3)  # ν is fixed, estimated for all components, or for each one
 
 
 def kind_of(df: object) -> int:
@@ -57,10 +57,12 @@ def parabolas(slopes: Array, df: Array) -> tuple[Array, Array]:
 
 
 @routine
-def stepped(df: Array, sums: Array, is_shared: bool) -> Array:
+def stepped(df: Array, sums: Array, kind: int) -> Array:
     """The top of each of the `parabolas`, or of their sum; or as near to it as one step may go."""
-    found, a, b = df.copy(), 0.0, 0.0
-    for k in range(len(df) * is_shared):
+    if kind == GIVEN:
+        return df
+    found, a, b, is_shared = df.copy(), 0.0, 0.0, kind == SHARED
+    for k in range(len(df) if is_shared else 0):
         a, b = a + sums[k, 0], b + sums[k, 1]
     for k in range(len(df)):
         if not is_shared:

@@ -176,17 +176,11 @@ class LatentClass(CentredFamily[LatentClasses]):
         def collect(objective: float, sums: ColumnSums) -> RawSums:
             return RawSums(objective, sums.counts, sums)
 
-        scorer, size, columns = (
-            components.scorer(log_weights, cutoffs),
-            len(cutoffs),
-            self.rules.columns,
-        )
+        scorer = components.scorer(log_weights, cutoffs)
+        size, columns = len(cutoffs), self.rules.columns
         shapes = (size,), scorer.tables.logs.shape, (size, len(columns.numeric), 3, WIDTH)
-        adding, sums = (
-            (scorer.tables, columns.by_class(origins, size)),
-            ColumnSums(*map(Room, shapes)),
-        )
-        unused = Room((1,))
+        adding = scorer.tables, columns.by_class(origins, size)
+        sums, unused = ColumnSums(*map(Room, shapes)), Room((1,))
         return scorer, Accumulator(
             add_columns, flush_nothing, 16, adding, unused, sums, collect, scorer.work
         )

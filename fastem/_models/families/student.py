@@ -16,15 +16,11 @@ from fastem._data.missing import incomplete_parts
 from fastem._engine.protocol import Outcome, Stop
 from fastem._kernels.micro.accumulators import moment_accumulator
 from fastem._kernels.micro.stages import Scorer
-from fastem._kernels.micro.student import (
-    student_accumulator,
-    student_scorer,
-)
+from fastem._kernels.micro.student import student_accumulator, student_scorer
 from fastem._kernels.passes.mixture import mixture_closure, mixture_pass
 from fastem._kernels.runtime.vectors import dense
 from fastem._models.centred import CentredFamily, CentredSums, Values
 from fastem._models.families.degrees_of_freedom import (
-    SHARED,
     expected_parabolas,
     kind_of,
     parabolas,
@@ -119,9 +115,8 @@ class Student(CentredFamily[Students]):
 
     @classmethod
     def of(cls, gaussian: Gaussian, data: Dataset, df: Array | str) -> "Student":
-        rules = StudentRules(
-            gaussian.rules(None, data), kind_of(df), gaussian.layout.code[0] == "E", False
-        )
+        shares_volume = gaussian.layout.code[0] == "E"
+        rules = StudentRules(gaussian.rules(None, data), kind_of(df), shares_volume, False)
         return cls(gaussian, rules, None if isinstance(df, str) else df)
 
     def around(self, gaussians: Gaussians, df: Array | float = POLICY.first_df) -> Students:
@@ -163,8 +158,7 @@ class Student(CentredFamily[Students]):
         assert components is not None
         moments = self.rules.moments(statistics)
         found = self.gaussian.update(components.gaussians, moments.as_moments(self.gaussian.layout))
-        is_shared = self.rules.df_kind == SHARED
-        return self.around(found, stepped(components.df, statistics.sums, is_shared))
+        return self.around(found, stepped(components.df, statistics.sums, self.rules.df_kind))
 
     def implied_statistics(self, components: Students, weights: Array) -> CentredSums:
         """The expected precision is 1, so the moments are a Gaussian's."""

@@ -8,23 +8,13 @@ import numpy as np
 from fastem._data.few_rows import Packed
 from fastem._kernels.micro.moments import Sums
 from fastem._kernels.micro.scores import DIAGONAL, TRIANGULAR, GaussianTables
-from fastem._kernels.micro.student import (
-    N_SUMS,
-    StudentTables,
-    Tails,
-)
+from fastem._kernels.micro.student import N_SUMS, StudentTables, Tails
 from fastem._kernels.runtime.closures import run_closure
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable, routine
 from fastem._kernels.runtime.vectors import sum_of
 from fastem._models.centred import CentredSums, Values, as_position
-from fastem._models.families.degrees_of_freedom import (
-    GIVEN,
-    SHARED,
-    parabolas,
-    stepped,
-    tails_of,
-)
+from fastem._models.families.degrees_of_freedom import parabolas, stepped, tails_of
 from fastem._models.gaussian.blocks import divided, log_determinant, owner
 from fastem._models.gaussian.chart import coefficients
 from fastem._models.gaussian.moments import Statistics, hidden_by
@@ -50,13 +40,10 @@ class StudentRules(NamedTuple):
         (Kent, Tyler and Vardi 1994, "A curious likelihood identity for the multivariate
         t-distribution").
         """
-        counts, pulls, scatter = (
-            statistics.counts,
-            statistics.moments.counts,
-            statistics.moments.scatter,
-        )
+        counts, scatter = statistics.counts, statistics.moments.scatter
+        pulls = statistics.moments.counts  # each row counts as its expected precision
         divisors, usual = np.ones(len(scatter)), sum_of(pulls) / sum_of(counts)
-        for c in range(len(scatter) * self.is_expanded):
+        for c in range(len(scatter) if self.is_expanded else 0):
             divisors[c] = usual if self.shares_volume or not pulls[c] > 0 else pulls[c] / counts[c]
         return Statistics(counts, statistics.moments.means, divided(scatter, divisors, 0.0))
 
@@ -80,9 +67,7 @@ class StudentRules(NamedTuple):
     @routine
     def update(self, earlier: Values, statistics: CentredSums) -> Values:
         found = self.gaussian.m_step(earlier.covariances, self.moments(statistics))
-        df = _df_in(earlier)
-        if self.df_kind != GIVEN:
-            df = stepped(df, statistics.sums, self.df_kind == SHARED)
+        df = stepped(_df_in(earlier), statistics.sums, self.df_kind)
         others = earlier.others.copy()
         for k in range(len(df)):
             others[k, 0] = df[k] + found.penalty  # which is 0, or NaN if a scale has no factor
@@ -100,11 +85,8 @@ class StudentRules(NamedTuple):
     ) -> CentredSums:
         (closure, passes), size, df = kernel, len(origins), _df_in(values)
         tables, cutoffs, tails = _tables(passes, values, log_weights, cutoff)
-        objective, pulls, slopes = (
-            np.zeros((1, 1)),
-            np.zeros((1, size)),
-            np.zeros((1, size, N_SUMS)),
-        )
+        objective, pulls = np.zeros((1, 1)), np.zeros((1, size))
+        slopes = np.zeros((1, size, N_SUMS))
         first, shape = np.zeros((1, size, passes.widths[0])), values.covariances.shape
         second = np.zeros((1, shape[0], passes.widths[1]))
         sums, (slab, strips) = (objective, (Sums(pulls, first, second), slopes)), rows.whole()

@@ -13,7 +13,15 @@ import numpy as np
 
 from fastem._kernels.runtime.lapack import eigenvalues
 from fastem._kernels.runtime.routines import jitable, routine
-from fastem._models.gaussian.blocks import add_variance, blend, diagonal, is_positive, owner, pooled
+from fastem._models.gaussian.blocks import (
+    add_variance,
+    blend,
+    copy_block,
+    diagonal,
+    is_positive,
+    owner,
+    pooled,
+)
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.taper import Limits
 from fastem._policy import POLICY
@@ -87,7 +95,7 @@ def lend(
                 continue
         is_strong[c] = 0
         if len(earlier):
-            blend(own, 0.0, earlier[c], 1.0)
+            copy_block(earlier[c], own)
         else:
             blend(own, 0.5, usual, _LENT + (0.5 - _LENT) * _spread(own, usual))
     return is_strong

@@ -17,6 +17,7 @@ from fastem._kernels.runtime.vectors import sum_of
 from fastem._models.gaussian.axes import from_axes, principal_axes, sweep, to_axes
 from fastem._models.gaussian.blocks import (
     blend,
+    copy_block,
     diagonal,
     factor,
     log_determinant,
@@ -109,7 +110,7 @@ def _sharing(shared: int, stack: Array, shares: Array) -> Array:
 def _pool(stack: Array, shares: Array) -> None:
     mean = _total(stack, shares)
     for k in range(len(stack)):
-        blend(stack[k], 0.0, mean, 1.0)
+        copy_block(mean, stack[k])
 
 
 @jitable
@@ -172,7 +173,7 @@ def _own_axes(covariances: Array) -> tuple[Array, Array]:
     variances, axes = np.zeros((size, n_features, 1)), np.zeros(covariances.shape)
     for k in range(size):
         values, vectors = principal_axes(covariances[k])
-        blend(axes[k], 0.0, vectors, 1.0)
+        copy_block(vectors, axes[k])
         for i in range(n_features):
             variances[k, i, 0] = values[i]
     return variances, axes
@@ -190,7 +191,7 @@ def _common_axes(
     for k in range(len(earlier)):
         weights[k] *= math.sqrt(2.0 + k)
     start = _total(earlier if len(earlier) else covariances, weights)
-    blend(axes[0], 0.0, principal_axes(start)[1], 1.0)
+    copy_block(principal_axes(start)[1], axes[0])
     turned, weights, tol = np.zeros(covariances.shape), shares.copy(), POLICY.axes_tol
     for k in range(len(turned)):
         to_axes(covariances[k], axes[0], turned[k])

@@ -10,11 +10,12 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import logsumexp
 
+from fastem._formulas import mixture_moments
 from fastem._models.gaussian.background import BackgroundParams
 from fastem._models.gaussian.box import Box
 from fastem._models.gaussian.components import GaussianParams, Gaussians
 from fastem._models.gaussian.layout import LAYOUTS, MOST_ENTRIES, Layout, square_root
-from fastem._models.mixture import MixtureParams
+from fastem._models.mixture import MixtureParams, draw_labels
 from fastem._typing import Array
 
 
@@ -64,13 +65,9 @@ class Mixtures:
         means, variances = self.means, self.variances
         if self.box is not None:
             centres = np.broadcast_to(self.box.centre, means[:, :1].shape)
-            means, variances = (
-                np.hstack([means, centres]),
-                np.vstack([variances, self.box.variances]),
-            )
-        mean = np.einsum("nk,nkd->nd", self.weights, means)
-        squares = variances + (means - mean[:, None]) ** 2
-        return mean, np.einsum("nk,nkd->nd", self.weights, squares)
+            means = np.hstack([means, centres])
+            variances = np.vstack([variances, self.box.variances])
+        return mixture_moments(self.weights.T, means.swapaxes(0, 1), variances[:, None])
 
     def log_densities(self, Y: Array) -> Array:
         """Of each row of Y, under its own mixture."""
@@ -86,8 +83,7 @@ class Mixtures:
 
     def draw(self, rng: np.random.Generator) -> tuple[Array, Array]:
         """A row from each mixture, and its component."""
-        (n_rows, size, n_features), edges = self.means.shape, self.weights.cumsum(axis=1)
-        labels = (edges[:, :-1] <= rng.random((n_rows, 1)) * edges[:, -1:]).sum(axis=1)
+        (n_rows, size, n_features), labels = self.means.shape, draw_labels(self.weights, rng)
         found = rng.standard_normal((n_rows, n_features))
         roots = square_root(self.layout.matrices(self.covariances, size, np.arange(n_features)))
         for k in range(size):
