@@ -15,9 +15,7 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
-from fastem._engine.driver import run
 from fastem._engine.evaluation import INVALID
-from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial
 from fastem._models.gaussian.background import BackgroundParams
 from fastem._models.neighbours import measure_nearest
@@ -26,6 +24,7 @@ from fastem._starts.filling import filled
 from fastem._starts.gaussian import GaussianStart
 from fastem._starts.samples import standing_for
 from fastem._starts.split import natural_units
+from fastem._starts.trials import best_run
 from fastem._typing import Array
 
 
@@ -44,17 +43,16 @@ class BackgroundStart(GaussianStart):
         if not (trimmings := [*_trimmings(complete, units, size)]):
             return self._from(model, data, 0, rng)
         # Starts are judged without the strays, or one would gain by spending a Gaussian on them.
-        judges, results = rows.subset(trimmings[0], rows.weights[trimmings[0]]), []
-        loop = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin)
-        for kept in trimmings:
+        judges = rows.subset(trimmings[0], rows.weights[trimmings[0]])
+
+        def from_kept(kept: Array) -> Initial:
             some = InMemory.of(complete.X[kept], rows.weights[kept], rows.dtype)
-            with contextlib.suppress(*INVALID):  # what is left may be singular
-                initial = self._from(model, some, 1 - some.total_weight / judges.total_weight, rng)
-                results.append(run(model, judges, initial, loop))
-        if not results:
-            return self._from(model, data, 0, rng)
-        best = max(results, key=lambda each: each.bound).params
-        return Initial(self._with_given(best, judges.total_weight / rows.total_weight))
+            return self._from(model, some, 1 - some.total_weight / judges.total_weight, rng)
+
+        with contextlib.suppress(*INVALID):  # what is left may be singular every time
+            best = best_run(model, judges, from_kept, trimmings)
+            return Initial(self._with_given(best, judges.total_weight / rows.total_weight))
+        return self._from(model, data, 0, rng)
 
     def _from(self, model: Any, rows: Dataset, left: float, rng: np.random.RandomState) -> Initial:
         """From these rows, which have `left` a fraction of the weight to the background."""
@@ -90,10 +88,8 @@ def _trimmings(rows: InMemory, units: Array, size: int) -> Iterator[Array]:
     copies = np.bincount(places.ravel(), rows.weights) / rows.row_weight
     is_stray &= (copies <= n) | (copies < POLICY.least_cluster * copies.sum() / size / n)
     order = np.argsort(-reaches[places.ravel()], kind="stable")
-    fractions, is_kept = (
-        np.cumsum(rows.weights[order]) / rows.total_weight,
-        ~is_stray[places.ravel()],
-    )
+    fractions = np.cumsum(rows.weights[order]) / rows.total_weight
+    is_kept = ~is_stray[places.ravel()]
     n_before = rows.n_rows + 1
     for fraction in POLICY.trimmed_fractions:
         is_kept[order[fractions <= fraction]] = False

@@ -15,12 +15,10 @@ from fastem._data.block import KNOWN
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.thinning import thinned
-from fastem._engine.driver import run
-from fastem._engine.evaluation import INVALID
-from fastem._engine.loop import Loop
 from fastem._engine.protocol import Initial, Start
 from fastem._policy import POLICY
 from fastem._starts.samples import sample_size
+from fastem._starts.trials import best_run
 from fastem._typing import Array
 
 
@@ -37,19 +35,15 @@ class _KnownStart:
         if split is None or not split.is_random:
             return initial._replace(sorted_data=None)
         rows = _sample(model, initial.params, data, split.n_components)
-        loop = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin)
-        results, errors = [], []
-        for cells in _cells(initial.params.rough_labels(rows.X), rows, split.n_components):
+
+        def from_cells(cells: Array) -> Initial:
             kept = np.flatnonzero((cells >= 0) & (rows.weights > 0))
             some = rows.unlabelled().subset(kept, rows.weights[kept])
             start = replace(self.blind, split=replace(split, method=cells[kept], is_guessed=True))
-            try:
-                results.append(run(model, rows, Initial(start(model, some, rng).params), loop))
-            except INVALID as error:  # the known rows alone may be too few
-                errors.append(error)
-        if not results:
-            raise errors[0]
-        return Initial(max(results, key=lambda each: each.bound).params)
+            return Initial(start(model, some, rng).params)
+
+        choices = _cells(initial.params.rough_labels(rows.X), rows, split.n_components)
+        return Initial(best_run(model, rows, from_cells, choices))
 
 
 def _sample(model: Any, params: Any, data: Dataset, n_components: int) -> InMemory:

@@ -1,5 +1,6 @@
 """How a mixture of Student-t's is started: from Gaussians that no far row has stretched."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -25,24 +26,28 @@ from fastem._typing import FLOAT64, Array
 @dataclass(frozen=True)
 class StudentBuilder(Builder):
     model: Any
-    ends: Array  # (2, D): where each feature's tails are cut off
+    rows: InMemory
 
     is_fitted = False
 
     @classmethod
     def of(cls, model: Any, rows: InMemory, is_soft: bool) -> Self:
+        """Its trials take expanded steps, and on few rows they keep the degrees of freedom."""
+        family = replace(model.family, rules=model.family.rules._replace(is_expanded=True))
+        if rows.n_weighted < POLICY.least_df_rows and family.given_df is None:
+            rules = family.rules._replace(df_kind=GIVEN)
+            family = replace(family, rules=rules, given_df=np.array(POLICY.first_df))
+        return cls(replace(model, family=family), rows)
+
+    @functools.cached_property
+    def ends(self) -> Array:
+        """(2, D): where each feature's tails are cut off."""
+        rows, fraction = self.rows, POLICY.clipped_fraction
         used = np.flatnonzero(rows.weights)
         used = used[:: 1 + len(used) // POLICY.least_sample_rows]
-        some, fraction = mean_filled(rows.subset(used, rows.weights[used])), POLICY.clipped_fraction
+        some = mean_filled(rows.subset(used, rows.weights[used]))
         options: Any = {"method": "inverted_cdf", "weights": some.weights}
-        hasty = replace(model.family, rules=model.family.rules._replace(is_expanded=True))
-        if rows.n_weighted < POLICY.least_df_rows and hasty.given_df is None:
-            rules = hasty.rules._replace(df_kind=GIVEN)
-            hasty = replace(hasty, rules=rules, given_df=np.array(POLICY.first_df))
-        return cls(
-            replace(model, family=hasty),
-            np.quantile(some.X, [fraction, 1 - fraction], 0, **options),
-        )
+        return np.quantile(some.X, [fraction, 1 - fraction], 0, **options)
 
     @property
     def layout(self) -> Layout:
@@ -87,7 +92,7 @@ def _discounted(X: Array, weights: Array, labels: Array, size: int) -> Array:
             add_to(means[labels[i]], found[i] / max(counts[labels[i]], 1e-300), X[i])
         for i in range(n_rows):
             k, share = labels[i], found[i] / max(counts[labels[i]], 1e-300)
-            for j in range(n_features * (share > 0)):
+            for j in range(n_features if share > 0 else 0):
                 variances[k, j] += share * (X[i, j] - means[k, j]) ** 2
         is_settled = step > 0
         for k in range(size):

@@ -5,10 +5,16 @@ which of two is better are fastem's own.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastem._data.in_memory import InMemory
+from fastem._engine.driver import run
+from fastem._engine.evaluation import INVALID
+from fastem._engine.loop import Loop
+from fastem._engine.protocol import Initial
 from fastem._kernels.micro.draws import Draws
 from fastem._kernels.runtime.lapack import product
 from fastem._kernels.runtime.references import by_reference
@@ -19,6 +25,25 @@ from fastem._typing import Array
 
 # The density is sampled at this many points on the way from a mean to each of its nearest few.
 _POINTS_ON_THE_WAY, _NEIGHBOURS = 9, 4
+
+
+def best_run(
+    model: Any, rows: InMemory, start: Callable[[Array], Initial], choices: Iterable[Array]
+) -> Any:
+    """Run EM roughly from `start(choice)` for each choice, and give the likeliest parameters.
+
+    A start or a run may fail, as on too few rows. If all do, the first error is raised.
+    """
+    loop = Loop(POLICY.sample_steps, "auto", slack=POLICY.convergence_margin)
+    results, errors = [], []
+    for choice in choices:
+        try:
+            results.append(run(model, rows, start(choice), loop))
+        except INVALID as error:
+            errors.append(error)
+    if not results:
+        raise errors[0]
+    return max(results, key=lambda each: each.bound).params
 
 
 class Trial(NamedTuple):
