@@ -311,7 +311,7 @@ def _add_count(active: ActiveLists, sums: Sums, k: int) -> None:
 
 @inlined
 def _group_size(n_components: int) -> int:
-    """Of many, each has so few rows that its own sums and list are what should stay there."""
+    """With many components each has few rows, so its own sums and list should stay cached."""
     return max(1, n_components) if n_components <= _MOST_GROUPED else 1
 
 

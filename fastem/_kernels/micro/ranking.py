@@ -37,6 +37,15 @@ def measure(
 
 
 @micro_kernel
+def precise_square(row: Array, centre: Array) -> float:
+    """Their squared distance, in float64."""
+    found = 0.0
+    for j in range(len(row)):
+        found += (np.float64(row[j]) - centre[j]) ** 2
+    return found
+
+
+@micro_kernel
 def _settle_ties(
     strip: Array, centres: Array, candidates: Array, distances: Array, ranks: Array
 ) -> None:
@@ -46,10 +55,7 @@ def _settle_ties(
         for index in range(len(candidates) if ranks[2, lane] <= limit else 0):
             k = candidates[index]
             if distances[k, lane] <= limit:
-                distance = 0.0
-                for j in range(centres.shape[1]):
-                    error = np.float64(strip[j, lane]) - centres[k, j]
-                    distance += error * error
+                distance = precise_square(strip[:, lane], centres[k])
                 if distance < least or (distance == least and k < ranks[0, lane]):
                     ranks[0, lane], least = k, distance
 

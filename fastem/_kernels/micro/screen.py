@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from fastem._kernels.micro.ranking import rounding_slack
+from fastem._kernels.micro.ranking import precise_square, rounding_slack
 from fastem._kernels.micro.rows import count_registers, squared_distance
 from fastem._kernels.runtime.codes import (
     CENTRE_ZERO,
@@ -148,20 +148,12 @@ def bound_distances(
             _store_bounds(s3, codes, own, factors[r3], p, bounds[r3], least[r3])
 
 
-@micro_kernel
-def _precise_square(row: Array, centre: Array) -> float:
-    found = 0.0
-    for j in range(len(row)):
-        found += (np.float64(row[j]) - centre[j]) ** 2
-    return found
-
-
 @inlined
 def _is_nearer(row: Array, centres: Array, k: int, square: float, other: int, old: float) -> bool:
     """As in `rank`, float64 decides what is within rounding, and the lowest number wins a tie."""
     if other < 0 or abs(square - old) > rounding_slack(centres) * old + 1e-35:
         return other < 0 or square < old
-    square, old = _precise_square(row, centres[k]), _precise_square(row, centres[other])
+    square, old = precise_square(row, centres[k]), precise_square(row, centres[other])
     return square < old or (square == old and k < other)
 
 

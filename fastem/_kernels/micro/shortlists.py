@@ -31,11 +31,16 @@ class Shortlists(NamedTuple):
     def blank(cls, weights: Array, thresholds: Array) -> "Shortlists":
         """For the rows that have these `weights`, (strips, lanes)."""
         lists = np.empty((len(weights), min(len(thresholds), _LONGEST)), np.int32)
-        lengths, everyone = (
-            np.zeros(len(weights), np.intp),
-            np.arange(len(thresholds), dtype=np.int32),
-        )
+        lengths = np.zeros(len(weights), np.intp)
+        everyone = np.arange(len(thresholds), dtype=np.int32)
         return cls(lists, lengths, np.zeros_like(weights), everyone, thresholds)
+
+
+@inlined
+def shortlist_of(shortlists: Shortlists, s: int) -> Array:
+    """The components to score in strip s: its list if it has one, and otherwise all."""
+    length = shortlists.lengths[s]
+    return shortlists.lists[s, :length] if length > 0 else shortlists.everyone
 
 
 @inlined

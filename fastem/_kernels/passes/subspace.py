@@ -33,7 +33,13 @@ from fastem._kernels.micro.regression import (
     report,
 )
 from fastem._kernels.micro.scores import GaussianTables, prefetch_offset, score_triangular, select
-from fastem._kernels.micro.shortlists import Shortlists, count_listed, listed_at, note_strip
+from fastem._kernels.micro.shortlists import (
+    Shortlists,
+    count_listed,
+    listed_at,
+    note_strip,
+    shortlist_of,
+)
 from fastem._kernels.micro.softmax import softmax
 from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch
@@ -64,9 +70,7 @@ class _Work(NamedTuple):
     sources: Buffer  # (q in whole quads, lanes): the posterior mean, times the weight in a fit
     scores: Buffer
     live: Buffer  # with a spare place at the end
-    totals: (
-        Buffer  # of the responsibilities, for each subspace or each entry of the responsibilities
-    )
+    totals: Buffer  # of responsibilities: for each subspace, or each column of the output
     by_state: ActiveLists
     by_subspace: ActiveLists
     product_panels: Buffer
@@ -101,17 +105,8 @@ def _project(
         norm += found[4]
         add_quad(y, 0, found)
         for b in range(1, len(gains)):
-            add_quad(
-                y,
-                b,
-                product(
-                    part,
-                    gains[b, start:stop],
-                    mean,
-                    None,
-                    prefetch_offset(ahead, b) if ahead else 0,
-                ),
-            )
+            fetching = prefetch_offset(ahead, b) if ahead else 0
+            add_quad(y, b, product(part, gains[b, start:stop], mean, None, fetching))
         if stage < len(screens):
             least = norm * (1 - 1e-6)  # far more than rounding could be out
             for b in range(len(gains)):
@@ -220,8 +215,7 @@ def _subspace_pass(
             favourite = _score(strip, subspaces, states, favourite, own, spare, scores, ahead, None)
             n_live, scale, evidence = softmax(scores, densities.cutoffs, live, None)
         else:
-            length = shortlists.lengths[s]
-            listed = shortlists.lists[s, :length] if length > 0 else shortlists.everyone
+            listed = shortlist_of(shortlists, s)
             favourite = _score(
                 strip, subspaces, states, favourite, own, spare, scores, ahead, listed
             )

@@ -17,6 +17,7 @@ from fastem._kernels.runtime.simd import (
     address,
     broadcast,
     call_llvm,
+    call_named,
     emit_fma,
     registers,
     shuffle,
@@ -30,11 +31,6 @@ _BYTE, _SHORT, _INT = (ir.IntType(bits) for bits in (8, 16, 32))
 # the same, so that code from `precompile` can work beside a processor's own.
 CENTRE_ZERO = 64
 MOST_BYTE_FEATURES = 2**16  # more products than this could overflow their 32-bit sum
-
-
-def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    prototype = ir.FunctionType(result, [each.type for each in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
 
 
 def _start(context: Any, builder: Any, kind: Any, array: Any, first: Any, n_bytes: Any) -> Any:
@@ -80,7 +76,7 @@ def load_stored(_: Any, data: Any, stored: Any, first: Any, count: Any, like: An
             limit = broadcast(context, builder, n_read, count, type(vector)(types.int32, lanes))
             mask = builder.icmp_signed("<", limit.type(list(range(lanes))), limit)
             name = f"llvm.masked.load.v{lanes}{kind.element.intrinsic_name}.p0"
-            found = _call(builder, name, kind, start, _INT(1), mask, kind(None))
+            found = call_named(builder, name, kind, start, _INT(1), mask, kind(None))
         found = _from_half(builder, found) if stored == types.uint16 else found
         wanted = context.get_value_type(vector)
         if isinstance(found.type.element, ir.IntType):
@@ -114,14 +110,15 @@ def _add_byte_products(builder: Any, sums: Any, unsigned: Any, signed: Any) -> A
     """For registers of 32-bit integers."""
     bits = 8 * REGISTER_BYTES
     if BYTE_PRODUCTS == "vnni":
-        return _call(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", sums.type, sums, unsigned, signed)
+        name = f"llvm.x86.avx512.vpdpbusd.{bits}"
+        return call_named(builder, name, sums.type, sums, unsigned, signed)
     pairs, quads = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
     if bits == 512:
         pairs, quads = "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
     shorts, in_bytes = ir.VectorType(_SHORT, bits // 16), ir.VectorType(_BYTE, bits // 8)
     operands = (builder.bitcast(each, in_bytes) for each in (unsigned, signed))
-    found = _call(builder, f"llvm.x86.{pairs}", shorts, *operands)
-    found = _call(builder, f"llvm.x86.{quads}", sums.type, found, shorts([1] * shorts.count))
+    found = call_named(builder, f"llvm.x86.{pairs}", shorts, *operands)
+    found = call_named(builder, f"llvm.x86.{quads}", sums.type, found, shorts([1] * shorts.count))
     return builder.add(sums, found)
 
 

@@ -56,8 +56,8 @@ def _jit(function: Compiled, **options: Any) -> Any:
     return refuse
 
 
-def specialised(function: Compiled, *stages: Compiled) -> Any:
-    """A kernel that calls `stages`, which are micro-kernels in its closure.
+def specialised(function: Compiled, *stages: Compiled, constants: Any = ()) -> Any:
+    """A kernel that calls `stages`, which are micro-kernels in its closure, as are any `constants`.
 
     Its code is cached if another process could import those stages from this package.
     """
@@ -65,7 +65,7 @@ def specialised(function: Compiled, *stages: Compiled) -> Any:
     if not all(name.startswith("fastem.") and "<locals>" not in name for name in names):
         return uncached_kernel(function)
     sources = [Path(inspect.getfile(stage)).read_bytes() for stage in stages]
-    function.__qualname__ += f"_{digest(names, sources)}"
+    function.__qualname__ += f"_{digest(names, sources, constants)}"
     return kernel(function)
 
 

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
 from fastem._kernels.runtime.routines import jitable
-from fastem._kernels.runtime.simd import Typed
+from fastem._kernels.runtime.simd import Typed, call_named
 from fastem._typing import Array
 
 _LOWER, _PLAIN, _TRANSPOSED, _VECTORS = map(np.uint8, b"LNTV")
@@ -43,9 +43,7 @@ def _fortran(library: str, name: str) -> Any:
             info = cgutils.alloca_once_value(builder, cgutils.int32_t(0))
             pointers = [*map(reference, arguments, cgutils.unpack_tuple(builder, values[0]))]
             pointers += [info] * (library == "lapack")
-            prototype = ir.FunctionType(ir.VoidType(), [each.type for each in pointers])
-            function = cgutils.get_or_insert_function(builder.module, prototype, symbol)
-            builder.call(function, pointers)
+            call_named(builder, symbol, ir.VoidType(), *pointers)
             return builder.load(info)
 
         return types.int32(arguments), emit

@@ -1,7 +1,7 @@
 """Named tuples that compiled code holds by reference, and whose `jitable` methods it can call.
 
 Numba passes a tuple by value, and counts a reference to each of its arrays whenever it does. For
-nested ones that took half of a small fit's time, and as much of the time to compile it.
+nested ones, that counting is slow both to run and to compile.
 """
 
 import functools

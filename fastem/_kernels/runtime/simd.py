@@ -64,11 +64,17 @@ def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     return [broadcast(context, builder, *pair, vector) for pair in zip(values, kinds, strict=True)]
 
 
+def call_named(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """Declare the function of this name, which returns the LLVM type `result`, and call it."""
+    prototype = ir.FunctionType(result, [each.type for each in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
+
+
 def call_llvm(name: str, builder: Any, *operands: Any) -> Any:
+    """Call one of LLVM's intrinsics whose operands and result are vectors of one type."""
     vector = operands[0].type
     name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
-    prototype = ir.FunctionType(vector, [vector] * len(operands))
-    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), operands)
+    return call_named(builder, name, vector, *operands)
 
 
 # a·b + c, fused where the processor can
@@ -237,9 +243,7 @@ def prefetch(_: Any, array: Any, byte: Any) -> Typed:
         start = context.make_array(array)(context, builder, values[0]).data
         place = address(builder, start, values[1], cgutils.int8_t)
         options = [cgutils.int32_t(value) for value in (0, 3, 1)]  # read, keep, data
-        prototype = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        builder.call(function, [place, *options])
+        call_named(builder, "llvm.prefetch.p0", ir.VoidType(), place, *options)
 
     return types.void(array, types.intp), emit
 

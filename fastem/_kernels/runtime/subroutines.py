@@ -1,7 +1,7 @@
 """Functions that compiled code calls, translated once and optimised only inside their kernel.
 
 Numba's `register_jitable` optimises each function and makes machine code of it, and does both again
-in every caller up to the kernel. That was most of a first call's wait.
+in every caller up to the kernel. A first call would spend most of its wait on that.
 """
 
 import functools
