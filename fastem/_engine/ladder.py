@@ -23,13 +23,7 @@ from fastem._engine.charts import StatisticsChart
 from fastem._engine.evaluation import INVALID, Evaluator, Point
 from fastem._engine.plain import squarem_steps
 from fastem._engine.protocol import Fittable
-from fastem._engine.quasi_newton import (
-    Curvature,
-    Located,
-    Surface,
-    leap,
-    within_reach,
-)
+from fastem._engine.quasi_newton import Curvature, Located, Surface, leap, within_reach
 from fastem._engine.rungs import (
     Rung,
     checked_steps,

@@ -13,12 +13,7 @@ from fastem._data.in_memory import InMemory
 from fastem._engine.evaluation import INVALID, Evaluator, Finished
 from fastem._engine.momentum import Momentum, momentum_steps
 from fastem._engine.protocol import Blocks, Fittable
-from fastem._engine.quasi_newton import (
-    Curvature,
-    Located,
-    Surface,
-    quasi_newton_steps,
-)
+from fastem._engine.quasi_newton import Curvature, Located, Surface, quasi_newton_steps
 from fastem._policy import POLICY
 from fastem._typing import T
 

@@ -105,10 +105,8 @@ class FrontierPartition:
     def assign(self, centres: Array) -> Clusters:
         centres = centres.astype(self.data.dtype).astype(np.float64)  # as the passes round them
         settled = (self._frontier and self._frontier.settled_at(centres)) or self._read(centres)
-        found, self._last = (
-            add(*(each.assign(centres) for each in self._partitions), settled),
-            centres,
-        )
+        found = add(*(each.assign(centres) for each in self._partitions), settled)
+        self._last = centres
         if found.counts.all():
             return found
         return self.data.reduce_chunks(functools.partial(_assign_chunk, centres))  # for the refills

@@ -59,10 +59,8 @@ class Descent(NamedTuple):
             inertia, has_moved = self.assign()
             shift, has_empty = self.move()
             inertias[count], count, was_empty = inertia, count + 1, was_empty or has_empty
-            is_strict, is_level = (
-                count > 1 and not has_moved,
-                earlier - inertia <= least_gain * inertia,
-            )
+            is_strict = count > 1 and not has_moved
+            is_level = earlier - inertia <= least_gain * inertia
             has_stopped, earlier = is_strict or is_level or shift <= least_shift, inertia
         return Record(inertias[:count], has_stopped, is_strict, was_empty)
 
@@ -112,11 +110,9 @@ class Descent(NamedTuple):
         labels, errors, runner_up = integers(n_rows), np.zeros(n_rows), np.zeros(n_rows)
         for i in range(n_rows):
             s, lane = i // LANES, i % LANES
-            labels[i], errors[i], runner_up[i] = (
-                ranks[s, 0, lane],
-                ranks[s, 1, lane],
-                ranks[s, 2, lane],
-            )
+            labels[i] = ranks[s, 0, lane]
+            errors[i] = ranks[s, 1, lane]
+            runner_up[i] = ranks[s, 2, lane]
         return Assignment(self.centres, labels, errors, runner_up)
 
 

@@ -114,10 +114,8 @@ def refined_cells(
         return split.cells(rows, layout, rng)
     is_compiled = split.method == "kmeans" and takes_all_rows(builder, size, rows)
     if is_compiled and is_small(rows, layout, size, POLICY.trial_steps):
-        passes, rules = (
-            passes_for(layout, 2 * size, rows.n_features),
-            model.family.rules(model, rows),
-        )
+        passes = passes_for(layout, 2 * size, rows.n_features)
+        rules = model.family.rules(model, rows)
         spread = layout.natural_variance(variance)[: len(rules.limits.value)]
         statistics, bound = small_search(
             passes, rules, spread, as_sample(builder, size, rows, rows, rng)

@@ -201,7 +201,7 @@ def _halves(sample: Sample, labels: Array) -> Array:
         weights = take_values(sample.weights, members)
         Z = whitened(take(sample.X, members), weights, integers(len(members)), 1, sample.block)
         is_outlying = uniform(sample.draws) < POLICY.outlying_splits
-        for i in range(len(members) * is_outlying):
+        for i in range(len(members) if is_outlying else 0):
             square = dot(Z[i], Z[i])
             weights[i] *= square * square * square
         row = Z[draw_index(weights, sample.draws)]

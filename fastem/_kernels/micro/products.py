@@ -5,12 +5,7 @@ import numpy as np
 from fastem._kernels.micro.scores import read_ahead
 from fastem._kernels.runtime.compiler import inlined, micro_kernel
 from fastem._kernels.runtime.processor import QUAD
-from fastem._kernels.runtime.simd import (
-    fill,
-    fma,
-    load,
-    store,
-)
+from fastem._kernels.runtime.simd import fill, fma, load, store
 from fastem._typing import Array, Vector
 
 

@@ -9,15 +9,7 @@ from numpy.typing import DTypeLike
 from fastem._kernels.runtime.compiler import inlined
 from fastem._kernels.runtime.processor import PARTS, REGISTER_BYTES, strip_height, strip_rows
 from fastem._kernels.runtime.scratch import Room
-from fastem._kernels.runtime.simd import (
-    gather,
-    lanes_in,
-    load,
-    prefetch,
-    scatter,
-    store,
-    transpose,
-)
+from fastem._kernels.runtime.simd import gather, lanes_in, load, prefetch, scatter, store, transpose
 from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array, DType, Vector
 

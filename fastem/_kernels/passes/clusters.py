@@ -148,11 +148,9 @@ def _halve(
     out: tuple[Array, Array],
 ) -> None:
     (weights, draws), (step, is_spherical), (gains, are_parted) = columns, rules, out
-    row, centres, halves = (
-        scratch[slab.thread, 0],
-        scratch[slab.thread, 1:],
-        scratch[slab.thread, 3:],
-    )
+    row = scratch[slab.thread, 0]
+    centres = scratch[slab.thread, 1:]
+    halves = scratch[slab.thread, 3:]
     for k in range(slab.start, slab.stop):
         strongest = count = other_count = 0.0
         _copy(means[k], halves[0])
@@ -172,10 +170,8 @@ def _halve(
                 read_row(rows, i, row)
                 is_parted = squared_distance(row, centres[1]) < squared_distance(row, centres[0])
                 are_parted[i], weight = is_parted, weights[i]
-                count, other_count = (
-                    count + weight * (not is_parted),
-                    other_count + weight * is_parted,
-                )
+                count += weight * (not is_parted)
+                other_count += weight * is_parted
                 fraction = weight / (other_count if is_parted else count)
                 move_towards(halves[np.uintp(is_parted)], row, fraction)
         if count > 0 and other_count > 0:

@@ -14,15 +14,7 @@ from fastem._kernels.micro.strips import MOVE_WORK
 from fastem._kernels.runtime.compiler import inlined, kernel
 from fastem._kernels.runtime.processor import REGISTER_BYTES, aligned, strip_rows
 from fastem._kernels.runtime.scratch import Room, part_of, vectors
-from fastem._kernels.runtime.simd import (
-    fma,
-    lane_bits,
-    load,
-    load_part,
-    prefetch,
-    store,
-    total,
-)
+from fastem._kernels.runtime.simd import fma, lane_bits, load, load_part, prefetch, store, total
 from fastem._kernels.runtime.threads import Schedule, Slab
 from fastem._typing import Array, Buffer
 

@@ -89,10 +89,8 @@ def nearest_pass(view: View, centres: Array, out: Neighbours) -> None:
     rooms = tuple(vectors(n, dtype=dtype) for n in (n_features, n_features, n_centres, 3))
     is_by_products = _takes_products(centres, view.n_rows, out)
     products = ProductTables.of(centres) if is_by_products else ProductTables.blank(centres)
-    everyone, scratch = (
-        np.arange(n_centres, dtype=np.uintp),
-        schedule.lasting_scratch(_nearest_pass, rooms),
-    )
+    everyone = np.arange(n_centres, dtype=np.uintp)
+    scratch = schedule.lasting_scratch(_nearest_pass, rooms)
     schedule.run(_nearest_pass, view, centres, everyone, products, scratch, out)
 
 

@@ -108,11 +108,9 @@ def _screening_pass(
     tile, n_waiting, n_measured = part_of(scratch, slab.thread), 0, 0
     slack = 1 + rounding_slack(screen.centres)
     for i in range(slab.start, slab.stop):
-        row, known, is_settled = (
-            tile.rows[n_waiting],
-            out.labels[i, 0] if len(drifts) else -1,
-            False,
-        )
+        row = tile.rows[n_waiting]
+        known = out.labels[i, 0] if len(drifts) else -1
+        is_settled = False
         is_read = known < 0 or drifts[known] > 0
         if is_read:
             read_row(rows, i, row)

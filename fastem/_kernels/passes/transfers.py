@@ -45,12 +45,10 @@ class Transfers(NamedTuple):
 @inlined
 def _judge(state: Transfers, i: int, squares: Array) -> bool:
     """Put row i's best rival second, and set when it is due. Say whether it should move there."""
-    candidates, weight, counts, lengths = (
-        state.candidates[i],
-        state.weights[i],
-        state.counts,
-        state.lengths,
-    )
+    candidates = state.candidates[i]
+    weight = state.weights[i]
+    counts = state.counts
+    lengths = state.lengths
     own, best, least = np.uintp(candidates[0]), np.uintp(1), math.inf
     pull = weight * state.pull
     for place in range(1, N_CANDIDATES):

@@ -7,9 +7,8 @@ from numba.core.compiler import Compiler
 
 from fastem._kernels.runtime.subroutines import UnoptimisedFunctions
 
-# Numba counts references atomically, which took a third of a small fit's time. No other thread can
-# see a routine's arrays, since even its arguments get counts of their own. A count is the first
-# word of its record.
+# Numba counts references atomically, which is slow. No other thread can see a routine's arrays,
+# since even its arguments get counts of their own. A count is the first word of its record.
 _PLAIN_COUNTS = """
 declare void @NRT_MemInfo_call_dtor(ptr)
 

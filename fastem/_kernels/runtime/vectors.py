@@ -89,10 +89,8 @@ def aligned_zeros(_: Any, shape: Any) -> Typed:
         for length in lengths[::-1]:
             steps.insert(0, builder.mul(length, steps[0]))
         record = context.nrt.meminfo_alloc_aligned(builder, steps[0], LINE_BYTES)
-        data, array = (
-            context.nrt.meminfo_data(builder, record),
-            context.make_array(kind)(context, builder),
-        )
+        data = context.nrt.meminfo_data(builder, record)
+        array = context.make_array(kind)(context, builder)
         cgutils.memset(builder, data, steps[0], 0)
         data = builder.bitcast(data, array.data.type)
         populate_array(array, data, lengths, steps[1:], steps[-1], record)

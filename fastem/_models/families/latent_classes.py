@@ -19,12 +19,7 @@ from fastem._data.dataset import Dataset
 from fastem._data.views import pieces
 from fastem._engine.protocol import Outcome, Stop
 from fastem._formulas import mixture_moments
-from fastem._kernels.micro.columns import (
-    WIDTH,
-    ColumnSums,
-    add_columns,
-    score_columns,
-)
+from fastem._kernels.micro.columns import WIDTH, ColumnSums, add_columns, score_columns
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer, flush_nothing
 from fastem._kernels.passes.mixture import mixture_closure, mixture_pass
 from fastem._kernels.runtime.scratch import Room

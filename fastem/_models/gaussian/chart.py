@@ -142,10 +142,8 @@ def too_far(origins: Array, position: Array, target: Array, covariances: Array) 
     tried = position.copy()
     for i in range(len(tried)):
         tried[i] = target[i] if is_far[i] else position[i]
-    margins, aimed = (
-        _covariances(origins, tried, covariances),
-        _covariances(origins, target, covariances),
-    )
+    margins = _covariances(origins, tried, covariances)
+    aimed = _covariances(origins, target, covariances)
     for c in range(len(margins)):
         blend(margins[c], 1.0, aimed[c], -POLICY.least_kept)
         # Only rounding may make a flat direction's scatter negative. More would undo the floor.
@@ -163,7 +161,7 @@ def _mark(flags: Array, k: int, origins: Array, stack: Array, has_block: bool) -
     flags[k] = True
     for j in range(n_features):
         flags[size + k * n_features + j] = True
-    for j in range(n_entries * has_block):
+    for j in range(n_entries if has_block else 0):
         flags[size + origins.size + owner(stack, k) * n_entries + j] = True
 
 

@@ -52,10 +52,8 @@ class NormalInverseWishart:
 
     @functools.cached_property
     def as_prior(self) -> Prior:
-        layout, rows = (
-            self.layout,
-            Moments(self.layout, self.mean_precision, self.means, self.scale),
-        )
+        layout = self.layout
+        rows = Moments(self.layout, self.mean_precision, self.means, self.scale)
         log_det = -2 * layout.log_determinants(layout.factor(self.scale), self.means.shape[1])
         return Prior(rows.as_statistics(), dense(self.dof), log_det)
 
@@ -126,10 +124,8 @@ def divergence(
             height / size * kl_wishart(size, q_dof, p_dof, fraction * trace, fraction * log_det)
         )
     for k in range(len(means)):
-        ratio, distance = (
-            prior.rows.counts[k] / mean_precision[k],
-            prior.rows.counts[k] * distances[k],
-        )
+        ratio = prior.rows.counts[k] / mean_precision[k]
+        distance = prior.rows.counts[k] * distances[k]
         found += kl_gaussian(n_features, n_features * ratio, n_features * math.log(ratio), distance)
     return found
 
@@ -138,11 +134,9 @@ def divergence(
 def _measure(prior: Prior, means: Array, factors: Array) -> tuple[Array, Array, Array]:
     """For precisions Λ: log det Λ, tr(scale Λ), and the means' squared gaps from the prior's."""
     (_, height, width), n_features = factors.shape, means.shape[1]
-    log_dets, traces, distances = (
-        np.zeros(len(factors)),
-        np.zeros(len(factors)),
-        np.zeros(len(means)),
-    )
+    log_dets = np.zeros(len(factors))
+    traces = np.zeros(len(factors))
+    distances = np.zeros(len(means))
     centres, scale = prior.rows.means, prior.rows.scatter
     for c in range(len(factors)):
         log_dets[c] = 2 * log_determinant(factors[c], n_features)

@@ -9,13 +9,7 @@ from fastem._kernels.runtime.routines import jitable
 from fastem._kernels.runtime.vectors import sum_of
 from fastem._models.gaussian.blocks import blend, copy_block, log_determinant, precision
 from fastem._models.gaussian.borrowing import lend, may_be_weak
-from fastem._models.gaussian.constraints import (
-    EVERYTHING,
-    NO_AXES,
-    VOLUME,
-    Constraint,
-    constrained,
-)
+from fastem._models.gaussian.constraints import EVERYTHING, NO_AXES, VOLUME, Constraint, constrained
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.taper import (
     Limits,

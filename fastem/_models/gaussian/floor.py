@@ -16,12 +16,7 @@ from fastem._models.gaussian.constrained_floor import floored_within
 from fastem._models.gaussian.constraints import Constraint
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Statistics
-from fastem._models.gaussian.taper import (
-    Limits,
-    add_floor,
-    charges,
-    factor_within,
-)
+from fastem._models.gaussian.taper import Limits, add_floor, charges, factor_within
 from fastem._policy import POLICY
 from fastem._typing import FLOAT32, FLOAT64, Array, DType
 

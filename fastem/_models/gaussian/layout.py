@@ -1,6 +1,8 @@
 """The four layouts of covariances: their storage and linear algebra, as scikit-learn has them.
 
 A precision is factored as U Uᵀ with U upper triangular, or is the square of U for variances.
+`blocks.py` has some of the same algebra, one covariance at a time, for compiled code. These forms
+take whole arrays as users give them, and need no compiling.
 """
 
 import contextlib
@@ -37,10 +39,6 @@ class Layout(ABC):
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]: ...
 
     @abstractmethod
-    def from_second_moments(self, second: Array) -> Array:
-        """What the mixture pass returns for `moment_kind`, in this layout."""
-
-    @abstractmethod
     def support(self, counts: Array) -> Array:
         """The weight behind each covariance, ready to broadcast against it."""
 
@@ -66,10 +64,6 @@ class Layout(ABC):
     def is_symmetric(self, array: Array) -> bool: ...
 
     @abstractmethod
-    def canonical(self, factors: Array) -> Array:
-        """The U described above, from any square root of the same precisions."""
-
-    @abstractmethod
     def kernel_factors(self, factors: Array) -> Array:
         """Uᵀ as `GaussianTables.factors`."""
 
@@ -86,6 +80,14 @@ class Layout(ABC):
 
     def n_parameters(self, n_components: int, n_features: int) -> int:
         return count_free(self.code, n_components, n_features)
+
+    def from_second_moments(self, second: Array) -> Array:
+        """What the mixture pass returns for `moment_kind`, in this layout."""
+        return second
+
+    def canonical(self, factors: Array) -> Array:
+        """The U described above, from any square root of the same precisions."""
+        return self.factor_precisions(self.precisions(factors))
 
     def blocks(self, array: Array) -> Array:
         """A stack, as in `blocks.py`. It is a view, if routines can take the array as it lies."""
@@ -178,9 +180,6 @@ class Full(Layout):
     def n_spanned(self, n_features: int) -> int:
         return n_features
 
-    def from_second_moments(self, second: Array) -> Array:
-        return second
-
     def support(self, counts: Array) -> Array:
         return counts[:, None, None]
 
@@ -211,7 +210,7 @@ class Full(Layout):
     def canonical(self, factors: Array) -> Array:
         below = np.tri(factors.shape[-1], k=-1, dtype=bool)
         if factors.any(where=below) or self.diagonal(factors).min() <= 0:
-            return self.factor_precisions(self.precisions(factors))
+            return super().canonical(factors)
         return factors
 
     def kernel_factors(self, factors: Array) -> Array:
@@ -250,9 +249,6 @@ class Diagonal(Layout):
     def dimensions(self, n_components: int, n_features: int) -> tuple[int, ...]:
         return n_components, n_features
 
-    def from_second_moments(self, second: Array) -> Array:
-        return second
-
     def support(self, counts: Array) -> Array:
         return counts[:, None]
 
@@ -275,9 +271,6 @@ class Diagonal(Layout):
 
     def is_symmetric(self, array: Array) -> bool:
         return True
-
-    def canonical(self, factors: Array) -> Array:
-        return self.factor_precisions(self.precisions(factors))
 
     def kernel_factors(self, factors: Array) -> Array:
         return self.diagonal(factors)[:, None]

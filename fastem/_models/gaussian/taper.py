@@ -132,10 +132,8 @@ def shortfall(limits: Limits, covariance: Array) -> Array:
     roots, units = np.zeros(size), np.zeros(size)
     for i in range(size):
         sums[i, i] += reach * limits.rounding[i]
-        roots[i], units[i] = (
-            math.sqrt(reach * limits.rounding[i]),
-            math.sqrt(max(sums[i, i], 1e-307)),
-        )
+        roots[i] = math.sqrt(reach * limits.rounding[i])
+        units[i] = math.sqrt(max(sums[i, i], 1e-307))
     for i in range(size):
         for j in range(size):
             sums[i, j] = sums[i, j] / units[i] / units[j] + 1e-12 * (i == j)
