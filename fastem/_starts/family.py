@@ -28,7 +28,7 @@ class FamilyStart:
 
     def __call__(self, model: Mixture[Any], data: Dataset, rng: np.random.RandomState) -> Initial:
         split = self.split
-        # Rows of categories repeat often. They are merged unless the user gave each row a label.
+        # Rows of categories repeat often, so a random split is given each distinct one only once.
         distinct = without_repeats(data) if data.coding and split.is_random else data
         rows = split.rows(distinct if distinct.n_weighted >= split.n_components else data, rng)
         rows = rows.widened() if model.family.by_row else rows

@@ -5,6 +5,8 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 from fastem._data.in_memory import InMemory
+from fastem._kernels.micro.stages import flush_nothing
+from fastem._kernels.passes.mixture import _kernel
 from fastem._models.gaussian.layout import LAYOUTS
 from fastem._models.gaussian.moments import take_moments
 from tests import reference
@@ -94,3 +96,8 @@ def test_the_objective_of_runs_of_equal_weight_whose_masses_would_overflow(run, 
     weights = 1.0 + np.arange(len(X)) // run % 3
     moments = e_step(params, InMemory.of(X, weights).pack())
     assert_close(moments.objective, weights @ logsumexp(joint, axis=1), tolerance)
+
+
+def test_passes_that_differ_only_in_their_tile_are_cached_apart():
+    first, second = (_kernel(*[flush_nothing] * 4, tile)._cache._name for tile in (8, 16))
+    assert first != second
