@@ -37,13 +37,6 @@ class Shortlists(NamedTuple):
 
 
 @inlined
-def shortlist_of(shortlists: Shortlists, s: int) -> Array:
-    """The components to score in strip s: its list if it has one, and otherwise all."""
-    length = shortlists.lengths[s]
-    return shortlists.lists[s, :length] if length > 0 else shortlists.everyone
-
-
-@inlined
 def count_listed(listed: Array | None, n_components: int) -> int:
     if listed is None:
         return n_components

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastem._kernels.micro.shortlists import Shortlists, note_strip, shortlist_of
+from fastem._kernels.micro.shortlists import Shortlists, note_strip
 from fastem._kernels.micro.softmax import exponentiate, log_sum_exp, normaliser
 from fastem._kernels.micro.stages import Accumulator, RawSums, Scorer
 from fastem._kernels.micro.strips import Strips, View, as_strips, fetch, fetch_rows, read_strip
@@ -57,7 +57,8 @@ def _kernel(read: Compiled, score: Compiled, add: Compiled, flush: Compiled, til
                 n_live = _read_responsibilities(given, s, scores, live)
                 best, mass = fill(scores, 0), fill(scores, 1)
             elif shortlists is not None:
-                listed = shortlist_of(shortlists, s)
+                length = shortlists.lengths[s]
+                listed = shortlists.lists[s, :length] if length > 0 else shortlists.everyone
                 favourite = score(strips[place], tables, favourite, spare, scores, ahead, listed)
                 n_live, best, mass = exponentiate(scores, cutoffs, live, listed)
                 note_strip(shortlists, s, scores, live[:n_live], normaliser(mass))

@@ -33,13 +33,7 @@ from fastem._kernels.micro.regression import (
     report,
 )
 from fastem._kernels.micro.scores import GaussianTables, prefetch_offset, score_triangular, select
-from fastem._kernels.micro.shortlists import (
-    Shortlists,
-    count_listed,
-    listed_at,
-    note_strip,
-    shortlist_of,
-)
+from fastem._kernels.micro.shortlists import Shortlists, count_listed, listed_at, note_strip
 from fastem._kernels.micro.softmax import softmax
 from fastem._kernels.micro.stages import RawSums
 from fastem._kernels.micro.strips import Strips, View, as_strips, count_strips, fetch
@@ -215,7 +209,8 @@ def _subspace_pass(
             favourite = _score(strip, subspaces, states, favourite, own, spare, scores, ahead, None)
             n_live, scale, evidence = softmax(scores, densities.cutoffs, live, None)
         else:
-            listed = shortlist_of(shortlists, s)
+            length = shortlists.lengths[s]
+            listed = shortlists.lists[s, :length] if length > 0 else shortlists.everyone
             favourite = _score(
                 strip, subspaces, states, favourite, own, spare, scores, ahead, listed
             )
