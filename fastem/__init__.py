@@ -17,7 +17,7 @@ from fastem._estimators.kmeans import KMeans
 from fastem._estimators.latent_class_mixture import LatentClassMixture
 from fastem._estimators.mixture_source_ppca import MixtureSourcePPCA
 from fastem._estimators.ppca import PPCA, MixtureOfPPCA
-from fastem._estimators.selector import MixtureSelector
+from fastem._estimators.selector import EdgeWarning, MixtureSelector
 from fastem._estimators.soft_kmeans import SoftKMeans
 from fastem._estimators.student_mixture import StudentMixture
 from fastem._models.families.user import Family
@@ -36,6 +36,7 @@ __all__ = [
     "Bootstrap",
     "Conditionals",
     "ConjugatePrior",
+    "EdgeWarning",
     "Family",
     "FamilyMixture",
     "GaussianMixture",
@@ -66,7 +67,7 @@ __all__ = [
     "to_sklearn",
     "weighted_moments",
 ]
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 
 def _rebuild(name: str, is_called: bool, *arguments: _Any) -> _Any:

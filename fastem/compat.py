@@ -9,9 +9,8 @@ from sklearn import cluster, mixture
 from sklearn.decomposition import FactorAnalysis
 from sklearn.pipeline import Pipeline
 
+from fastem._estimators.base import Estimator
 from fastem._estimators.bayesian_mixture import BayesianGaussianMixture
-from fastem._estimators.classifier import MixtureClassifier
-from fastem._estimators.family_mixture import FamilyMixture
 from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.kmeans import KMeans
 from fastem._estimators.linear import LinearEstimator
@@ -91,12 +90,4 @@ def to_sklearn(model: Any) -> Any:
 
 
 def _step_to_sklearn(step: Any) -> Any:
-    ours = (
-        Pipeline,
-        MixtureSelector,
-        LinearEstimator,
-        FamilyMixture,
-        MixtureClassifier,
-        *_COUNTERPARTS,
-    )
-    return to_sklearn(step) if isinstance(step, ours) else copy.deepcopy(step)
+    return to_sklearn(step) if isinstance(step, Pipeline | Estimator) else copy.deepcopy(step)

@@ -14,7 +14,7 @@ from fastem._data.validation import check_sample_weight, check_table
 from fastem._data.views import float_type, views
 from fastem._formulas import per_count
 from fastem._kernels.passes.tempered import tempered_pass
-from fastem._models.gaussian.layout import unconstrained
+from fastem._models.gaussian.covariance_types import unconstrained
 from fastem._models.gaussian.moments import take_moments
 from fastem._typing import FLOAT64, Array
 

@@ -9,8 +9,8 @@ from sklearn.datasets import load_iris, load_wine
 
 import fastem
 from fastem import BayesianGaussianMixture, GaussianMixture
-from fastem._models.gaussian.constraints import CONSTRAINTS, constrained
-from fastem._models.gaussian.layout import FAMILIES
+from fastem._models.gaussian.constraints import CONSTRAINTS, likeliest_under
+from fastem._models.gaussian.covariance_types import FAMILIES
 from tests import reference
 from tests.conftest import unconverged
 from tests.reference import assert_close, blobs, with_missing
@@ -94,7 +94,7 @@ def test_no_optimiser_beats_the_m_step(code):
     best = min(optimize.minimize(lambda v: loss(build(v)), each).fun for each in starts)
     layout = FAMILIES[code]
     stack = layout.blocks(reference.in_shape(own, counts, layout.name))
-    found = constrained(CONSTRAINTS[code], stack, counts, stack[:0])
+    found = likeliest_under(CONSTRAINTS[code], stack, counts, stack[:0])
     found = found.reshape(layout.dimensions(3, 3))
     assert loss(reference.as_matrices(found, layout.name, 3, 3)) == pytest.approx(best, abs=1e-6)
 

@@ -221,3 +221,9 @@ def test_to_sklearn_gives_the_same_outputs_and_can_refit(model):
 def test_to_sklearn_says_what_to_do_without_a_counterpart():
     with pytest.raises(TypeError, match="to_mixture"):
         fastem.to_sklearn(small("subspaces").fit(X))
+
+
+@pytest.mark.parametrize("kind", [fastem.StudentMixture, fastem.LatentClassMixture])
+def test_to_sklearn_refuses_a_pipeline_whose_step_has_no_counterpart(kind):
+    with pytest.raises(TypeError, match=f"no counterpart of {kind.__name__}"):
+        fastem.to_sklearn(make_pipeline(kind(2)))

@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 import fastem
 from fastem import StudentMixture
 from fastem._models.distributions import trigamma
-from fastem._models.gaussian.layout import FAMILIES
+from fastem._models.gaussian.covariance_types import FAMILIES
 from tests.conftest import unconverged
 from tests.reference import assert_close, blobs, student_joint, with_missing
 

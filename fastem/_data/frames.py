@@ -15,7 +15,10 @@ def refuse_text_and_lists(values: Array, subject: str) -> None:
     """NumPy would read text that looks like numbers, such as postcodes, as numbers."""
     kinds = set(map(type, values.flat)) if values.dtype == object else {values.dtype.type}
     if values.size and any(issubclass(kind, str | bytes) for kind in kinds):
-        raise ValueError(f"{subject} holds text, not numbers. Convert or drop it.")
+        raise ValueError(
+            f"{subject} holds text, not numbers. Convert or drop it, or have LatentClassMixture "
+            "take it as categories."
+        )
     if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
         raise ValueError(f"{subject} holds lists. {_STACK_THEM}")
 

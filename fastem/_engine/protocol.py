@@ -30,23 +30,53 @@ class Blocks(Protocol):
 
 @dataclass(frozen=True)
 class Step(Generic[Params]):
-    """One finished iteration. The bound is that of `before`, per unit of weight."""
+    """One finished iteration, as a callback of `fit` gets it.
+
+    Attributes
+    ----------
+    before : object
+        The parameters that the E-step had.
+    statistics : object
+        The E-step's result.
+    after : object
+        The M-step's result. An accelerated fit goes on from somewhere beyond it.
+    bound : float
+        That of `before`, per unit of weight.
+    gain : float
+        Its rise over the iteration before. It is infinite for the first at each temperature.
+    iteration : int
+        Counted from 1.
+    temperature : float
+        1, unless the fit is being annealed.
+    """
 
     before: Params
     statistics: Any
-    after: Params  # the M-step's result. An accelerated fit goes on from somewhere beyond it.
+    after: Params
     bound: float
-    gain: float  # over the iteration before; infinite for the first at each temperature
-    iteration: int  # from 1
+    gain: float
+    iteration: int
     temperature: float
 
 
 @dataclass(frozen=True)
 class Result(Generic[Params]):
-    """A finished fit: `params`, each iteration's `bounds`, the last `bound`, and `converged`."""
+    """A finished fit.
+
+    Attributes
+    ----------
+    params : object
+    bounds : list of float
+        The bound per unit of weight, at the start of each iteration.
+    stop_reason : {"converged", "max_iter", "stalled", "callback", "interrupted"}
+        A fit has stalled if no step, however short, raises its bound, and is interrupted by Ctrl-C.
+    bound : float
+        The last of `bounds`.
+    converged : bool
+    """
 
     params: Params
-    bounds: list[float]  # per unit of weight, at the start of each iteration
+    bounds: list[float]
     stop_reason: StopReason
 
     @property

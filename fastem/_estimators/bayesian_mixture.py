@@ -26,7 +26,7 @@ from fastem._estimators.sklearn_private import (
 )
 from fastem._models.gaussian.bayesian import Posterior, variational_bayes
 from fastem._models.gaussian.components import Gaussians
-from fastem._models.gaussian.layout import unconstrained
+from fastem._models.gaussian.covariance_types import unconstrained
 from fastem._models.gaussian.predictive import predictive_mixture
 from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_prior
 from fastem._models.mixture import Mixture, MixtureParams

@@ -20,8 +20,9 @@ from fastem._estimators.density import DensityEstimator
 from fastem._estimators.remembering import remembered
 from fastem._formulas import mixture_moments
 from fastem._models.gaussian.components import GaussianParams, Gaussians
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES, FAMILIES
 from fastem._models.gaussian.floor import fits_float32
-from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, Layout
+from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.priors import running_covariance
 from fastem._models.gaussian.regression import marginal
 from fastem._models.mixture import Mixture, MixtureParams

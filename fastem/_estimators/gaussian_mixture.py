@@ -38,8 +38,9 @@ from fastem._models.gaussian.background import BackgroundMixture, BackgroundPara
 from fastem._models.gaussian.bayesian import posterior_mode
 from fastem._models.gaussian.box import Box
 from fastem._models.gaussian.components import GaussianParams, Gaussians, count_parameters
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES, FAMILIES, unconstrained
 from fastem._models.gaussian.family import maximum_likelihood
-from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, Layout, unconstrained
+from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.priors import ConjugatePrior, PartialPrior, check_map_prior
 from fastem._models.gaussian.regression import conditionals
 from fastem._models.mixture import Mixture, MixtureParams

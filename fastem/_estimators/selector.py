@@ -35,7 +35,7 @@ from fastem._estimators.sklearn_private import (
     one_of,
 )
 from fastem._kernels.runtime.threads import fitting
-from fastem._models.gaussian.layout import COVARIANCE_TYPES
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES
 from fastem._selection.grid import Grid
 from fastem._selection.holding_out import hold_out
 from fastem._selection.standings import Standings

@@ -23,7 +23,8 @@ from sklearn.utils.metadata_routing import MetadataRequest
 from fastem._data.validation import check_sample_weight, check_table
 from fastem._engine.protocol import Step
 from fastem._errors import warn
-from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, LAYOUTS
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES, FAMILIES
+from fastem._models.gaussian.layout import LAYOUTS
 from fastem._policy import POLICY
 from fastem._typing import Array
 

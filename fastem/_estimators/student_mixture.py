@@ -21,9 +21,10 @@ from fastem._estimators.sklearn_private import MIXTURE, constrained, one_of
 from fastem._models.families.degrees_of_freedom import kind_of
 from fastem._models.families.student import Student, Students
 from fastem._models.gaussian.components import Gaussians
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES, FAMILIES
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.floor import fits_float32
-from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, Layout
+from fastem._models.gaussian.layout import Layout
 from fastem._models.mixture import Mixture, MixtureParams
 from fastem._starts.family import FamilyStart
 from fastem._starts.student import StudentBuilder

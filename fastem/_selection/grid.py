@@ -24,9 +24,10 @@ from fastem._kernels.runtime.side_by_side import side_by_side
 from fastem._models.gaussian.borrowing import borrow
 from fastem._models.gaussian.components import GaussianParams, count_parameters
 from fastem._models.gaussian.constraints import is_nested, simplest_code
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES, FAMILIES
 from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.floor import SingularError
-from fastem._models.gaussian.layout import COVARIANCE_TYPES, FAMILIES, LAYOUTS, Layout
+from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.gaussian.moments import Moments
 from fastem._models.gaussian.small import is_small
 from fastem._policy import POLICY

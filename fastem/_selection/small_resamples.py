@@ -19,7 +19,8 @@ from fastem._kernels.runtime.vectors import add_to
 from fastem._models.gaussian.chart import joined
 from fastem._models.gaussian.family import Gaussian
 from fastem._models.gaussian.rules import Estimate, Likelihood
-from fastem._models.gaussian.small import Passes, compiled_parts, passes_for, small_mixture
+from fastem._models.gaussian.small import compiled_parts, small_mixture
+from fastem._models.gaussian.small_passes import Passes, passes_for
 from fastem._models.mixture import Mixture
 from fastem._starts.gaussian import GaussianBuilder
 from fastem._starts.search import as_sample

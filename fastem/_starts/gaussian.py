@@ -17,7 +17,8 @@ from fastem._models.gaussian.family import maximum_likelihood
 from fastem._models.gaussian.layout import Layout
 from fastem._models.gaussian.moments import Moments, pooled_moments
 from fastem._models.gaussian.priors import unbiased
-from fastem._models.gaussian.small import is_small, passes_for
+from fastem._models.gaussian.small import is_small
+from fastem._models.gaussian.small_passes import passes_for
 from fastem._models.mixture import MixtureParams
 from fastem._policy import POLICY
 from fastem._starts.builder import Builder

@@ -14,7 +14,8 @@ from fastem._kernels.runtime.vectors import take, take_values
 from fastem._models.gaussian.blocks import add_variance, owner
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.rules import Estimate, Likelihood
-from fastem._models.gaussian.small import Passes, SmallMixture, small_mixture
+from fastem._models.gaussian.small import SmallMixture, small_mixture
+from fastem._models.gaussian.small_passes import Passes
 from fastem._policy import POLICY
 from fastem._starts.search import after_moves, whitened_for_split
 from fastem._starts.small_kmeans import small_split

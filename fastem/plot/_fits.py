@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from fastem._models.gaussian.layout import COVARIANCE_TYPES
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES
 from fastem._typing import Array
 from fastem.plot._canvas import add_legend, or_current, styled
 

@@ -12,7 +12,7 @@ from fastem._estimators.gaussian_mixture import GaussianMixture
 from fastem._estimators.inputs import table_to_score
 from fastem._estimators.linear import LinearEstimator
 from fastem._estimators.sklearn_private import take_rows
-from fastem._models.gaussian.layout import COVARIANCE_TYPES
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES
 from fastem._typing import Array
 
 Features = Sequence[int | str] | int | str | None

@@ -33,7 +33,7 @@ from fastem._models.gaussian.components import Gaussians
 from fastem._models.gaussian.conditioning import Conditioner
 from fastem._models.gaussian.family import Gaussian
 from fastem._models.gaussian.moments import Statistics
-from fastem._models.gaussian.small import passes_for
+from fastem._models.gaussian.small_passes import passes_for
 from fastem._models.mixture import draw_labels
 from fastem._models.small_centred import run_centred
 from fastem._policy import POLICY

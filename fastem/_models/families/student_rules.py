@@ -19,7 +19,7 @@ from fastem._models.gaussian.blocks import divided, log_determinant, owner
 from fastem._models.gaussian.chart import coefficients
 from fastem._models.gaussian.moments import Statistics, hidden_by
 from fastem._models.gaussian.rules import Estimate, Likelihood
-from fastem._models.gaussian.small import Passes, as_stack, gaussian_tables
+from fastem._models.gaussian.small_passes import Passes, as_stack, gaussian_tables
 from fastem._typing import Array
 
 

@@ -9,7 +9,13 @@ from fastem._kernels.runtime.routines import jitable
 from fastem._kernels.runtime.vectors import sum_of
 from fastem._models.gaussian.blocks import blend, copy_block, log_determinant, precision
 from fastem._models.gaussian.borrowing import lend, may_be_weak
-from fastem._models.gaussian.constraints import EVERYTHING, NO_AXES, VOLUME, Constraint, constrained
+from fastem._models.gaussian.constraints import (
+    EVERYTHING,
+    NO_AXES,
+    VOLUME,
+    Constraint,
+    likeliest_under,
+)
 from fastem._models.gaussian.moments import Statistics
 from fastem._models.gaussian.taper import (
     Limits,
@@ -46,7 +52,9 @@ def floored_within(
         if were_regular:
             gain -= _expected(own, counts, before, charges(limits, before, n_features), n_features)
         if were_regular and gain < 0:
-            result = constrained(constraint, earlier, counts, earlier)  # a start need not meet it
+            result = likeliest_under(
+                constraint, earlier, counts, earlier
+            )  # a start need not meet it
             factors, are_regular = _factors(limits, result)
             costs = charges(limits, factors[: len(factors) * are_regular], n_features)
     for k in range(len(stack)):
@@ -76,7 +84,7 @@ def _lend(
     # Only the volume is its own, which a few rows are enough to give.
     judged = covariances.copy()
     add_values(limits, judged, counts[:0])
-    judged = constrained(constraint, judged, counts, earlier)
+    judged = likeliest_under(constraint, judged, counts, earlier)
     are_strong = lend(judged, counts, row_weight, limits, earlier, 1)
     for k in range(len(counts)):
         blend(covariances[k], are_strong[k], judged[k], 1 - are_strong[k])
@@ -98,14 +106,14 @@ def _widened(
     would be exact without a constraint, but for the directions in which the constraint leaves it
     narrow, and the constraint is applied again.
     """
-    found = constrained(constraint, own, counts, earlier)
+    found = likeliest_under(constraint, own, counts, earlier)
     (factors, are_regular), are_wide = _factors(limits, found), True
     for k in range(len(own) * limits.is_charged):
         if not are_regular or len(find_narrowness(limits, factors[k])):
             lacking, are_wide = shortfall(limits, found[k] if are_regular else own[k]), False
             blend(own[k], 1.0, lacking, fraction_at(fractions, k) / POLICY.rounding_reach)
     if not are_wide:
-        found = constrained(constraint, own, counts, found if are_regular else earlier)
+        found = likeliest_under(constraint, own, counts, found if are_regular else earlier)
         factors, are_regular = _factors(limits, found)
     return found, factors, are_regular
 

@@ -71,7 +71,9 @@ def is_nested(inner: str, outer: str) -> bool:
 
 
 @routine
-def constrained(constraint: Constraint, covariances: Array, counts: Array, earlier: Array) -> Array:
+def likeliest_under(
+    constraint: Constraint, covariances: Array, counts: Array, earlier: Array
+) -> Array:
     """The likeliest stack that meets the constraint, for components that have these covariances.
 
     Common axes are only a local optimum, which is sought from those of any `earlier` stack.

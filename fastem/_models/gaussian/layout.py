@@ -15,7 +15,7 @@ from scipy.linalg.lapack import dtrtri
 from fastem._kernels.micro import moments, scores
 from fastem._kernels.runtime.vectors import dense
 from fastem._models.gaussian.blocks import add_outers
-from fastem._models.gaussian.constraints import CONSTRAINTS, constrained, count_free
+from fastem._models.gaussian.constraints import CONSTRAINTS, count_free, likeliest_under
 from fastem._policy import POLICY
 from fastem._typing import Array
 
@@ -144,7 +144,7 @@ class Layout(ABC):
         if self.constraint is None:
             return True
         stack = self.blocks(covariances)
-        found = constrained(self.constraint, stack, np.ones(len(stack)), stack)
+        found = likeliest_under(self.constraint, stack, np.ones(len(stack)), stack)
         size = np.sqrt(self.diagonal(covariances))[..., None]
         limits = 1e-3 * size * (size if self.is_diagonal else size.mT)
         return bool((np.abs(found - stack) <= limits).all())
@@ -321,28 +321,6 @@ class Spherical(Diagonal):
 LAYOUTS: dict[str, Layout] = {
     layout.name: layout for layout in (Full("VVV"), Tied("EEE"), Diagonal("VVI"), Spherical("VII"))
 }
-# By mclust's codes, and in its order, in which each comes after those that are nested in it.
-FAMILIES: dict[str, Layout] = {
-    "EII": Spherical("EII"),
-    "VII": LAYOUTS["spherical"],
-    **{code: Diagonal(code) for code in ("EEI", "VEI", "EVI")},
-    "VVI": LAYOUTS["diag"],
-    "EEE": LAYOUTS["tied"],
-    **{code: Full(code) for code in ("VEE", "EVE", "VVE", "EEV", "VEV", "EVV")},
-    "VVV": LAYOUTS["full"],
-}
-COVARIANCE_TYPES = LAYOUTS | FAMILIES
-
-
-def unconstrained(covariance_type: str, subject: str) -> Layout:
-    """For a `subject` that has a form only for the families that are whole layouts."""
-    layout = COVARIANCE_TYPES.get(covariance_type)
-    if layout is None or layout.constraint is not None:
-        names = ", ".join(f'"{name}" ({each.code})' for name, each in LAYOUTS.items())
-        raise ValueError(
-            f"{subject} has no form for covariance_type={covariance_type!r}. It takes {names}."
-        )
-    return layout
 
 
 def _invert_upper(matrices: Array) -> Array:

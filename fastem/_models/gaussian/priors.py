@@ -14,9 +14,10 @@ from fastem._engine.stepwise import State
 from fastem._formulas import per_count
 from fastem._models.gaussian.components import GaussianParams
 from fastem._models.gaussian.conjugate import NormalInverseWishart, dof_beyond_mode
+from fastem._models.gaussian.covariance_types import COVARIANCE_TYPES
 from fastem._models.gaussian.family import restore_moments
 from fastem._models.gaussian.floor import Floor
-from fastem._models.gaussian.layout import COVARIANCE_TYPES, LAYOUTS, Layout
+from fastem._models.gaussian.layout import LAYOUTS, Layout
 from fastem._models.gaussian.moments import Moments
 from fastem._models.weights import Dirichlet, StickBreaking
 from fastem._typing import Array
