@@ -52,9 +52,8 @@ def floored_within(
         if were_regular:
             gain -= _expected(own, counts, before, charges(limits, before, n_features), n_features)
         if were_regular and gain < 0:
-            result = likeliest_under(
-                constraint, earlier, counts, earlier
-            )  # a start need not meet it
+            # A start need not meet the constraint.
+            result = likeliest_under(constraint, earlier, counts, earlier)
             factors, are_regular = _factors(limits, result)
             costs = charges(limits, factors[: len(factors) * are_regular], n_features)
     for k in range(len(stack)):
