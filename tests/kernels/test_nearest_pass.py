@@ -52,3 +52,11 @@ def test_squares_near_underflow_or_overflow(unit, is_one_centre):
     else:
         X, centres = X * np.float32(unit), centres * np.float32(unit)
     assert_as_if_all_were_measured(X, centres)
+
+
+def test_near_ties_are_settled_in_the_longer_scratch_of_several_threads():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(2, 100)).astype(np.float32)
+    X = (centres.mean(axis=0) + 1e-6 * rng.normal(size=(20_000, 100))).astype(np.float32)
+    expected = reference.squared_distances(X, centres).argmin(axis=1)
+    np.testing.assert_array_equal(assert_as_if_all_were_measured(X, centres), expected)

@@ -38,9 +38,9 @@ def measure(
 
 @micro_kernel
 def precise_square(row: Array, centre: Array) -> float:
-    """Their squared distance, in float64."""
+    """Their squared distance, in float64. The row may be scratch, which is longer."""
     found = 0.0
-    for j in range(len(row)):
+    for j in range(len(centre)):
         found += (np.float64(row[j]) - centre[j]) ** 2
     return found
 
