@@ -340,10 +340,8 @@ class InMemory(Dataset):
 
     def pack(self, labels: Array | None = None, into: PackedBlock | None = None) -> PackedBlock:
         """One block of all the rows. It may overwrite an earlier one that the caller owns."""
-        places, lanes = (
-            places_of(len(self.X), self.relative_weights, labels),
-            strip_rows(self.dtype),
-        )
+        places = places_of(len(self.X), self.relative_weights, labels)
+        lanes = strip_rows(self.dtype)
         n_strips, spare = -(-self.n_weighted // lanes), -self.n_weighted % lanes
         if into is None:
             strips = aligned((n_strips, strip_height(self.n_features), lanes), self.dtype)

@@ -6,7 +6,6 @@ Fayyad and Reina (1998), "Scaling clustering algorithms to large databases".
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -19,10 +18,10 @@ from fastem._data.sources import joined
 from fastem._data.statistics import add
 from fastem._kernels.micro.ranking import rounding_slack
 from fastem._kernels.passes.clusters import ClusterMeans, set_doubtful_apart
-from fastem._models.lloyd import Clusters, Partition, WidePartition, partition_of
+from fastem._models.lloyd import Clusters, OneBlock, Partition, WidePartition, partition_of
 from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY
-from fastem._typing import Array, T
+from fastem._typing import Array
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _quantile_of_margins(errors: Array, runner_up: Array, fraction: float) -> fl
     return float(margins[int(fraction * len(margins))])
 
 
-class FrontierPartition:
+class FrontierPartition(OneBlock):
     """The block of k-means for chunks. It reads them again only when a frontier no longer holds."""
 
     def __init__(self, data: Dataset) -> None:
@@ -98,9 +97,6 @@ class FrontierPartition:
         self._partitions: list[Partition | WidePartition] = []  # of its doubtful rows
         self._last: Array | None = None  # the centres of the step before
         self._margin = np.inf  # of the last frontier that kept rows
-
-    def reduce(self, function: Callable[[Self], T]) -> T:
-        return function(self)
 
     def assign(self, centres: Array) -> Clusters:
         centres = centres.astype(self.data.dtype).astype(np.float64)  # as the passes round them

@@ -67,7 +67,14 @@ class Clusters:
         return {"counts": self.counts, "means": self.means}
 
 
-class Partition:
+class OneBlock:
+    """Rows that an E-step takes all at once, so that they are their own only block."""
+
+    def reduce(self, function: Callable[[Self], T]) -> T:
+        return function(self)
+
+
+class Partition(OneBlock):
     """The block of k-means: rows with their labels, so that an E-step costs only what has changed.
 
     It belongs to one run. If the rows come unpacked, it packs a copy of its own, and sorts that
@@ -81,9 +88,6 @@ class Partition:
         self._may_sort = not data.packed_blocks and len(block.rows) >= _LEAST_STRIPS_TO_SORT
         # Since the last sort: multiply-adds a row, and the fraction of rows that changed cluster.
         self._work = self._disorder = self._patience = 0.0
-
-    def reduce(self, function: Callable[[Self], T]) -> T:
-        return function(self)
 
     def labels(self) -> Array:
         """The last `assign`'s labels, in the dataset's order. Weightless rows get any label."""
@@ -132,7 +136,7 @@ class Partition:
         return _furthest(self.data, self.labels(), errors, n_empty)
 
 
-class WidePartition:
+class WidePartition(OneBlock):
     """The same for wide rows, which are read where they lie, and screened in few bits."""
 
     def __init__(self, data: InMemory) -> None:
@@ -143,9 +147,6 @@ class WidePartition:
         self._centres: Array | None = None
         self._sums: ClusterMeans
         self._peaks: Array  # of its counts
-
-    def reduce(self, function: Callable[[Self], T]) -> T:
-        return function(self)
 
     def labels(self) -> Array:
         return self._found.labels[:, 0].copy()
@@ -171,14 +172,11 @@ class WidePartition:
         return _clusters_of(data, self._sums, centres, labels, errors, len(moved))
 
 
-class Batch:
+class Batch(OneBlock):
     """The block for rows that are assigned only once, which would not repay packing or margins."""
 
     def __init__(self, data: InMemory) -> None:
         self.data, self.total_weight = data.in_row_order(), data.total_weight
-
-    def reduce(self, function: Callable[[Self], T]) -> T:
-        return function(self)
 
     def assign(self, centres: Array) -> Clusters:
         data = self.data

@@ -53,8 +53,7 @@ def measure_all(rows: InMemory, centres: Array, *wanted: str) -> Neighbours:
     """The same, with no screen."""
     out = Neighbours.allocate(rows.n_rows, len(centres), rows.dtype, *wanted)
     centres = centres.astype(rows.dtype, order="C", copy=False)
-    for part, view in rows.views():
-        nearest_pass(view, centres, Neighbours(*(array[part] for array in out)))
+    nearest_pass(rows.views(), centres, out)
     return out
 
 

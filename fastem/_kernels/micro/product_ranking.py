@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastem._kernels.micro.products import in_quads, product, whole_quads
-from fastem._kernels.micro.ranking import enter_rank, rounding_slack
+from fastem._kernels.micro.ranking import enter_rank, middle_of, rounding_slack
 from fastem._kernels.runtime.compiler import inlined
 from fastem._kernels.runtime.processor import QUAD
 from fastem._kernels.runtime.simd import any_lane, fill, fma, load, store, where
@@ -27,7 +27,7 @@ class ProductTables(NamedTuple):
 
     @classmethod
     def of(cls, centres: Array) -> "ProductTables":
-        origin = np.sort(centres, axis=0)[len(centres) // 2]  # a median, which no far centre moves
+        origin = middle_of(centres)
         squares = np.full(whole_quads(len(centres)), np.inf, centres.dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             centred = (centres - origin).astype(np.float64)

@@ -9,6 +9,12 @@ from fastem._kernels.runtime.simd import any_lane, fill, load, maximum, minimum,
 from fastem._typing import Array, Vector
 
 
+def middle_of(centres: Array) -> Array:
+    """An origin for products: the median of some of the centres, which no far one moves."""
+    some = np.sort(centres[:: len(centres) // 64 + 1], axis=0)
+    return some[len(some) // 2].copy()
+
+
 @inlined
 def rounding_slack(centres: Array) -> float:
     """A bound on the relative error in comparing two computed squared distances."""

@@ -1,6 +1,7 @@
 """Hard assignment: the softmax at temperature zero."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -73,25 +74,27 @@ def _nearest_pass(
             write_table(table, out.distances[start:stop])
 
 
-def _takes_products(centres: Array, n_rows: int, out: Neighbours) -> bool:
+def _takes_products(centres: Array, out: Neighbours) -> bool:
     """They give only labels. An exact error then costs about as much as a centre for each lane."""
     least = _LEAST_PRODUCT_CENTRES + centres.shape[1] // _FEATURES_PER_CENTRE
     least += strip_rows(centres.dtype) * (len(out.errors) > 0)
-    is_enough = len(centres) >= least and n_rows >= _LEAST_PRODUCT_ROWS
+    is_enough = len(centres) >= least and max(map(len, out)) >= _LEAST_PRODUCT_ROWS
     return is_enough and not (len(out.runner_up) or len(out.distances))
 
 
-def nearest_pass(view: View, centres: Array, out: Neighbours) -> None:
-    """Measure rows, where they lie, against every centre."""
+def nearest_pass(views: Iterable[tuple[slice, View]], centres: Array, out: Neighbours) -> None:
+    """Measure rows, where they lie, against every centre. Each view has its part of `out`."""
     (n_centres, n_features), dtype = centres.shape, centres.dtype
     row_work = n_centres * (n_features + 4) + (n_features + out.distances[:1].size) * MOVE_WORK
-    schedule = Schedule(count_strips(view, dtype), view.n_rows * row_work)
     rooms = tuple(vectors(n, dtype=dtype) for n in (n_features, n_features, n_centres, 3))
-    is_by_products = _takes_products(centres, view.n_rows, out)
+    is_by_products = _takes_products(centres, out)
     products = ProductTables.of(centres) if is_by_products else ProductTables.blank(centres)
     everyone = np.arange(n_centres, dtype=np.uintp)
-    scratch = schedule.lasting_scratch(_nearest_pass, rooms)
-    schedule.run(_nearest_pass, view, centres, everyone, products, scratch, out)
+    for part, view in views:
+        schedule = Schedule(count_strips(view, dtype), view.n_rows * row_work)
+        scratch = schedule.lasting_scratch(_nearest_pass, rooms)
+        own = Neighbours(*(array[part] for array in out))
+        schedule.run(_nearest_pass, view, centres, everyone, products, scratch, own)
 
 
 @functools.partial(kernel, fastmath={"reassoc", "contract"})  # so that the sum is vectorised

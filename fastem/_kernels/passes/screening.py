@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastem._kernels.micro.ranking import rounding_slack
+from fastem._kernels.micro.ranking import middle_of, rounding_slack
 from fastem._kernels.micro.rows import Rows, first_byte, padded, read_row, squared_distance
 from fastem._kernels.micro.screen import (
     PANEL,
@@ -187,15 +187,14 @@ class ScreeningPass:
     def _encode(self, code_type: type) -> None:
         centres, size = self._centres, np.dtype(code_type).itemsize
         n_panels, n_words = -(-len(centres) // PANEL), -(-self._n_features * size // 4)
-        some = np.sort(centres[:: len(centres) // 64 + 1], axis=0)
-        origin = some[len(some) // 2].copy()  # a median, which no far centre moves
         reach = float(centres.max()) - float(centres.min())
         words = aligned((n_panels, n_words, PANEL), np.float32)
         terms = aligned((n_panels, 4, PANEL), np.float32)
         words[-1], terms[-1] = 0, 0
         terms[-1, 0] = np.inf  # for the lanes that have no centre
         scale = 1 / max(reach, math.sqrt(np.finfo(centres.dtype).tiny))
-        self._screen, self._code_type = Screen(centres, origin, scale, words, terms), code_type
+        self._screen = Screen(centres, middle_of(centres), scale, words, terms)
+        self._code_type = code_type
         schedule = Schedule(n_panels, centres.size * MOVE_WORK)
         scratch = schedule.scratch(self._codes(1))
         schedule.run(_encode_centres, self._screen, scratch, words[..., None].view(code_type))
