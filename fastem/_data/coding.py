@@ -140,8 +140,11 @@ class Coding:
 
     def rows(self, table: Array) -> Any:
         """A complete table in the form of those that were surveyed."""
-        categories = self.categories_in(table)
-        found = [categories.get(j, each) for j, each in enumerate(table.T)]
+        found = list(table.T)
+        for j in self.places(CATEGORICAL):
+            categories = self.columns[j].categories
+            dtype = object if str in map(type, categories) else None
+            found[j] = np.array(categories, dtype).take(found[j].astype(np.intp))
         for j in self.places(POISSON):
             found[j] = found[j].astype(np.int64)
         return table_like([each.name for each in self.columns], found, self.library)

@@ -93,16 +93,12 @@ def _of_one_type(categories: list[Any]) -> list[Any]:
 
 
 def table_like(names: Sequence[Any], columns: Sequence[Array], library: str | None) -> Any:
-    """A frame of this library, or else an array. A column of objects gets a dtype if it can."""
-    typed = []
-    for column in columns:
-        kinds = set(map(type, column)) if column.dtype == object else ()
-        typed.append(np.array(column.tolist()) if kinds and str not in kinds else column)
+    """A frame of this library, or else an array."""
     if library is None:
-        return np.column_stack(typed)
+        return np.column_stack(columns)
     texts = {
         str(name): each.tolist() if each.dtype == object else each
-        for name, each in zip(names, typed, strict=True)
+        for name, each in zip(names, columns, strict=True)
     }
     found = nw.from_dict(texts, backend=library).to_native()  # type: ignore[arg-type]
     return found if list(texts) == list(names) else found.set_axis(names, axis=1)

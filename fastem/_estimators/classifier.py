@@ -233,7 +233,8 @@ def _with_unlabelled(
 
 
 def _log_joint(mixtures: list[DensityEstimator], priors: Array, table: Array) -> Array:
-    joint = np.column_stack([each._infer_table(table, "evidence") for each in mixtures])
+    # With each class's column in one run, NumPy sums across the few classes many times faster.
+    joint = np.array([each._infer_table(table, "evidence") for each in mixtures]).T
     with np.errstate(divide="ignore"):
         return joint + np.log(priors)
 

@@ -73,7 +73,8 @@ class Students(Components):
         means = self.gaussians.means
         rows, labels = replace(self.gaussians, means=0 * means).draw(weights, n_rows, rng)
         rows *= np.sqrt(self.df[labels] / rng.chisquare(self.df[labels]))[:, None]
-        return rows + means[labels], labels
+        rows += means.take(labels, axis=0)
+        return rows, labels
 
     def impute(
         self, mixture: Any, X: Array, deviations: Array | None, rng: np.random.Generator | None
