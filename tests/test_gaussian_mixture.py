@@ -270,6 +270,16 @@ def test_pickles_hold_the_model_and_not_the_data():
     np.testing.assert_array_equal(pickle.loads(blob).score_samples(X), model.score_samples(X))
 
 
+@pytest.mark.parametrize("size", [3, 4, 7, 16, 37])
+def test_samples_follow_the_weights_and_skip_components_of_none(size):
+    weights = np.arange(size) % 3 * (np.arange(size) < size - 1)
+    weights = weights / weights.sum()
+    parts = weights, np.zeros((size, 1)), np.ones((size, 1, 1))
+    labels = GaussianMixture.from_parameters(*parts).sample(200_000, random_state=0)[1]
+    shares = np.bincount(labels, minlength=size) / len(labels)
+    np.testing.assert_allclose(shares, weights, rtol=0.05)
+
+
 def test_cannot_score_or_sample_before_a_fit():
     with pytest.raises(NotFittedError):
         GaussianMixture().predict([[0.0]])

@@ -112,7 +112,8 @@ def _draw(
     for row in range(slab.start, slab.stop):
         uniform, k, span = uniform_at(key, row * row_step), 0, len(thresholds)
         while span > 1:
-            k += span // 2 * (thresholds[np.uintp(k + span // 2 - 1)] <= uniform)
+            # The floor is −1 or 0. A comparison would compile to a branch that no one can predict.
+            k += span // 2 * (1 + math.floor(uniform - thresholds[np.uintp(k + span // 2 - 1)]))
             span -= span // 2
         labels[np.uintp(row)] = k
     lengths.fill(0)
@@ -132,7 +133,8 @@ def sampling_pass(tables: SamplerTables, n_rows: int, seed: int) -> tuple[Array,
     """Rows, and the component of each."""
     (n_components, n_features), lanes = tables.means.shape, strip_rows(np.float64)
     n_normals = tables.loadings.shape[2] + tables.deviations.shape[1] + 1
-    work = n_rows * (tables.loadings[0].size + (n_normals + n_features) * 2 * MOVE_WORK)
+    n_values = n_normals + n_features + 3  # a row's label costs as much as three values
+    work = n_rows * (tables.loadings[0].size + n_values * 2 * MOVE_WORK)
     schedule = Schedule(n_rows, work, 8 * n_components * lanes, 8 * n_rows)
     waiting = Room((n_components, lanes), np.intp), Room((n_components,), np.intp)
     scratch = schedule.scratch((vectors(n_normals), vectors(whole_quads(n_features)), *waiting))
