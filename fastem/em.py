@@ -23,9 +23,9 @@ from fastem._engine.charts import StatisticsChart
 from fastem._engine.driver import Interrupted
 from fastem._engine.loop import FallingBoundWarning, Loop, usual_fall_tol
 from fastem._engine.nested import unflattened
-from fastem._engine.protocol import Fittable, Initial, Result, Step, given
+from fastem._engine.protocol import Fittable, Initial, OneBlock, Result, Step, given
 from fastem._errors import NaNError
-from fastem._typing import FLOAT64, Array, Params, Seed, T
+from fastem._typing import FLOAT64, Array, Params, Seed
 
 __all__ = [
     "FallingBoundWarning",
@@ -64,7 +64,7 @@ class Model(Protocol[Params]):
         return 0.0
 
 
-class Table:
+class Table(OneBlock):
     """What a model is given as `data` and as a `block`: read-only rows `X`, and their `weights`."""
 
     def __init__(self, X: ArrayLike, sample_weight: ArrayLike | None = None) -> None:
@@ -77,9 +77,6 @@ class Table:
         self.weights: Array = np.ones(len(self.X)) if weights is None else weights.view()
         self.X.flags.writeable = self.weights.flags.writeable = False
         self.total_weight = float(self.weights.sum())
-
-    def reduce(self, function: Callable[[Self], T]) -> T:
-        return function(self)
 
 
 class Statistics(SimpleNamespace):

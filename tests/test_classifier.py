@@ -38,6 +38,7 @@ def test_one_gaussian_a_class_is_quadratic_discriminant_analysis():
         for own in parts
     ]
     assert_close(model.predict_proba(IRIS), softmax(joint, axis=0).T, 1e-10)
+    assert model.predict_proba(IRIS).flags.c_contiguous
     model.class_prior_ = np.array([0.0, 1.0, 0.0])
     assert (model.predict(IRIS) == 1).all()
 

@@ -433,3 +433,11 @@ def test_a_category_of_one_row_does_not_stall_a_large_fit(seed):
     frame["age"] += np.random.default_rng(seed).normal(size=len(frame))
     frame.loc[77, "town"] = "Derry"
     assert fitted([frame[:70_000], frame[70_000:]], 4, max_iter=150).converged_
+
+
+@pytest.mark.parametrize("form", [np.column_stack, pd.DataFrame, pl.DataFrame])
+def test_a_sample_keeps_categories_that_no_float_holds(form):
+    hashes = np.array([1, 2**63 + 5, 2**63 + 6] * 30, np.uint64)
+    X = form([hashes] if form is np.column_stack else {"hash": hashes})
+    drawn = LatentClassMixture(1, "categorical").fit(X).sample(99, random_state=0)[0]
+    assert set(np.asarray(drawn)[:, 0].tolist()) == set(hashes.tolist())

@@ -142,12 +142,17 @@ class Coding:
         """A complete table in the form of those that were surveyed."""
         found = list(table.T)
         for j in self.places(CATEGORICAL):
-            categories = self.columns[j].categories
-            dtype = object if str in map(type, categories) else None
-            found[j] = np.array(categories, dtype).take(found[j].astype(np.intp))
+            found[j] = _exact_array(self.columns[j].categories).take(found[j].astype(np.intp))
         for j in self.places(POISSON):
             found[j] = found[j].astype(np.int64)
         return table_like([each.name for each in self.columns], found, self.library)
+
+
+def _exact_array(categories: Sequence[Any]) -> Array:
+    """It has NumPy's own dtype, unless they are text or that would round some."""
+    typed = np.array(categories)
+    is_exact = typed.dtype.kind != "U" and typed.tolist() == list(categories)
+    return typed if is_exact else np.array(categories, object)
 
 
 def _seen(factors: Factors, weights: Array | None) -> tuple[tuple[Any, ...], int, tuple[Any, ...]]:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fastem._data.in_memory import InMemory
 from fastem._engine.charts import Chart
 from fastem._kernels.runtime.references import by_reference
 from fastem._kernels.runtime.routines import jitable
-from fastem._typing import Array, DType, Params
+from fastem._typing import Array, DType, Params, T
 
 StopReason = Literal["converged", "max_iter", "stalled", "callback", "interrupted"]
 
@@ -26,6 +26,13 @@ class Blocks(Protocol):
 
     def reduce(self, function: Callable[[Any], Any]) -> Any:
         """The sum of `function` over the blocks."""
+
+
+class OneBlock:
+    """Rows that an E-step takes all at once, so that they are their own only block."""
+
+    def reduce(self, function: Callable[[Self], T]) -> T:
+        return function(self)
 
 
 @dataclass(frozen=True)

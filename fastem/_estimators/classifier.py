@@ -245,7 +245,7 @@ def _log_posterior(model: MixtureClassifier, X: Any) -> Array:
     joint = _log_joint(model.estimators_, priors, table)
     if np.isneginf(joint.max(axis=1)).any():
         raise ValueError("A row of X has no density in any class, or is too far from all to tell.")
-    return log_softmax(joint, axis=1)
+    return np.ascontiguousarray(log_softmax(joint, axis=1))
 
 
 def _predict(model: MixtureClassifier, X: Any) -> Array:

@@ -17,7 +17,7 @@ from fastem._data.block import KNOWN
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.statistics import add
-from fastem._engine.protocol import Fittable
+from fastem._engine.protocol import Fittable, OneBlock
 from fastem._typing import Array
 
 _LEAST_SHARE = 1e-12  # of a row. A class is spared the rows of which it has less.
@@ -34,15 +34,13 @@ class ClassSums(NamedTuple):
     statistics: list[Any]  # each class's own
 
 
-class _Rows(NamedTuple):
-    """The one block: each class's own rows, and those of unknown class."""
+@dataclass(frozen=True)
+class _Rows(OneBlock):
+    """Each class's own rows, and those of unknown class."""
 
     known: list[Any]
     unknown: InMemory
     total_weight: float
-
-    def reduce(self, function: Any) -> Any:
-        return function(self)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.sources import joined
 from fastem._data.statistics import add
+from fastem._engine.protocol import OneBlock
 from fastem._kernels.micro.ranking import rounding_slack
 from fastem._kernels.passes.clusters import ClusterMeans, set_doubtful_apart
-from fastem._models.lloyd import Clusters, OneBlock, Partition, WidePartition, partition_of
+from fastem._models.lloyd import Clusters, Partition, WidePartition, partition_of
 from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY
 from fastem._typing import Array

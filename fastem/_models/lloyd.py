@@ -1,6 +1,5 @@
 """The E-step of k-means, which remembers its labels from one call to the next."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,13 +10,14 @@ from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._data.pooling import pool_means
 from fastem._data.statistics import weighted_sum
+from fastem._engine.protocol import OneBlock
 from fastem._engine.stepwise import Arrays
 from fastem._kernels.passes.clusters import ClusterMeans
 from fastem._kernels.passes.lloyd import DEPLETED, LloydPass
 from fastem._kernels.passes.screening import Nearest, ScreeningPass
 from fastem._kernels.runtime.vectors import dense
 from fastem._models.neighbours import measure_all, neighbours
-from fastem._typing import Array, T
+from fastem._typing import Array
 
 _LEAST_STRIPS_TO_SORT = 64
 # Rows of this many features are wide. So are those of the next, if the centres have many numbers.
@@ -65,13 +65,6 @@ class Clusters:
 
     def arrays(self) -> Arrays:
         return {"counts": self.counts, "means": self.means}
-
-
-class OneBlock:
-    """Rows that an E-step takes all at once, so that they are their own only block."""
-
-    def reduce(self, function: Callable[[Self], T]) -> T:
-        return function(self)
 
 
 class Partition(OneBlock):
