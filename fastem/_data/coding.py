@@ -150,9 +150,8 @@ class Coding:
 
 def _exact_array(categories: Sequence[Any]) -> Array:
     """It has NumPy's own dtype, unless they are text or that would round some."""
-    typed = np.array(categories)
-    is_exact = typed.dtype.kind != "U" and typed.tolist() == list(categories)
-    return typed if is_exact else np.array(categories, object)
+    typed = np.array(categories, object if str in map(type, categories) else None)
+    return typed if typed.tolist() == list(categories) else np.array(categories, object)
 
 
 def _seen(factors: Factors, weights: Array | None) -> tuple[tuple[Any, ...], int, tuple[Any, ...]]:
