@@ -155,6 +155,14 @@ class Policy:
     most_regroupings: int = 25
     few_moves: float = 0.01
     clear_move: float = 2
+    # Missed clusters are then sought in this fraction of the rows, the most doubtful. Those are put
+    # in about that fraction of K groups, which take this many steps.
+    stray_fraction: float = 1 / 16
+    stray_steps: int = 10
+    # A group has only some of its cluster's rows, so its gain beyond chance will grow. That is not
+    # so in few dimensions, where doubtful rows merely lie between clusters.
+    stray_growth_per_dimension: float = 0.25
+    most_stray_growth: float = 4
     # In under this many dimensions a merge is charged a part of its cost, which rises by steps.
     undiscounted_dimension: float = 30
     least_discount: float = 0.2

@@ -102,7 +102,10 @@ def test_a_fit_of_wide_rows_makes_no_copy_of_them(metric, dtype):
 
 @pytest.mark.parametrize(
     ("n_features", "n_clusters", "spread", "skew"),
-    [(2, 400, 3000, 0), (2, 500, 300, 0), (8, 256, 5, 0), (16, 300, 4, 1.5), (200, 100, 1, 1)],
+    [
+        *[(2, 400, 3000, 0), (2, 500, 300, 0), (8, 256, 5, 0), (16, 300, 4, 1.5), (200, 100, 1, 1)],
+        *[(64, 1000, 0.75, 0), (100, 600, 0.55, 0)],  # a missed cluster's rows would be scattered
+    ],
 )
 @pytest.mark.parametrize("init", ["k-means++", "random"])
 def test_a_codebook_is_as_good_as_the_true_clusters(n_features, n_clusters, spread, skew, init):

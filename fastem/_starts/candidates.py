@@ -1,10 +1,12 @@
 """Rows in clusters, each with its nearest few centres as the only candidates for its next."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fastem._data.in_memory import InMemory
+from fastem._formulas import per_count
 from fastem._kernels.micro.rows import as_rows, padded
 from fastem._kernels.passes.clusters import ClusterMeans, cheapest_partners, halve_clusters
 from fastem._kernels.passes.screening import nearest_few
@@ -14,6 +16,13 @@ from fastem._models.lloyd import Clusters
 from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY
 from fastem._typing import Array
+
+
+class Groups(NamedTuple):
+    """Sets of rows that might each be given a centre."""
+
+    gains: Array  # the inertia that each is expected to save
+    members: Array  # each row's group, or −1
 
 
 class Candidates:
@@ -48,6 +57,8 @@ class Candidates:
         # be when a centre that is no candidate may have come near.
         self._travel, self._seen = 0.0, self._rough_centres()
         self._stale = np.full(len(labels), -np.inf)
+        # Each row's least error over its last candidate's, as they were when it was renewed.
+        self._doubts = np.zeros(len(labels))
 
     def sweep(self, pull: float) -> float:
         """As for `TransferPass`."""
@@ -70,17 +81,49 @@ class Candidates:
             effect = min(1.0, POLICY.travel_effect / math.sqrt(self.dimension))
             self._state = self._state._replace(effect=max(effect, POLICY.least_travel_effect))
         self._pass.take_candidates(self._state, indices, found.labels, found.errors)
+        self._doubts[indices] = per_count(found.errors[:, 0], found.errors[:, -1])
         margins = np.maximum(np.sqrt(found.errors[:, -1]) - np.sqrt(found.errors[:, 0]), 0)
         effect = max(self._state.effect, POLICY.least_stranger_effect)
         self._stale[indices] = self._travel + margins / effect
         return len(indices)
 
-    def splits(self, rng: np.random.RandomState) -> tuple[Array, Array]:
-        """As `halve_clusters`."""
+    def splits(self, rng: np.random.RandomState) -> Groups:
+        """A part of each cluster, with that cluster's number."""
         state, draws = self._state, rng.random_sample(self._rows.n_rows)
-        clusters = state.weights, state.candidates[:, 0], state.means
-        rules = POLICY.search_split_step, self._is_spherical
-        return halve_clusters(self._rows, *clusters, draws, *rules)
+        labels, rules = state.candidates[:, 0], (POLICY.search_split_step, self._is_spherical)
+        gains, are_parted = halve_clusters(
+            self._rows, state.weights, labels, state.means, draws, *rules
+        )
+        return Groups(gains, np.where(are_parted, labels, -1))
+
+    def strays(self) -> Groups:
+        """Groups of the rows that are about as far from all their candidates.
+
+        In many dimensions, a cluster that has no centre gives a row or two to each of dozens of
+        others, so no split would find it. The groups are numbered after the clusters.
+        """
+        size = len(self._means)
+        no_gains, members = np.full(size, -np.inf), np.full(len(self._doubts), -1)
+        indices = np.argsort(-self._doubts)[: int(POLICY.stray_fraction * len(members))]
+        n_groups = min(math.ceil(POLICY.stray_fraction * size) + 1, len(indices))
+        if n_groups < 2:
+            return Groups(no_gains, members)
+        rows, weights = self._rows.only(indices), self._state.weights[indices]
+        errors = nearest_few(rows, self._rough_centres(), 1, self._dtype).errors[:, 0]
+        # Each group starts as one of the most doubtful rows, and first takes all that are nearest.
+        places, centres = np.arange(len(indices), dtype=np.int32), self._seen[:n_groups]
+        labels, is_taken = places % n_groups, places < n_groups
+        for step in range(POLICY.stray_steps):
+            means = ClusterMeans(rows, weights * is_taken, labels, centres).means
+            centres = directions_of(means, centres) if self._is_spherical else means
+            found = nearest_few(rows, centres.astype(self._dtype), 1, self._dtype)
+            labels, savings = found.labels[:, 0], np.maximum(errors - found.errors[:, 0], 0)
+            is_taken = (savings > 0) | (step == 0)
+        members[indices[is_taken]] = size + labels[is_taken]
+        gains = np.bincount(labels, weights * savings)
+        # Most groups are no cluster, so they show what any centre would gain by chance.
+        growth = min(POLICY.most_stray_growth, POLICY.stray_growth_per_dimension * self.dimension)
+        return Groups(np.r_[no_gains, growth * (gains - np.median(gains))], members)
 
     def merges(self) -> tuple[Array, Array]:
         """What each cluster's cheapest merge would cost, and with which other that is."""
@@ -90,15 +133,16 @@ class Candidates:
         cheapest_partners(state.counts, state.lengths, found.labels, found.errors, costs, partners)
         return costs, partners
 
-    def regroup(self, freed: Array, partners: Array, split: Array, are_parted: Array) -> None:
-        """The `freed` clusters join their partners, and take the parted rows of those `split`."""
+    def regroup(self, freed: Array, partners: Array, chosen: Array, groups: Groups) -> None:
+        """The `freed` clusters join their partners, and each takes one `chosen` group instead."""
         candidates, size = self._state.candidates, len(self._means)
-        is_changed, renamed, halves = np.zeros(size, bool), np.arange(size), np.arange(size)
-        is_changed[np.r_[freed, partners, split]] = True
+        renamed, heirs = np.arange(size), np.full(len(groups.gains) + 1, -1)
+        renamed[freed], heirs[chosen] = partners, freed
+        # The last heir is no one, for the rows that are in no group.
+        taken, is_changed = heirs[groups.members], np.zeros(size, bool)
+        is_changed[np.r_[freed, partners, candidates[taken >= 0, 0]]] = True
         self._stale[is_changed[candidates].any(axis=1)] = -np.inf
-        renamed[freed], halves[split] = partners, freed
-        labels = renamed[candidates[:, 0]]
-        candidates[:, 0] = np.where(are_parted, halves[labels], labels)
+        candidates[:, 0] = np.where(taken >= 0, taken, renamed[candidates[:, 0]])
         self._take_means(is_changed)
         self._seen[freed] = self._rough_centres()[freed]  # a leap is no part of their travel
 

@@ -14,7 +14,7 @@ from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
 from fastem._models.frontier import Frontier
 from fastem._policy import POLICY
-from fastem._starts.candidates import Candidates
+from fastem._starts.candidates import Candidates, Groups
 from fastem._typing import Array
 
 
@@ -55,7 +55,7 @@ class CodebookSearch:
 
 @dataclass
 class _Regrouping:
-    """Merges clusters, to free centres for splitting others.
+    """Merges clusters, to free centres for splitting others, and last for groups of strays.
 
     Neighbours close up around a merge, and the fewer the dimensions the more that saves. So merges
     are at first charged a part of their cost. Rounds at the whole cost undo any that were wrong.
@@ -73,25 +73,35 @@ class _Regrouping:
         if number == 1:
             wanted = rows.dimension / POLICY.undiscounted_dimension
             self.discount = float(np.clip(wanted, POLICY.least_discount, 1))
-        (gains, are_parted), (costs, partners) = rows.splits(self.rng), rows.merges()
-        freed, split = _moves(self.discount * costs, partners, gains)
-        if freed:
-            rows.regroup(np.array(freed), partners[freed], np.array(split), are_parted)
+        groups, (costs, partners) = rows.splits(self.rng), rows.merges()
+        freed, split = self._move(self.discount * costs, partners, groups)
         are_many = len(freed) > POLICY.few_moves * len(costs)
         self.has_gambled |= self.discount < 1
         self.discount = min(1, self.discount * POLICY.discount_growth) if are_many else 1
-        is_clear = (gains[split] > POLICY.clear_move * costs[freed]).any()
+        is_clear = (groups.gains[split] > POLICY.clear_move * costs[freed]).any()
         is_promising = (
             is_clear or self.has_gambled or (are_many and number < POLICY.usual_regroupings)
         )
-        self.is_over = not (freed and is_promising) or number == POLICY.most_regroupings
-        return len(freed)
+        self.is_over = not (freed and is_promising)
+        n_moved = len(freed)
+        if self.is_over:  # strays stand out only once the other clusters have their centres
+            costs, partners = rows.merges()
+            freed, _ = self._move(costs, partners, rows.strays())
+            self.is_over, n_moved = not freed, n_moved + len(freed)
+        self.is_over |= number == POLICY.most_regroupings
+        return n_moved
+
+    def _move(self, costs: Array, partners: Array, groups: Groups) -> tuple[list[int], list[int]]:
+        freed, chosen = _moves(costs, partners, groups.gains)
+        if freed:
+            self.rows.regroup(np.array(freed), partners[freed], np.array(chosen), groups)
+        return freed, chosen
 
 
 def _moves(costs: Array, partners: Array, gains: Array) -> tuple[list[int], list[int]]:
-    """The clusters to merge into their partners, and for each another to split. None is in two."""
+    """The clusters to merge into their partners, and for each a group to take. None is in two."""
     freed: list[int] = []
-    split: list[int] = []
+    chosen: list[int] = []
     taken: set[int] = set()
     by_gain = iter(np.argsort(-gains, kind="stable").tolist())
     for k in np.argsort(costs, kind="stable").tolist():
@@ -102,6 +112,6 @@ def _moves(costs: Array, partners: Array, gains: Array) -> tuple[list[int], list
         if best is None or not gains[best] > costs[k]:
             break
         freed.append(k)
-        split.append(best)
+        chosen.append(best)
         taken |= {best, *pair}
-    return freed, split
+    return freed, chosen
