@@ -156,9 +156,10 @@ class Policy:
     few_moves: float = 0.01
     clear_move: float = 2
     # Missed clusters are then sought in this fraction of the rows, the most doubtful. Those are put
-    # in about that fraction of K groups, which take this many steps.
+    # in about that fraction of K groups, which take this many steps; and at most this often.
     stray_fraction: float = 1 / 16
     stray_steps: int = 10
+    stray_tries: int = 2
     # A group has only some of its cluster's rows, so its gain beyond chance will grow. That is not
     # so in few dimensions, where doubtful rows merely lie between clusters.
     stray_growth_per_dimension: float = 0.25

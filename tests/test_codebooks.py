@@ -126,6 +126,14 @@ def test_a_codebook_of_diffuse_rows_is_an_optimum_and_beats_plain_steps(metric):
     assert model.n_iter_ < plain.n_iter_
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_an_outlier_does_not_take_a_true_clusters_centre(seed):
+    rng, labels = np.random.default_rng(0), np.arange(32).repeat(100)
+    X = rng.normal(size=(32, 512))[labels] + 0.1 * rng.normal(size=(3200, 512))
+    X[0] = 6 * rng.normal(size=512)
+    assert same_partition(KMeans(32, random_state=seed).fit(X).labels_[1:], labels[1:])
+
+
 def test_a_codebook_of_few_distinct_rows_has_no_error():
     X = np.random.default_rng(0).normal(size=(300, 12))[np.r_[:300, np.zeros(40_000, int)]]
     assert KMeans(300, random_state=0).fit(X).inertia_ < 1e-20

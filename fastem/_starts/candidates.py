@@ -104,14 +104,15 @@ class Candidates:
         """
         size = len(self._means)
         no_gains, members = np.full(size, -np.inf), np.full(len(self._doubts), -1)
-        indices = np.argsort(-self._doubts)[: int(POLICY.stray_fraction * len(members))]
-        n_groups = min(math.ceil(POLICY.stray_fraction * size) + 1, len(indices))
+        n_strays = int(POLICY.stray_fraction * len(members))
+        indices = np.argsort(-self._doubts, kind="stable")[:n_strays]
+        n_groups = min(math.ceil(POLICY.stray_fraction * size) + 1, n_strays)
         if n_groups < 2:
             return Groups(no_gains, members)
         rows, weights = self._rows.only(indices), self._state.weights[indices]
         errors = nearest_few(rows, self._rough_centres(), 1, self._dtype).errors[:, 0]
         # Each group starts as one of the most doubtful rows, and first takes all that are nearest.
-        places, centres = np.arange(len(indices), dtype=np.int32), self._seen[:n_groups]
+        places, centres = np.arange(n_strays, dtype=np.int32), self._seen[:n_groups]
         labels, is_taken = places % n_groups, places < n_groups
         for step in range(POLICY.stray_steps):
             means = ClusterMeans(rows, weights * is_taken, labels, centres).means
@@ -120,7 +121,7 @@ class Candidates:
             labels, savings = found.labels[:, 0], np.maximum(errors - found.errors[:, 0], 0)
             is_taken = (savings > 0) | (step == 0)
         members[indices[is_taken]] = size + labels[is_taken]
-        gains = np.bincount(labels, weights * savings)
+        gains = np.bincount(labels, weights * savings, n_groups)
         # Most groups are no cluster, so they show what any centre would gain by chance.
         growth = min(POLICY.most_stray_growth, POLICY.stray_growth_per_dimension * self.dimension)
         return Groups(np.r_[no_gains, growth * (gains - np.median(gains))], members)

@@ -12,7 +12,9 @@ import numpy as np
 
 from fastem._data.dataset import Dataset
 from fastem._data.in_memory import InMemory
+from fastem._data.statistics import weighted_sum
 from fastem._models.frontier import Frontier
+from fastem._models.neighbours import neighbours
 from fastem._policy import POLICY
 from fastem._starts.candidates import Candidates, Groups
 from fastem._typing import Array
@@ -27,7 +29,9 @@ class CodebookSearch:
     def __call__(self, data: Dataset, centres: Array, rng: np.random.RandomState | None) -> Array:
         """Better centres. Clusters are merged and split only in memory, and only with an `rng`."""
         if isinstance(data, InMemory):
-            return self._settle(Candidates(data, centres, self.is_spherical), rng)
+            rows = Candidates(data, centres, self.is_spherical)
+            centres = self._settle(rows, rng)
+            return self._with_strays(data, rows, centres, rng) if rng else centres
         for _ in range(POLICY.codebook_readings):
             frontier = Frontier.read(data, centres)
             if not frontier.doubtful:
@@ -52,10 +56,30 @@ class CodebookSearch:
                 break
         return rows.centres()
 
+    def _with_strays(
+        self, data: InMemory, rows: Candidates, best: Array, rng: np.random.RandomState
+    ) -> Array:
+        """Give centres to groups of strays. Their gains are guesses, so each try is measured."""
+        least = None
+        for _ in range(POLICY.stray_tries):
+            if not _move(rows, *rows.merges(), rows.strays())[0]:
+                break
+            least = _inertia(data, best) if least is None else least
+            centres = self._settle(rows, rng)
+            gain = least - _inertia(data, centres)
+            if gain <= POLICY.search_least_gain * least / len(best):
+                return centres if gain > 0 else best
+            best, least = centres, least - gain
+        return best
+
+
+def _inertia(data: InMemory, centres: Array) -> float:
+    return weighted_sum(neighbours(data, centres, "errors").errors, data.relative_weights)
+
 
 @dataclass
 class _Regrouping:
-    """Merges clusters, to free centres for splitting others, and last for groups of strays.
+    """Merges clusters, to free centres for splitting others.
 
     Neighbours close up around a merge, and the fewer the dimensions the more that saves. So merges
     are at first charged a part of their cost. Rounds at the whole cost undo any that were wrong.
@@ -74,7 +98,7 @@ class _Regrouping:
             wanted = rows.dimension / POLICY.undiscounted_dimension
             self.discount = float(np.clip(wanted, POLICY.least_discount, 1))
         groups, (costs, partners) = rows.splits(self.rng), rows.merges()
-        freed, split = self._move(self.discount * costs, partners, groups)
+        freed, split = _move(rows, self.discount * costs, partners, groups)
         are_many = len(freed) > POLICY.few_moves * len(costs)
         self.has_gambled |= self.discount < 1
         self.discount = min(1, self.discount * POLICY.discount_growth) if are_many else 1
@@ -82,36 +106,28 @@ class _Regrouping:
         is_promising = (
             is_clear or self.has_gambled or (are_many and number < POLICY.usual_regroupings)
         )
-        self.is_over = not (freed and is_promising)
-        n_moved = len(freed)
-        if self.is_over:  # strays stand out only once the other clusters have their centres
-            costs, partners = rows.merges()
-            freed, _ = self._move(costs, partners, rows.strays())
-            self.is_over, n_moved = not freed, n_moved + len(freed)
-        self.is_over |= number == POLICY.most_regroupings
-        return n_moved
-
-    def _move(self, costs: Array, partners: Array, groups: Groups) -> tuple[list[int], list[int]]:
-        freed, chosen = _moves(costs, partners, groups.gains)
-        if freed:
-            self.rows.regroup(np.array(freed), partners[freed], np.array(chosen), groups)
-        return freed, chosen
+        self.is_over = not (freed and is_promising) or number == POLICY.most_regroupings
+        return len(freed)
 
 
-def _moves(costs: Array, partners: Array, gains: Array) -> tuple[list[int], list[int]]:
-    """The clusters to merge into their partners, and for each a group to take. None is in two."""
+def _move(
+    rows: Candidates, costs: Array, partners: Array, groups: Groups
+) -> tuple[list[int], list[int]]:
+    """Merge some clusters into their partners, and give each a group instead. None is in two."""
     freed: list[int] = []
     chosen: list[int] = []
     taken: set[int] = set()
-    by_gain = iter(np.argsort(-gains, kind="stable").tolist())
+    by_gain = iter(np.argsort(-groups.gains, kind="stable").tolist())
     for k in np.argsort(costs, kind="stable").tolist():
         pair = {k, int(partners[k])}
         if pair & taken:
             continue
         best = next((each for each in by_gain if each not in taken and each not in pair), None)
-        if best is None or not gains[best] > costs[k]:
+        if best is None or not groups.gains[best] > costs[k]:
             break
         freed.append(k)
         chosen.append(best)
         taken |= {best, *pair}
+    if freed:
+        rows.regroup(np.array(freed), partners[freed], np.array(chosen), groups)
     return freed, chosen
